@@ -9,6 +9,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
 add_library(embertier_options INTERFACE)
+target_compile_definitions(embertier_options INTERFACE _FILE_OFFSET_BITS=64)
 # A fused multiply-add would make results depend on the instruction set.
 target_compile_options(embertier_options INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno>")

@@ -1,12 +1,14 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
+# An independent client: tests look into Redis with it, and benchmarks use it for the peer.
+pkg_check_modules(hiredis REQUIRED IMPORTED_TARGET GLOBAL hiredis)
 
 # Tests spend their time in the library, and compile several times faster unoptimized.
 add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O0>)
 
 file(GLOB support CONFIGURE_DEPENDS support/*.cc)
 add_library(embertier_test_support STATIC ${support})
-target_link_libraries(embertier_test_support PUBLIC embertier_core GTest::gtest)
+target_link_libraries(embertier_test_support PUBLIC embertier_core GTest::gtest PkgConfig::hiredis)
 set_source_files_properties(support/files.cc PROPERTIES
   COMPILE_DEFINITIONS EMBERTIER_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
