@@ -352,7 +352,9 @@ absl::Status SaveSnapshot(Core& core, const fs::path& folder, const SaveOptions&
   RETURN_IF_ERROR(CheckSavable(core, standing, options.delta));
 
   Manifest manifest = Describe(core);
-  snapshot::WriteOptions write{.rank = core.config.shard.rank, .expected_rows = core.count.rows()};
+  snapshot::WriteOptions write{.rank = core.config.shard.rank,
+                               .run_id = std::string(options.run_id),
+                               .expected_rows = core.count.rows()};
   ChangeLog::Changes changes;
   if (options.delta) {
     manifest.schema.delta = true;

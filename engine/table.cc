@@ -129,6 +129,8 @@ struct Table::Impl {
       return absl::InvalidArgumentError(
           absl::StrCat("step must be from 1 to 2^62, not ", *options.step));
     }
+    RETURN_IF_ERROR(CheckOptional("skip", options.skip.size(), batch.bags.keys.size()));
+    batch.skip = options.skip;
     batch.placement = options.placement;
     return Batch(Mode::kWrite, batch.bags.keys.size(), batch.placement, [&] {
       const int64_t before = options.step ? core.step.exchange(*options.step) : core.step++;
@@ -279,12 +281,10 @@ absl::Status Table::ApplyGradients(std::span<const Key> keys, std::span<const fl
 }
 
 absl::Status Table::ApplyPooledGradients(const Bags& bags, std::span<const float> grads,
-                                         const GradientOptions& options,
-                                         std::span<const uint8_t> skip) {
+                                         const GradientOptions& options) {
   RETURN_IF_ERROR(CheckBags(bags, options.placement));
   RETURN_IF_ERROR(CheckLength("grads", grads.size(), bags.offsets.size() - 1, dim()));
-  RETURN_IF_ERROR(CheckOptional("skip", skip.size(), bags.keys.size()));
-  return impl_->ApplyGradients({.bags = bags, .terms = grads, .skip = skip}, options);
+  return impl_->ApplyGradients({.bags = bags, .terms = grads}, options);
 }
 
 absl::Status Table::Erase(std::span<const Key> keys, Placement placement) {

@@ -1,5 +1,7 @@
 #include "snapshot/folder.h"
 
+#include <xxhash.h>
+
 #include <algorithm>
 #include <array>
 #include <set>
@@ -85,13 +87,14 @@ Manifest RecordIn(const Manifest& published, int rank) {
 std::optional<PendingSave::Marker> PendingSave::Marker::Parse(const std::string& name) {
   const std::vector<std::string> words = Words(name);
   Marker marker;
-  if (words.size() != 8 || !absl::SimpleAtoi(words[1], &marker.round) ||
+  if (words.size() != 9 || !absl::SimpleAtoi(words[1], &marker.round) ||
       !absl::SimpleAtoi(words[2], &marker.shard.rank) ||
       !absl::SimpleAtoi(words[4], &marker.shard.count) ||
       !absl::SimpleAtoi(words[5], &marker.step) || marker.shard.rank >= marker.shard.count) {
     return std::nullopt;
   }
   marker.id = FromHex(words[6]).value_or(0);
+  marker.run = FromHex(words[7]).value_or(0);
   for (const State state : {kBegun, kDone, kFailed}) {
     marker.state = state;
     if (marker.Name() == name) return marker;
@@ -101,13 +104,14 @@ std::optional<PendingSave::Marker> PendingSave::Marker::Parse(const std::string&
 
 std::string PendingSave::Marker::Name() const {
   return absl::StrCat("saving-", round, "-", shard.rank, "-of-", shard.count, "-", step, "-",
-                      Hex(id), ".", kStateNames[state]);
+                      Hex(id), "-", Hex(run), ".", kStateNames[state]);
 }
 
-PendingSave::PendingSave(fs::path folder, const Manifest& record)
+PendingSave::PendingSave(fs::path folder, const Manifest& record, std::string_view run_id)
     : folder_(std::move(folder)),
       record_(record),
-      mine_{.shard = {record.shares[0].rank, record.shard_count},
+      mine_{.run = run_id.empty() ? 0 : XXH3_64bits(run_id.data(), run_id.size()) | 1,
+            .shard = {record.shares[0].rank, record.shard_count},
             .step = record.step,
             .id = record.shares[0].id} {}
 
@@ -124,6 +128,10 @@ fs::path PendingSave::PartPath(size_t index) const {
   return folder_ / absl::StrCat("part-", absl::Dec(mine_.shard.rank, absl::kZeroPad5), "-",
                                 absl::Dec(index, absl::kZeroPad5), "-", Hex(mine_.id),
                                 ".safetensors");
+}
+
+bool PendingSave::IsOfThisRun(const Marker& marker) const {
+  return marker.run == mine_.run && marker.shard.count == mine_.shard.count;
 }
 
 absl::StatusOr<std::optional<Manifest>> PendingSave::Published() const {
@@ -143,7 +151,7 @@ absl::StatusOr<std::vector<PendingSave::Marker>> PendingSave::Markers(
   std::vector<Marker> markers;
   for (const std::string& name : names) {
     const std::optional<Marker> marker = Marker::Parse(name);
-    if (!marker || marker->shard.count != mine_.shard.count) continue;
+    if (!marker || !IsOfThisRun(*marker)) continue;
     const size_t rank = marker->shard.rank;
     if (rank >= used.size() || used[rank] != marker->id) markers.push_back(*marker);
   }
@@ -211,8 +219,10 @@ absl::StatusOr<std::optional<Manifest>> PendingSave::Assemble() const {
 
   // A shard that an abandoned save never reached cannot tell that it was abandoned, and may have
   // joined its round, or even completed it. Its step shows that its share belongs to this save.
+  // A named run has no need to guess.
   const auto came_early = [&](int64_t step) {
-    return step == mine_.step && previous_step_.has_value() && previous_step_ != step;
+    return mine_.run == 0 && step == mine_.step && previous_step_.has_value() &&
+           previous_step_ != step;
   };
   for (int rank = 0; rank < mine_.shard.count; ++rank) {
     const Marker* marker = latest[rank];
@@ -283,8 +293,7 @@ void PendingSave::RemoveLeftovers(const Manifest& manifest) const {
     const std::optional<Marker> marker = Marker::Parse(name);
     if (!marker) continue;
     // A shard removes its older markers, so any other of its own is of its next save.
-    if (marker->shard.count == manifest.shard_count && !used.contains(marker->id) &&
-        marker->round >= mine_.round) {
+    if (IsOfThisRun(*marker) && !used.contains(marker->id) && marker->round >= mine_.round) {
       kept.insert(marker->id);
     } else {
       RemoveFile(folder_ / name).IgnoreError();

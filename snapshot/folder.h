@@ -4,6 +4,7 @@
 // Whoever then sees a record from every shard publishes the manifest, and removes the markers and
 // the parts of earlier saves. Markers belong to a round. A shard that finds one of its own knows
 // that an earlier save was never completed, and opens a new round, which the others join.
+// Markers also belong to the job's run, if the caller names it, and other runs' do not count.
 #ifndef EMBERTIER_SNAPSHOT_FOLDER_H_
 #define EMBERTIER_SNAPSHOT_FOLDER_H_
 
@@ -22,7 +23,7 @@ namespace embertier::snapshot {
 class PendingSave {
  public:
   // `record` has this shard's share alone. It outlives this object, and gains the parts.
-  PendingSave(std::filesystem::path folder, const Manifest& record);
+  PendingSave(std::filesystem::path folder, const Manifest& record, std::string_view run_id);
   // Takes back a save that has not finished.
   ~PendingSave();
   PendingSave(const PendingSave&) = delete;
@@ -41,6 +42,7 @@ class PendingSave {
     static std::optional<Marker> Parse(const std::string& name);
     std::string Name() const;
 
+    uint64_t run = 0;  // A hash of its name, or 0 without one.
     uint64_t round = 0;
     ShardConfig shard;
     int64_t step = 0;
@@ -48,8 +50,9 @@ class PendingSave {
     State state = kBegun;
   };
 
+  bool IsOfThisRun(const Marker& marker) const;
   absl::StatusOr<std::optional<Manifest>> Published() const;
-  // Those of saves by as many shards as this one, which are not in `published`.
+  // Those of saves by this run and as many shards, which are not in `published`.
   absl::StatusOr<std::vector<Marker>> Markers(const std::optional<Manifest>& published) const;
   absl::Status JoinRound(const std::optional<Manifest>& published);
   absl::Status WriteRecord();

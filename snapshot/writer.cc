@@ -26,7 +26,7 @@ Writer::Writer(const std::filesystem::path& folder, Manifest manifest, WriteOpti
       options_(std::move(options)),
       shape_(manifest_.schema, 0, 0),
       buffer_rows_(std::max<size_t>(1, kBufferBytes / shape_.row_bytes())),
-      pending_(folder, manifest_),
+      pending_(folder, manifest_, options_.run_id),
       background_([this] { return Write(buffers_[filling_ ^ 1]); }) {
   for (Buffer& buffer : buffers_) buffer.columns.resize(shape_.columns().size());
 }

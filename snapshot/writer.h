@@ -9,6 +9,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -21,6 +22,7 @@ namespace embertier::snapshot {
 
 struct WriteOptions {
   int rank = 0;
+  std::string run_id = {};
   std::vector<Key> erased = {};  // For a delta.
   // A wrong or missing count costs one more copy of the last part.
   std::optional<uint64_t> expected_rows = {};

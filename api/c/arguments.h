@@ -91,8 +91,10 @@ class CArguments {
             .weights = Array("weights", bags.weights, bags.weights_count)};
   }
 
-  GradientOptions Gradient(const embertier_gradient_options& given) {
-    GradientOptions options{.placement = Where(given.placement)};
+  GradientOptions Gradient(const embertier_gradient_options* pointer) {
+    const embertier_gradient_options given = Struct("options", pointer);
+    GradientOptions options{.skip = Array("skip", given.skip, given.skip_count),
+                            .placement = Where(given.placement)};
     if (given.lr != nullptr) options.lr = *given.lr;
     if (given.step != nullptr) options.step = *given.step;
     return options;

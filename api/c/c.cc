@@ -25,7 +25,7 @@ struct embertier_error {
 
 // In these two, `table` comes first so that it is destroyed last.
 
-struct embertier_pending {
+struct embertier_pending_prefetch {
   std::shared_ptr<embertier::Table> table;
   std::shared_ptr<embertier::PendingPrefetch> prefetch;
 };
@@ -102,6 +102,8 @@ char* NewText(const std::string& text) {
   std::memcpy(copy, text.c_str(), text.size() + 1);
   return copy;
 }
+
+const char* OrEmpty(const char* text) { return text == nullptr ? "" : text; }
 
 template <typename T>
 void GiveIfWanted(T* result, T value) {
@@ -193,7 +195,7 @@ embertier_error* embertier_set_log_sink(embertier_log_sink sink, void* context) 
   });
 }
 
-embertier_error* embertier_read_config(const char* path, char** toml) {
+embertier_error* embertier_load_config(const char* path, char** toml) {
   return Guarded([&](CArguments& check) -> Status {
     check.Need("path", path);
     check.Result("toml", toml);
@@ -391,11 +393,7 @@ embertier_error* embertier_apply_gradients(embertier_table* table, const int64_t
   return WithTable(table, [&](Table& self, CArguments& check) -> Status {
     const auto batch = check.Array("keys", keys, n);
     const auto values = check.Array("grads", grads, grads_count);
-    const auto given = check.Struct("options", options);
-    const auto converted = check.Gradient(given);
-    if (given.skip_count != 0) {
-      check.Refuse("skip is for pooled gradients; here, leave the applied keys out of the batch");
-    }
+    const auto converted = check.Gradient(options);
     RETURN_IF_ERROR(check.status());
     return self.ApplyGradients(batch, values, converted);
   });
@@ -408,11 +406,9 @@ embertier_error* embertier_apply_pooled_gradients(embertier_table* table,
   return WithTable(table, [&](Table& self, CArguments& check) -> Status {
     const auto batch = check.Bagged(bags);
     const auto values = check.Array("grads", grads, grads_count);
-    const auto given = check.Struct("options", options);
-    const auto converted = check.Gradient(given);
-    const auto skip = check.Array("skip", given.skip, given.skip_count);
+    const auto converted = check.Gradient(options);
     RETURN_IF_ERROR(check.status());
-    return self.ApplyPooledGradients(batch, values, converted, skip);
+    return self.ApplyPooledGradients(batch, values, converted);
   });
 }
 
@@ -440,25 +436,26 @@ embertier_error* embertier_erase_older_than(embertier_table* table, int64_t step
 }
 
 embertier_error* embertier_prefetch(embertier_table* table, const int64_t* keys, size_t n,
-                                    embertier_pending** pending) {
-  GiveIfWanted<embertier_pending*>(pending, nullptr);
+                                    embertier_pending_prefetch** pending) {
+  GiveIfWanted<embertier_pending_prefetch*>(pending, nullptr);
   return WithTable(table, [&](Table& self, CArguments& check) -> Status {
     const auto batch = check.Array("keys", keys, n);
     RETURN_IF_ERROR(check.status());
     ASSIGN_OR_RETURN(auto prefetch, self.Prefetch(batch));
-    if (pending != nullptr) *pending = new embertier_pending{table->table, std::move(prefetch)};
+    if (pending != nullptr)
+      *pending = new embertier_pending_prefetch{table->table, std::move(prefetch)};
     return OkStatus();
   });
 }
 
-embertier_error* embertier_pending_wait(embertier_pending* pending) {
+embertier_error* embertier_pending_prefetch_wait(embertier_pending_prefetch* pending) {
   return Guarded([&](CArguments& check) {
     check.Need("pending", pending);
     return pending == nullptr ? check.status() : pending->prefetch->Wait();
   });
 }
 
-void embertier_pending_free(embertier_pending* pending) { delete pending; }
+void embertier_pending_prefetch_free(embertier_pending_prefetch* pending) { delete pending; }
 
 embertier_error* embertier_export(embertier_table* table, const embertier_export_options* options,
                                   embertier_exporter** exporter) {
@@ -504,7 +501,7 @@ embertier_error* embertier_flush(embertier_table* table) {
 
 embertier_error* embertier_commit(embertier_table* table, const char* tag, uint64_t* id) {
   return WithTable(table, [&](Table& self, CArguments&) -> Status {
-    ASSIGN_OR_RETURN(const uint64_t made, self.Commit(tag == nullptr ? "" : tag));
+    ASSIGN_OR_RETURN(const uint64_t made, self.Commit(OrEmpty(tag)));
     GiveIfWanted(id, made);
     return OkStatus();
   });
@@ -550,7 +547,7 @@ embertier_error* embertier_save(embertier_table* table, const char* folder,
     check.Need("folder", folder);
     const auto given = check.Struct("options", options);
     RETURN_IF_ERROR(check.status());
-    return self.Save(folder, {.delta = given.delta != 0});
+    return self.Save(folder, {.delta = given.delta != 0, .run_id = OrEmpty(given.run_id)});
   });
 }
 

@@ -32,7 +32,7 @@ static_assert(offsetof(embertier_gradient_options, placement) == 40);
 static_assert(offsetof(embertier_bags, weights_count) == 56);
 static_assert(offsetof(embertier_export_options, batch_rows) == 16);
 static_assert(offsetof(embertier_export_batch, steps) == 40);
-static_assert(offsetof(embertier_save_options, delta) == 8);
+static_assert(offsetof(embertier_save_options, run_id) == 16);
 static_assert(EMBERTIER_UNAUTHENTICATED == static_cast<int>(Code::kUnauthenticated));
 
 constexpr char kAdagrad[] = R"(
@@ -114,6 +114,9 @@ TEST(CIdentityTest, TrainingGivesTheSameBitsAsInCpp) {
   ASSERT_OK(twin->ApplyGradients(keys, values, {.lr = lr, .step = step}));
 
   options = {.struct_size = sizeof(options), .skip = skip.data(), .skip_count = 3};
+  ASSERT_OK(
+      Take(embertier_apply_gradients(table.get(), keys.data(), 3, values.data(), 6, &options)));
+  ASSERT_OK(twin->ApplyGradients(Keys{5, 5}, Floats{1, -2, 5, 6}));
   for (const Combiner combiner : {Combiner::kSum, Combiner::kMean, Combiner::kSqrtn}) {
     const embertier_bags bags{.struct_size = sizeof(bags),
                               .keys = keys.data(),
@@ -126,7 +129,7 @@ TEST(CIdentityTest, TrainingGivesTheSameBitsAsInCpp) {
     const Bags twin_bags{keys, offsets, combiner, weights};
     ASSERT_OK(
         Take(embertier_apply_pooled_gradients(table.get(), &bags, values.data(), 6, &options)));
-    ASSERT_OK(twin->ApplyPooledGradients(twin_bags, values, {}, skip));
+    ASSERT_OK(twin->ApplyPooledGradients(twin_bags, values, {.skip = skip}));
     Floats pooled(6);
     Floats expected(6);
     ASSERT_OK(Take(embertier_lookup_pooled(table.get(), &bags, pooled.data(), 6, nullptr)));
@@ -277,7 +280,7 @@ TEST(CTest, PathsInAFileStartAtItsFolder) {
   WriteText(file, std::string(kAdagrad) + "[ssd]\npath = \"rows\"\n");
   char* text = nullptr;
   const std::string relative = std::filesystem::relative(file);
-  ASSERT_OK(Take(embertier_read_config(relative.c_str(), &text)));
+  ASSERT_OK(Take(embertier_load_config(relative.c_str(), &text)));
   const std::string toml = TakeText(text);
   EXPECT_NE(toml.find("path = \"/"), std::string::npos) << toml;
 
@@ -316,10 +319,10 @@ TEST(CTest, CommitsRollBackAndSurviveClosing) {
 
   table = Open(OnSsd(folder));
   const Key key = 1;
-  embertier_pending* pending = nullptr;
+  embertier_pending_prefetch* pending = nullptr;
   ASSERT_OK(Take(embertier_prefetch(table.get(), &key, 1, &pending)));
-  EXPECT_OK(Take(embertier_pending_wait(pending)));
-  embertier_pending_free(pending);
+  EXPECT_OK(Take(embertier_pending_prefetch_wait(pending)));
+  embertier_pending_prefetch_free(pending);
   EXPECT_OK(Take(embertier_prefetch(table.get(), &key, 1, nullptr)));
   EXPECT_EQ(Get(table, {1}), (Floats{1, 1}));
 }
@@ -338,6 +341,19 @@ TEST(CTest, SavesAndLoadsSnapshotsAndDeltas) {
   ASSERT_OK(Take(embertier_load(copy.get(), (folder / "base").c_str())));
   ASSERT_OK(Take(embertier_load(copy.get(), (folder / "delta").c_str())));
   EXPECT_EQ(Get(copy, {1, 2}), (Floats{1, 1, 2, 2}));
+}
+
+TEST(CTest, OnlyShardsOfOneRunCompleteASnapshot) {
+  const TempDir folder;
+  const auto completes = [&](int32_t rank, const char* run_id) {
+    const embertier_open_options shard{sizeof(shard), rank, 2};
+    const embertier_save_options options{.struct_size = sizeof(options), .run_id = run_id};
+    EXPECT_OK(Take(embertier_save(Open(kAdagrad, &shard).get(), (folder / "s").c_str(), &options)));
+    return std::filesystem::exists(folder / "s/manifest.json");
+  };
+  EXPECT_FALSE(completes(0, "killed"));
+  EXPECT_FALSE(completes(1, "restarted"));
+  EXPECT_TRUE(completes(0, "restarted"));
 }
 
 TEST(CTest, TheInterruptCallbackCancelsALongCall) {
@@ -406,13 +422,13 @@ TEST(CTest, BadArgumentsAreNamedAndChangeNothing) {
   EXPECT_TRUE(Refused(embertier_size(table, nullptr), "rows is NULL"));
   EXPECT_TRUE(Refused(embertier_save(table, nullptr, nullptr), "folder is NULL"));
   EXPECT_TRUE(Refused(embertier_exporter_next(nullptr, nullptr), "exporter is NULL"));
-  EXPECT_TRUE(Refused(embertier_pending_wait(nullptr), "pending is NULL"));
+  EXPECT_TRUE(Refused(embertier_pending_prefetch_wait(nullptr), "pending is NULL"));
   const embertier_bags bags{.struct_size = sizeof(bags), .combiner = 3};
   EXPECT_TRUE(Refused(embertier_lookup_pooled(table, &bags, row, 2, nullptr), "combiner 3"));
-  const uint8_t skip = 1;
+  const uint8_t skip[2] = {};
   const embertier_gradient_options options{
-      .struct_size = sizeof(options), .skip = &skip, .skip_count = 1};
-  EXPECT_TRUE(Refused(embertier_apply_gradients(table, &key, 1, row, 2, &options), "pooled"));
+      .struct_size = sizeof(options), .skip = skip, .skip_count = 2};
+  EXPECT_TRUE(Refused(embertier_apply_gradients(table, &key, 1, row, 2, &options), "skip has 2"));
   const embertier_placement device{.struct_size = sizeof(device), .on_device = 1};
   EXPECT_FALSE(Take(embertier_accumulate(table, &key, 1, row, 2, &device)).ok());
   EXPECT_OK(Take(embertier_upsert(table, nullptr, 0, nullptr, 0, nullptr)));

@@ -202,6 +202,34 @@ TEST_F(Shards, KilledSaveDoesNotMixInAtTheSameStep) {
   }
 }
 
+TEST_F(Shards, ANamedRunNeverMixesWithAKilledOne) {
+  for (const std::string_view killed_id : {"", "run 1"}) {
+    std::vector<int> order = {0, 1, 2};
+    do {
+      fs::remove_all(snap_);
+      Workers killed(3);
+      killed.Save(snap_, {.run_id = killed_id});
+      const Contents earlier = Saved();
+      ASSERT_OK(killed[0].SetStep(1));
+      ASSERT_OK(killed[2].SetStep(1));
+      for (const int rank : {0, 2}) ASSERT_OK(killed[rank].Save(snap_, {.run_id = killed_id}));
+
+      Workers restarted(3);
+      restarted.Train();  // To the same step, with other rows.
+      for (const int rank : order) {
+        EXPECT_TRUE(Same(Saved(), earlier));
+        ASSERT_OK(restarted[rank].Save(snap_, {.run_id = "run 2"}));
+      }
+      EXPECT_TRUE(Same(Saved(), restarted.All()));
+      EXPECT_EQ(CountFiles(snap_), 4);
+
+      restarted.Train();
+      restarted.Save(snap_, {.run_id = "run 2"});
+      EXPECT_TRUE(Same(Saved(), restarted.All()));
+    } while (std::next_permutation(order.begin(), order.end()));
+  }
+}
+
 TEST_F(Shards, OneMayRepeatItsFailedDelta) {
   Workers workers(2);
   workers.Train();

@@ -23,7 +23,7 @@ extern "C" {
 typedef struct embertier_table embertier_table;
 typedef struct embertier_error embertier_error;
 typedef struct embertier_exporter embertier_exporter;
-typedef struct embertier_pending embertier_pending;
+typedef struct embertier_pending_prefetch embertier_pending_prefetch;
 typedef struct embertier_commit_list embertier_commit_list;
 
 // A bool in a struct. It is this wide so that no struct has padding.
@@ -79,7 +79,7 @@ EMBERTIER_C_API embertier_error* embertier_set_log_sink(embertier_log_sink sink,
 // Configs.
 
 // Checks a config file, and gives it as TOML text that holds in any working directory.
-EMBERTIER_C_API embertier_error* embertier_read_config(const char* path, char** toml);
+EMBERTIER_C_API embertier_error* embertier_load_config(const char* path, char** toml);
 // {"row_bytes", "tiers": [{"name", "rows", "device_bytes", "host_bytes", "host_bytes_per_key"}]}
 EMBERTIER_C_API embertier_error* embertier_footprint_json(const char* toml, char** json);
 
@@ -164,7 +164,7 @@ typedef struct embertier_gradient_options {
   size_t struct_size;
   const double* lr;     // By default the config's.
   const int64_t* step;  // By default the table's step + 1. Becomes the table's step.
-  const uint8_t* skip;  // [n], pooled only: the applied mask of a call that this one completes.
+  const uint8_t* skip;  // [n], in host memory: the applied mask of a call that this one completes.
   size_t skip_count;
   const embertier_placement* placement;
 } embertier_gradient_options;
@@ -220,10 +220,11 @@ EMBERTIER_C_API embertier_error* embertier_erase_older_than(embertier_table* tab
 
 // `keys` is in host memory, and is copied. `pending` may be NULL; it holds on to the table.
 EMBERTIER_C_API embertier_error* embertier_prefetch(embertier_table* table, const int64_t* keys,
-                                                    size_t n, embertier_pending** pending);
-EMBERTIER_C_API embertier_error* embertier_pending_wait(embertier_pending* pending);
+                                                    size_t n, embertier_pending_prefetch** pending);
+EMBERTIER_C_API embertier_error* embertier_pending_prefetch_wait(
+    embertier_pending_prefetch* pending);
 // Does not cancel the prefetch. Takes NULL.
-EMBERTIER_C_API void embertier_pending_free(embertier_pending* pending);
+EMBERTIER_C_API void embertier_pending_prefetch_free(embertier_pending_prefetch* pending);
 
 // Exporting.
 
@@ -274,6 +275,7 @@ EMBERTIER_C_API void embertier_commit_list_free(embertier_commit_list* list);
 typedef struct embertier_save_options {
   size_t struct_size;
   embertier_flag delta;  // Only what changed since the last save or load.
+  const char* run_id;    // Optional: the same on every shard, and new after each restart.
 } embertier_save_options;
 
 EMBERTIER_C_API embertier_error* embertier_save(embertier_table* table, const char* folder,

@@ -43,6 +43,8 @@ struct UpsertOptions {
 struct GradientOptions {
   std::optional<double> lr = {};     // By default the config's.
   std::optional<int64_t> step = {};  // By default the table's step + 1. Becomes the table's step.
+  // [n], in host memory: the AppliedMask of a failed call that this one completes.
+  std::span<const uint8_t> skip = {};
   Placement placement = {};
 };
 
@@ -86,6 +88,9 @@ class EMBERTIER_API PendingPrefetch {
 
 struct SaveOptions {
   bool delta = false;  // Only what changed since the last Save or Load.
+  // Names this run of a sharded job: the same on every shard, and new after each restart. Then
+  // what a killed run left in the folder can never become part of this snapshot.
+  std::string_view run_id = {};
 };
 
 struct CloseOptions {
@@ -120,10 +125,9 @@ class EMBERTIER_API Table {
                           Placement placement = {});
   absl::Status ApplyGradients(std::span<const Key> keys, std::span<const float> grads,
                               const GradientOptions& options = {});
-  // `grads` is [bags, dim]. `skip` is the AppliedMask of a failed call that this one completes.
+  // `grads` is [bags, dim].
   absl::Status ApplyPooledGradients(const Bags& bags, std::span<const float> grads,
-                                    const GradientOptions& options = {},
-                                    std::span<const uint8_t> skip = {});
+                                    const GradientOptions& options = {});
   absl::Status Erase(std::span<const Key> keys, Placement placement = {});
 
   absl::Status Clear();

@@ -223,7 +223,12 @@ class Table:
         self._native.accumulate(memory.raw(keys), deltas, memory.stream)
 
     def apply_gradients(
-        self, keys: ArrayLike, grads: ArrayLike, lr: float | None = None, step: int | None = None
+        self,
+        keys: ArrayLike,
+        grads: ArrayLike,
+        lr: float | None = None,
+        step: int | None = None,
+        skip: ArrayLike | None = None,
     ) -> None:
         """Takes one optimizer step. The gradients of duplicate keys are summed first.
 
@@ -232,10 +237,15 @@ class Table:
             grads: Their gradients.
             lr: The learning rate; the config's by default.
             step: The number of this step; `self.step + 1` by default.
+            skip: The `Error.applied` of a failed call that this one completes.
         """
         memory, keys = place_keys(keys)
         grads = self._rows(memory, keys, grads, "grads")
-        self._native.apply_gradients(memory.raw(keys), grads, *_schedule(lr, step), memory.stream)
+        if skip is not None:
+            skip = memory.mask(skip, "skip", (math.prod(keys.shape),))
+        self._native.apply_gradients(
+            memory.raw(keys), grads, *_schedule(lr, step), memory.raw(skip), memory.stream
+        )
 
     def apply_pooled_gradients(
         self,
@@ -316,7 +326,7 @@ class Table:
 
     def save(self, folder: str | os.PathLike[str], delta: bool = False) -> None:
         """Writes a snapshot; with `delta`, only what changed since the last save or load."""
-        self._native.save(_config.encode_path(folder), bool(delta))
+        self._native.save(_config.encode_path(folder), bool(delta), b"")
 
     def load(self, folder: str | os.PathLike[str]) -> None:
         """Replaces the contents with a snapshot, or applies a delta."""

@@ -186,11 +186,13 @@ void BindWrites(nb::class_<Handle>& table) {
   table.def(
       "apply_gradients",
       [](Handle& self, const Ints& keys, const Floats& grads, std::optional<double> lr,
-         std::optional<int64_t> step, Stream stream) {
-        Run([&] { return self->ApplyGradients(Span(keys), Span(grads), {lr, step, On(stream)}); });
+         std::optional<int64_t> step, const Array<const uint8_t>& skip, Stream stream) {
+        Run([&] {
+          return self->ApplyGradients(Span(keys), Span(grads), {lr, step, Span(skip), On(stream)});
+        });
       },
       InPlace("keys"), InPlace("grads"), nb::arg("lr").none(), nb::arg("step").none(),
-      nb::arg("stream").none());
+      InPlace("skip"), nb::arg("stream").none());
   table.def(
       "apply_pooled_gradients",
       [](Handle& self, const Ints& keys, const Ints& offsets, int combiner, const Floats& weights,
@@ -198,7 +200,7 @@ void BindWrites(nb::class_<Handle>& table) {
          const Array<const uint8_t>& skip, Stream stream) {
         const Bags bags{Span(keys), Span(offsets), static_cast<Combiner>(combiner), Span(weights)};
         Run([&] {
-          return self->ApplyPooledGradients(bags, Span(grads), {lr, step, On(stream)}, Span(skip));
+          return self->ApplyPooledGradients(bags, Span(grads), {lr, step, Span(skip), On(stream)});
         });
       },
       InPlace("keys"), InPlace("offsets"), nb::arg("combiner"), InPlace("weights"),
@@ -231,8 +233,8 @@ void BindDurability(nb::class_<Handle>& table) {
     return commits;
   });
   table.def("rollback", [](Handle& self, uint64_t id) { Run([&] { return self->Rollback(id); }); });
-  table.def("save", [](Handle& self, const nb::bytes& folder, bool delta) {
-    Run([&, path = Text(folder)] { return self->Save(path, {delta}); });
+  table.def("save", [](Handle& self, const nb::bytes& folder, bool delta, const nb::bytes& run_id) {
+    Run([&, path = Text(folder), run = Text(run_id)] { return self->Save(path, {delta, run}); });
   });
   table.def("load", [](Handle& self, const nb::bytes& folder) {
     Run([&, path = Text(folder)] { return self->Load(path); });

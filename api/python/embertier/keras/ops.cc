@@ -319,7 +319,7 @@ absl::Status Save(OpKernelContext* c, embertier_table* table) {
   TF_RETURN_IF_ERROR(FolderInput(c, 1, folder));
   bool delta = false;
   TF_RETURN_IF_ERROR(ScalarInput(c, 2, delta));
-  const embertier_save_options options{sizeof options, delta ? 1 : 0};
+  const embertier_save_options options{sizeof options, delta ? 1 : 0, nullptr};
   return Finish(c, table, embertier_save(table, folder.c_str(), &options));
 }
 
