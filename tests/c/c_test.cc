@@ -136,7 +136,7 @@ TEST(CIdentityTest, TrainingGivesTheSameBitsAsInCpp) {
     ASSERT_OK(twin->LookupPooled(twin_bags, expected));
     EXPECT_EQ(pooled, expected);
   }
-  EXPECT_EQ(embertier_step(table.get()), 43);
+  EXPECT_EQ(embertier_step(table.get()), 44);
 }
 
 TEST(CIdentityTest, ExportYieldsWhatWasWrittenAndOutlivesItsHandle) {

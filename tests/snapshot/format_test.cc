@@ -61,7 +61,8 @@ TEST(SnapshotFormat, RowsSpanPartsWhateverCountWasExpected) {
   for (const size_t rows : {0, 1, 31, 32, 33, 100}) {
     for (const auto expected : {std::optional<uint64_t>(), {rows}, {rows / 2}, {rows + 7}}) {
       // 32 rows a part.
-      ASSERT_OK(WriteRows(dir.path(), 3, rows, {0, {-5, -6}, expected, 1024}));
+      ASSERT_OK(WriteRows(dir.path(), 3, rows,
+                          {.erased = {-5, -6}, .expected_rows = expected, .part_bytes = 1024}));
       std::vector<Key> erased;
       EXPECT_EQ(Value(ReadRows(dir.path(), &erased)), rows);
       EXPECT_EQ(erased, (std::vector<Key>{-5, -6}));
