@@ -10,6 +10,7 @@
 #include "engine/gpu_pipeline.h"
 #include "engine/host_pipeline.h"
 #include "engine/probe.h"
+#include "engine/scans.h"
 #include "engine/sizing.h"
 #include "engine/stores.h"
 #include "tiers/redis/redis.h"
@@ -124,7 +125,7 @@ absl::Status Core::AdoptHomeState() {
 }
 
 absl::Status Core::Refresh() {
-  if (!follows_home()) return absl::OkStatus();
+  if (!FollowsHome(config)) return absl::OkStatus();
   ASSIGN_OR_RETURN(const HomeState state, home()->State());
   step = state.step;
   count.Reset(state.rows);
@@ -157,12 +158,11 @@ absl::Status Core::ClearRows() {
 
 absl::Status Core::Recount() {
   ASSIGN_OR_RETURN(const std::unique_ptr<RowScan> scan, home()->Scan());
-  std::vector<Key> keys(std::max<size_t>((1 << 20) / spec.layout.row_bytes(), 1));
-  std::vector<std::byte> rows(keys.size() * spec.layout.row_bytes());
   uint64_t total = 0;
-  for (size_t scanned = 1; scanned > 0; total += scanned) {
-    ASSIGN_OR_RETURN(scanned, scan->Next(keys, rows.data()));
-  }
+  RETURN_IF_ERROR(VisitRows(*scan, spec.layout.row_bytes(), [&](std::span<Key> keys, std::byte*) {
+    total += keys.size();
+    return absl::OkStatus();
+  }));
   count.Reset(total);
   return absl::OkStatus();
 }

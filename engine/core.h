@@ -47,8 +47,6 @@ class Core {
   Home* home();
   // Whether the home is an SSD tier, whose scans show one instant.
   bool versioned();
-  // Whether another process writes the home, as for a read-only table on Redis.
-  bool follows_home() const { return config.read_only && config.redis && !config.ssd; }
 
   // Needs a pass. Flushes, which brings `changes` up to date, and then scans the home: all rows, or
   // those of the distinct `only` that exist. Under kFreeze the scan shows one instant, and if
@@ -68,7 +66,7 @@ class Core {
   absl::Status Rollback(uint64_t commit_id);
   absl::Status Close(bool commit);
 
-  // Needs a pass. If follows_home(), takes the step and the size from the server.
+  // Needs a pass. If FollowsHome, takes the step and the size from the server.
   absl::Status Refresh();
 
   // Cancelled if Config::interrupted says so.

@@ -16,6 +16,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "base/status.h"
+#include "engine/gpu_call.h"
 #include "engine/gpu_writer.h"
 #include "engine/lower_tiers.h"
 #include "tiers/gpu/hash_tier.h"
@@ -35,85 +36,6 @@ using Turn = gpu::HashTier::Turn;
 int64_t Nanoseconds(std::chrono::nanoseconds time) { return time.count(); }
 int64_t Now() { return Nanoseconds(std::chrono::steady_clock::now().time_since_epoch()); }
 
-// A call on its way through Run.
-struct Call {
-  // Attaches a write's mask to its failure.
-  absl::Status Failed(const absl::Status& status) const {
-    if (!batch.view.creates || absl::IsInvalidArgument(status)) return status;
-    std::vector<uint8_t> mask(batch.view.size);
-    for (size_t i = 0; i < mask.size(); ++i) {
-      const bool now = applied && (refused.empty() || refused[i] == 0);
-      mask[i] = now || (!skip.empty() && skip[i] != 0) ? 1 : 0;
-    }
-    return WithApplied(status, mask);
-  }
-
-  Batch batch;
-  Touch touch;
-  std::span<const uint8_t> skip = {};
-  std::span<const int64_t> device_offsets = {};
-  std::vector<uint8_t> refused = {};  // Empty unless the table is full. Includes `skip`.
-  bool applied = false;  // Set by a write that ran after the host had admitted its keys.
-};
-
-// Bags in device memory.
-struct Pooling {
-  const int64_t* offsets = nullptr;
-  float* scales = nullptr;
-  uint32_t* bag_of = nullptr;
-};
-
-Pooling ScaleBags(Call& call, const Bags& bags, Placement placement) {
-  Workspace& work = call.batch.work;
-  const uint32_t size = call.batch.view.size;
-  const auto count = static_cast<uint32_t>(bags.offsets.size() - 1);
-  const Pooling pooling{work.Input(bags.offsets, "offsets"), work.Take<float>(size),
-                        work.Take<uint32_t>(size)};
-  const float* weights = work.Input(bags.weights, "weights");
-  if (placement.on_device) {
-    call.device_offsets = bags.offsets;
-    work.Launch(gpu::CheckBags{pooling.offsets, work.counters(), count, size}, count + 1);
-  }
-  work.Launch(gpu::ScaleTerms{pooling.offsets, weights, work.counters(), pooling.scales,
-                              pooling.bag_of, bags.combiner},
-              count, size / 16 > count ? gpu::kWarpLanes : 1);
-  return pooling;
-}
-
-// Gives the error that the same offsets would get in host memory.
-absl::Status ExplainOffsets(const Call& call) {
-  std::vector<int64_t> offsets(call.device_offsets.size());
-  call.batch.work.Download(offsets.data(), call.device_offsets.data(), offsets.size());
-  RETURN_IF_ERROR(call.batch.work.Finish());
-  RETURN_IF_ERROR(CheckOffsets(offsets, call.batch.view.size));
-  return absl::InvalidArgumentError("offsets changed during the call; write them on its stream");
-}
-
-// Lets only the first `granted` new keys of the batch through.
-absl::Status Refuse(Call& call, uint64_t granted) {
-  Batch& batch = call.batch;
-  const size_t size = batch.view.size;
-  std::vector<uint32_t> leaders(size);
-  std::vector<uint8_t> found(size);
-  batch.work.Download(leaders.data(), batch.view.leaders, size);
-  batch.work.Download(found.data(), batch.view.found, size);
-  RETURN_IF_ERROR(batch.work.Finish());
-  std::vector<bool> admitted(size);
-  call.refused.assign(call.skip.begin(), call.skip.end());
-  call.refused.resize(size);
-  for (size_t i = 0; i < size; ++i) {
-    if (found[i] != 0 || admitted[leaders[i]]) continue;
-    if (granted == 0) {
-      call.refused[i] = 1;
-    } else {
-      admitted[leaders[i]] = true;
-      --granted;
-    }
-  }
-  batch.view.skip = batch.work.Copied<uint8_t>(call.refused);
-  return absl::OkStatus();
-}
-
 class GpuPipeline final : public Pipeline {
  public:
   GpuPipeline(const Config& config, const RowSpec& spec, LowerTiers& lower, RowCount& count,
@@ -124,7 +46,7 @@ class GpuPipeline final : public Pipeline {
         stalls_(stalls),
         has_stores_(config.redis || config.ssd),
         backlog_(lower, spec.layout.row_bytes()) {
-    if (config.read_only && config.redis && !config.ssd) {
+    if (FollowsHome(config)) {
       // Longer than any uptime, and short enough not to overflow.
       const std::chrono::milliseconds forever = std::chrono::hours(1000000);
       lifetime_ = Nanoseconds(std::min(config.max_staleness, forever));
@@ -146,9 +68,9 @@ class GpuPipeline final : public Pipeline {
                       const LookupOptions& options, int64_t step) override {
     const Timed timed(read_latency_);
     ASSIGN_OR_RETURN(const Lease work, Borrow(keys.size(), options.placement));
-    Call call{Batch(*tier_, *work, work->Input(keys, "keys"), keys.size(),
-                    work->Output(options.found, "found")),
-              rows.empty() ? Touch::kNone : Touch::kLookup};
+    GpuCall call{Batch(*tier_, *work, work->Input(keys, "keys"), keys.size(),
+                       work->Output(options.found, "found")),
+                 rows.empty() ? Touch::kNone : Touch::kLookup};
     Batch& batch = call.batch;
     float* out = work->Output(rows, "rows");
     float* state = work->Output(options.state, "state");
@@ -185,10 +107,10 @@ class GpuPipeline final : public Pipeline {
     const Timed timed(read_latency_);
     ASSIGN_OR_RETURN(const Lease work,
                      Borrow(std::max(bags.keys.size(), bags.offsets.size()), placement));
-    Call call{Batch(*tier_, *work, work->Input(bags.keys, "keys"), bags.keys.size()),
-              Touch::kLookup};
+    GpuCall call{Batch(*tier_, *work, work->Input(bags.keys, "keys"), bags.keys.size()),
+                 Touch::kLookup};
     float* out = work->Output(pooled, "pooled");
-    const Pooling pooling = ScaleBags(call, bags, placement);
+    const GpuCall::Pooling pooling = call.ScaleBags(bags, placement);
     const Columns columns = Columns::For(layout_, {out});
     RETURN_IF_ERROR(Run(call, [&] {
       work->Launch(gpu::Pool{call.batch.table, call.batch.view, pooling.offsets, pooling.scales,
@@ -203,7 +125,7 @@ class GpuPipeline final : public Pipeline {
                       const UpsertOptions& options, int64_t step) override {
     const Timed timed(write_latency_);
     ASSIGN_OR_RETURN(const Lease work, Borrow(keys.size(), options.placement));
-    Call call{Batch(*tier_, *work, work->Input(keys, "keys"), keys.size()), Touch::kWrite};
+    GpuCall call{Batch(*tier_, *work, work->Input(keys, "keys"), keys.size()), Touch::kWrite};
     gpu::Assign assign{.rows = work->Input(rows, "rows"),
                        .state = work->Input(options.state, "state"),
                        .steps = work->Input(options.steps, "steps"),
@@ -226,14 +148,14 @@ class GpuPipeline final : public Pipeline {
     const Bags& bags = update.bags;
     ASSIGN_OR_RETURN(const Lease work,
                      Borrow(std::max(bags.keys.size(), bags.offsets.size()), update.placement));
-    Call call{Batch(*tier_, *work, work->Input(bags.keys, "keys"), bags.keys.size()), Touch::kWrite,
-              update.skip};
+    GpuCall call{Batch(*tier_, *work, work->Input(bags.keys, "keys"), bags.keys.size()),
+                 Touch::kWrite, update.skip};
     Batch& batch = call.batch;
     batch.view.creates = true;
     batch.view.skip = work->Copied(update.skip);
     const float* values = work->Input(update.terms, "grads");
-    const Pooling pooling =
-        bags.offsets.empty() ? Pooling{} : ScaleBags(call, bags, update.placement);
+    const GpuCall::Pooling pooling =
+        bags.offsets.empty() ? GpuCall::Pooling{} : call.ScaleBags(bags, update.placement);
     const gpu::Terms terms = GroupTerms(batch, values, pooling.scales, pooling.bag_of);
     const uint32_t lanes = update.params.rule == Rule::kRowwiseAdagrad
                                ? gpu::kWarpLanes
@@ -283,7 +205,7 @@ class GpuPipeline final : public Pipeline {
 
   absl::Status Prefetch(std::span<const Key> keys) override {
     ASSIGN_OR_RETURN(const Lease work, Borrow(keys.size(), {}));
-    Call call{Batch(*tier_, *work, work->Copied(keys), keys.size()), Touch::kPrefetch};
+    GpuCall call{Batch(*tier_, *work, work->Copied(keys), keys.size()), Touch::kPrefetch};
     return Run(call, [] {});
   }
 
@@ -360,7 +282,7 @@ class GpuPipeline final : public Pipeline {
   }
 
   // Gives every key a place, then has `apply` queue the call's kernels. `apply` takes no memory.
-  absl::Status Run(Call& call, absl::FunctionRef<void()> apply) {
+  absl::Status Run(GpuCall& call, absl::FunctionRef<void()> apply) {
     if (lifetime_) call.batch.stale_until = Now() - *lifetime_;
     absl::StatusOr<bool> done = RunHits(call, apply);
     absl::Status status = done.status();
@@ -373,7 +295,7 @@ class GpuPipeline final : public Pipeline {
   }
 
   // False, with nothing applied, if the batch has misses.
-  absl::StatusOr<bool> RunHits(Call& call, absl::FunctionRef<void()> apply) {
+  absl::StatusOr<bool> RunHits(GpuCall& call, absl::FunctionRef<void()> apply) {
     Batch& batch = call.batch;
     Turn turn(*tier_, batch.work);
     batch.Find(turn, call.touch);
@@ -381,7 +303,7 @@ class GpuPipeline final : public Pipeline {
     apply();
     batch.view.gated = false;
     ASSIGN_OR_RETURN(const Counters counters, batch.work.ReadCounters());
-    if (counters.bad_offsets != 0) return ExplainOffsets(call);
+    if (counters.bad_offsets != 0) return call.ExplainOffsets();
     if (call.touch != Touch::kPrefetch) {
       hits_ += batch.view.size - counters.missing;
       misses_ += counters.missing;
@@ -392,7 +314,7 @@ class GpuPipeline final : public Pipeline {
     return true;
   }
 
-  absl::Status RunMisses(Call& call, absl::FunctionRef<void()> apply) {
+  absl::Status RunMisses(GpuCall& call, absl::FunctionRef<void()> apply) {
     Batch& batch = call.batch;
     Workspace& work = batch.work;
     const bool writes = batch.view.creates;
@@ -455,9 +377,9 @@ class GpuPipeline final : public Pipeline {
   }
 
   // Within the turn that counted `absent`.
-  absl::Status AdmitAndApply(Call& call, uint32_t absent, absl::FunctionRef<void()> apply) {
+  absl::Status AdmitAndApply(GpuCall& call, uint32_t absent, absl::FunctionRef<void()> apply) {
     const uint64_t granted = absent > 0 ? count_.Admit(absent) : 0;
-    absl::Status status = granted < absent ? Refuse(call, granted) : absl::OkStatus();
+    absl::Status status = granted < absent ? call.AdmitOnly(granted) : absl::OkStatus();
     if (status.ok()) apply();
     status.Update(call.batch.work.Finish());
     call.applied = status.ok();

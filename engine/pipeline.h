@@ -13,6 +13,11 @@
 
 namespace embertier {
 
+// Whether another process writes the home, as for a read-only table on Redis.
+inline bool FollowsHome(const Config& config) {
+  return config.read_only && config.redis && !config.ssd;
+}
+
 // The table's exact size. The top pipeline counts each key that it creates or erases.
 class RowCount {
  public:

@@ -29,7 +29,7 @@ absl::StatusOr<HostCache::Options> HostOptionsOf(const Config& config) {
         absl::StrCat("[host] capacity is ", config.host.capacity, " bytes, but one row takes ",
                      static_cast<uint64_t>(std::ceil(row_cost)), "; raise it"));
   }
-  if (config.read_only && config.redis && !config.ssd) options.max_age = config.max_staleness;
+  if (FollowsHome(config)) options.max_age = config.max_staleness;
   return options;
 }
 

@@ -7,9 +7,9 @@
 #include "absl/cleanup/cleanup.h"
 #include "base/log.h"
 #include "base/names.h"
-#include "base/pages.h"
 #include "base/status.h"
 #include "engine/core.h"
+#include "engine/scans.h"
 #include "kernels/hash.h"
 #include "snapshot/reader.h"
 #include "snapshot/writer.h"
@@ -24,9 +24,6 @@ using snapshot::Matches;
 using snapshot::Reader;
 using snapshot::ShortName;
 using Gap = ChangeLog::Gap;
-
-// Rows are still in the processor's cache when they are split into tensors.
-constexpr size_t kScanBytes = size_t{512} << 10;
 
 template <typename... Pieces>
 absl::Status Refuse(const Pieces&... pieces) {
@@ -58,7 +55,8 @@ absl::Status HalfLoaded(const ChangeLog::Standing& standing) {
 absl::Status CheckSavable(const Core& core, const ChangeLog::Standing& standing, bool delta) {
   if (!standing.half_loaded.empty()) return HalfLoaded(standing);
   if (!delta) return absl::OkStatus();
-  if (core.follows_home()) return Refuse("only the table that writes to Redis can save a delta");
+  if (FollowsHome(core.config))
+    return Refuse("only the table that writes to Redis can save a delta");
   if (standing.parent.empty()) {
     return Refuse("a delta needs an earlier save or load to build on; save a full snapshot first");
   }
@@ -81,26 +79,23 @@ Manifest Describe(const Core& core) {
 // Writes this shard's rows, without those from before the epoch `since`.
 absl::Status CopyRows(const Core& core, RowScan& scan, uint32_t since, snapshot::Writer& writer) {
   const size_t row_bytes = core.spec.layout.row_bytes();
-  std::vector<Key> keys(std::max<size_t>(1, kScanBytes / row_bytes));
-  ASSIGN_OR_RETURN(const Pages rows, Pages::Map(keys.size() * row_bytes));
   uint64_t foreign = 0;
-  for (;;) {
+  const auto copy = [&](std::span<Key> keys, std::byte* rows) {
     RETURN_IF_ERROR(core.CheckInterrupt());
-    ASSIGN_OR_RETURN(const size_t count, scan.Next(keys, rows.data()));
-    if (count == 0) break;
     size_t kept = 0;
-    for (size_t i = 0; i < count; ++i) {
-      const std::byte* row = rows.data() + i * row_bytes;
+    for (size_t i = 0; i < keys.size(); ++i) {
+      const std::byte* row = rows + i * row_bytes;
       if (RowLayout::Meta(row).epoch < since) continue;
       if (!Owns(core.config.shard, keys[i])) {
         ++foreign;
         continue;
       }
-      if (kept != i) std::memcpy(rows.data() + kept * row_bytes, row, row_bytes);
+      if (kept != i) std::memcpy(rows + kept * row_bytes, row, row_bytes);
       keys[kept++] = keys[i];
     }
-    RETURN_IF_ERROR(writer.Append(std::span(keys).first(kept), rows.data()));
-  }
+    return writer.Append(keys.first(kept), rows);
+  };
+  RETURN_IF_ERROR(VisitRows(scan, row_bytes, copy));
   if (foreign > 0) {
     LogWarning(absl::StrCat("shard ", core.config.shard.rank, " of ", core.config.shard.count,
                             " did not save ", foreign,

@@ -3,9 +3,9 @@
 
 #include <algorithm>
 #include <cmath>
-#include <new>
 #include <utility>
 
+#include "base/guarded.h"
 #include "base/log.h"
 #include "base/names.h"
 #include "base/status.h"
@@ -13,6 +13,7 @@
 #include "engine/exports.h"
 #include "engine/owner.h"
 #include "engine/prefetcher.h"
+#include "engine/scans.h"
 #include "engine/snapshots.h"
 #include "kernels/float_mode.h"
 
@@ -47,17 +48,11 @@ absl::Status CheckBags(const Bags& bags, Placement placement) {
   return CheckOffsets(bags.offsets, bags.keys.size());
 }
 
-// No exception crosses the API. These are the standard library's: no memory, or no more threads.
+// What every call into the engine runs inside.
 template <typename Call>
-auto Guarded(Call call) -> decltype(call()) {
-  try {
-    const DefaultFloatMode float_mode;
-    return call();
-  } catch (const std::bad_alloc&) {
-    return absl::ResourceExhaustedError("out of memory");
-  } catch (const std::exception& error) {
-    return absl::InternalError(error.what());
-  }
+auto InEngine(const Call& call) -> decltype(call()) {
+  const DefaultFloatMode float_mode;
+  return Guarded(call);
 }
 
 }  // namespace
@@ -101,7 +96,7 @@ struct Table::Impl {
       RETURN_IF_ERROR(CheckWritable());
       core.uncommitted.store(true, std::memory_order_relaxed);
     }
-    return Guarded(call);
+    return InEngine(call);
   }
 
   // Runs `call` while no other save, load, commit or the like does.
@@ -110,7 +105,7 @@ struct Table::Impl {
     RETURN_IF_ERROR(owner.Check());
     const std::lock_guard lock(core.maintenance);
     RETURN_IF_ERROR(CheckOpen());
-    return Guarded(call);
+    return InEngine(call);
   }
 
   absl::Status ApplyGradients(UpdateBatch batch, const GradientOptions& options) {
@@ -146,24 +141,22 @@ struct Table::Impl {
   absl::StatusOr<uint64_t> EraseOlderThan(int64_t step) {
     const size_t row_bytes = core.spec.layout.row_bytes();
     ASSIGN_OR_RETURN(const std::unique_ptr<RowScan> scan, core.Scan());
-    std::vector<Key> keys(std::max<size_t>((size_t{4} << 20) / row_bytes, 1));
-    std::vector<std::byte> rows(keys.size() * row_bytes);
     uint64_t erased = 0;
-    while (true) {
+    const auto erase_old = [&](std::span<Key> keys, std::byte* rows) {
       RETURN_IF_ERROR(core.CheckInterrupt());
-      ASSIGN_OR_RETURN(const size_t scanned, scan->Next(keys, rows.data()));
-      if (scanned == 0) return erased;
       size_t old = 0;
-      for (size_t i = 0; i < scanned; ++i) {
-        if (RowLayout::Meta(&rows[i * row_bytes]).step < step) keys[old++] = keys[i];
+      for (size_t i = 0; i < keys.size(); ++i) {
+        if (RowLayout::Meta(rows + i * row_bytes).step < step) keys[old++] = keys[i];
       }
-      if (old == 0) continue;
+      if (old == 0) return absl::OkStatus();
       core.uncommitted = true;
-      const absl::Status status = core.top().Erase({keys.data(), old}, {});
-      // Without the mask, which is about keys that the caller never saw.
-      if (!status.ok()) return absl::Status(status.code(), status.message());
       erased += old;
-    }
+      const absl::Status status = core.top().Erase(keys.first(old), {});
+      // Without the mask, which is about keys that the caller never saw.
+      return absl::Status(status.code(), status.message());
+    };
+    RETURN_IF_ERROR(VisitRows(*scan, row_bytes, erase_old));
+    return erased;
   }
 
   static constexpr int64_t kLastStep = int64_t{1} << 62;
@@ -175,7 +168,7 @@ struct Table::Impl {
 
 absl::StatusOr<std::unique_ptr<Table>> TableInternals::Open(const Config& config,
                                                             const HomeWrapper& wrap) {
-  return Guarded([&]() -> absl::StatusOr<std::unique_ptr<Table>> {
+  return InEngine([&]() -> absl::StatusOr<std::unique_ptr<Table>> {
     RETURN_IF_ERROR(ValidateConfig(config));
     auto impl = std::make_unique<Table::Impl>(WithDefaults(config));
     RETURN_IF_ERROR(impl->core.Open(wrap));
@@ -210,7 +203,7 @@ absl::Status Table::Close(const CloseOptions& options) {
   const std::lock_guard lock(core.maintenance);
   if (core.closed) return absl::OkStatus();
   const Gate::Pass pass = core.gate.Enter(Mode::kExclusive);
-  return Guarded([&] { return core.Close(options.commit); });
+  return InEngine([&] { return core.Close(options.commit); });
 }
 
 absl::Status Table::Lookup(std::span<const Key> keys, std::span<float> rows,
@@ -350,7 +343,7 @@ absl::StatusOr<Stats> Table::GetStats() {
 }
 
 int64_t Table::step() const {
-  if (impl_->core.follows_home()) {
+  if (FollowsHome(config())) {
     impl_->Batch(Mode::kRead, 0, {}, [&] { return impl_->core.Refresh(); }).IgnoreError();
   }
   return impl_->core.step;
@@ -408,7 +401,7 @@ absl::Status Table::Rollback(uint64_t commit_id) {
   const std::lock_guard lock(core.maintenance);
   if (core.closed) return impl_->CheckOpen();
   const Gate::Pass pass = core.gate.Enter(Mode::kExclusive);
-  return Guarded([&] { return core.Rollback(commit_id); });
+  return InEngine([&] { return core.Rollback(commit_id); });
 }
 
 absl::Status Table::Save(const std::filesystem::path& folder, const SaveOptions& options) {
