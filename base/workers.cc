@@ -11,6 +11,9 @@
 #include <utility>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
+#include "base/guarded.h"
+
 namespace embertier {
 
 using Clock = std::chrono::steady_clock;
@@ -39,6 +42,12 @@ class Job::Pool {
       current->owner = getpid();
     }
     return pool;
+  }
+
+  // Throws if no thread can be started. With one, every task gets its turn.
+  Pool() {
+    const std::lock_guard lock(mutex_);
+    StartThread();
   }
 
   ~Pool() {
@@ -71,15 +80,23 @@ class Job::Pool {
   // Makes sure that some thread looks at the pending tasks.
   void Summon() {
     if (idle_ > 0 || threads_.size() == kMaxThreads) return wake_.notify_one();
+    // At the process's limit, the task waits for a thread that we have.
+    Guarded([this] {
+      StartThread();
+      return absl::OkStatus();
+    }).IgnoreError();
+  }
+
+  void StartThread() {
     // Signals belong to the application's threads.
     sigset_t all;
     sigset_t before;
     sigfillset(&all);
     for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&all, fault);
     pthread_sigmask(SIG_BLOCK, &all, &before);
+    const absl::Cleanup unblock = [&] { pthread_sigmask(SIG_SETMASK, &before, nullptr); };
     threads_.emplace_back([this] { Work(); });
     ++idle_;
-    pthread_sigmask(SIG_SETMASK, &before, nullptr);
   }
 
   Task* Earliest() const {

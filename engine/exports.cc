@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/guarded.h"
 #include "base/pages.h"
 #include "base/status.h"
 #include "engine/owner.h"
@@ -36,6 +37,11 @@ class ScanExporter : public Exporter {
 
   absl::StatusOr<bool> Next(ExportBatch& batch) override {
     RETURN_IF_ERROR(owner_.Check());
+    return Guarded([&] { return Fill(batch); });
+  }
+
+ private:
+  absl::StatusOr<bool> Fill(ExportBatch& batch) {
     if (rows_.data() == nullptr) {
       ASSIGN_OR_RETURN(rows_, Pages::Map(batch_rows_ * layout_.row_bytes()));
     }
@@ -57,7 +63,6 @@ class ScanExporter : public Exporter {
     return count > 0;
   }
 
- private:
   absl::StatusOr<size_t> Scan(std::span<Key> keys) {
     const std::lock_guard lock(shared_->mutex);
     if (shared_->ended_by != nullptr) {

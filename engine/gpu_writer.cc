@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "absl/container/flat_hash_map.h"
+#include "base/guarded.h"
 #include "base/status.h"
 
 namespace embertier {
@@ -85,7 +86,7 @@ absl::Status GpuWriter::WriteRange(uint32_t first, uint32_t slots, bool only_col
   work->Download(rows, device_rows, count * tier_.row_bytes());
   work->Download(keys, device_keys, count);
   RETURN_IF_ERROR(work->Finish());
-  absl::Status status = lower_.WriteRows({keys, count}, rows);
+  absl::Status status = Guarded([&] { return lower_.WriteRows({keys, count}, rows); });
   if (!status.ok()) ++errors_;
   const gpu::HashTier::Turn turn(tier_, *work);
   work->Launch(gpu::Settle{turn.table(), listed, status.ok()}, count);
@@ -94,7 +95,7 @@ absl::Status GpuWriter::WriteRange(uint32_t first, uint32_t slots, bool only_col
 }
 
 absl::Status GpuBacklog::Write(std::span<const Key> keys, const std::byte* rows) {
-  absl::Status status = lower_.WriteRows(keys, rows);
+  absl::Status status = Guarded([&] { return lower_.WriteRows(keys, rows); });
   if (status.ok()) return status;
   keys_.assign(keys.begin(), keys.end());
   rows_.assign(rows, rows + keys.size() * row_bytes_);
@@ -103,7 +104,7 @@ absl::Status GpuBacklog::Write(std::span<const Key> keys, const std::byte* rows)
 }
 
 absl::Status GpuBacklog::Erase(std::span<const Key> keys) {
-  absl::Status status = lower_.EraseRows(keys);
+  absl::Status status = Guarded([&] { return lower_.EraseRows(keys); });
   if (status.ok()) return status;
   keys_.assign(keys.begin(), keys.end());
   size_ = keys.size();

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <utility>
 
+#include "base/guarded.h"
 #include "base/status.h"
 #include "base/workers.h"
 #include "kernels/dedup.h"
@@ -110,8 +111,10 @@ absl::Status HostRunner::RunRound(const Request& request, Scratch& scratch) {
   const bool prefetch = request.access == Access::kPrefetch;
   scratch.found.resize(scratch.pending.size());
   const auto read = [&](std::span<const Key> keys, size_t first) {
-    return stores_->Read(keys, scratch.rows.data() + first * row_bytes, &scratch.found[first],
-                         /*promote=*/true);
+    return Guarded([&] {
+      return stores_->Read(keys, scratch.rows.data() + first * row_bytes, &scratch.found[first],
+                           /*promote=*/true);
+    });
   };
 
   // The misses of the first shards are read while the others are probed, their hits served and
@@ -122,8 +125,11 @@ absl::Status HostRunner::RunRound(const Request& request, Scratch& scratch) {
   pass.Probe(*cache_, request, scratch.pending, most_fills(), [&] {
     if (cache_->shard_count() == 1 || pass.fills().size() < kFewestToOverlap) return;
     early = pass.fills();
-    early_read.emplace([&] { early_status = read(early, 0); });
-    early_read->Wake();
+    // If no thread takes them, they are read below.
+    Guarded([&] {
+      early_read.emplace([&] { early_status = read(early, 0); }).Wake();
+      return absl::OkStatus();
+    }).IgnoreError();
   });
   if (pass.wants_write_back()) write_back_->Wake();
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/guarded.h"
 #include "base/log.h"
 #include "base/status.h"
 
@@ -52,10 +53,13 @@ absl::StatusOr<size_t> WriteBack::WriteBatch(Lane& lane,
   batch.keys.clear();
   batch.erased.clear();
   batch.sources.clear();
-  take(batch);
-  if (batch.sources.empty()) return 0;
-  const absl::Status status = sink_(batch);
-  source_.Settle(batch, status.ok());
+  // Rows that were taken look clean until they are settled.
+  const absl::Status status = Guarded([&] {
+    batch.sources.reserve(batch.limit);
+    take(batch);
+    return batch.sources.empty() ? absl::OkStatus() : sink_(batch);
+  });
+  if (!batch.sources.empty()) source_.Settle(batch, status.ok());
   RETURN_IF_ERROR(status);
   return batch.sources.size();
 }

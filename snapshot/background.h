@@ -4,11 +4,11 @@
 #include <condition_variable>
 #include <functional>
 #include <mutex>
-#include <new>
 #include <string>
 #include <utility>
 
 #include "absl/status/status.h"
+#include "base/guarded.h"
 #include "base/workers.h"
 
 namespace embertier::snapshot {
@@ -37,12 +37,7 @@ class Background {
 
  private:
   void Run() {
-    absl::Status status;
-    try {
-      status = work_();
-    } catch (const std::bad_alloc&) {
-      status = absl::ResourceExhaustedError("out of memory");
-    }
+    const absl::Status status = Guarded(work_);
     const std::lock_guard lock(mutex_);
     if (code_ == absl::StatusCode::kOk) {
       code_ = status.code();

@@ -28,8 +28,11 @@ class Valve {
     grace_ = calls;
   }
 
+  void RunOutOfMemory() { Set(State::kThrowing); }
+
   absl::Status Pass() {
     std::unique_lock lock(mutex_);
+    if (state_ == State::kThrowing) throw std::bad_alloc();
     if (state_ == State::kFailing && grace_-- <= 0) return absl::UnavailableError("injected");
     if (state_ != State::kArmed) return absl::OkStatus();
     state_ = State::kHolding;
@@ -39,7 +42,7 @@ class Valve {
   }
 
  private:
-  enum class State { kOpen, kArmed, kHolding, kFailing };
+  enum class State { kOpen, kArmed, kHolding, kFailing, kThrowing };
 
   void Set(State state) {
     const std::lock_guard lock(mutex_);
@@ -249,6 +252,30 @@ TEST_P(FailingHomeTest, UnwrittenRowsStayDirtyAndAllRowsStayReadable) {
   EXPECT_EQ(Rows(*table_, Range(0, 4)), Floats(4, 3));
 }
 
+TEST_P(FailingHomeTest, RunningOutOfMemoryLosesNoRowAndBlocksNoKey) {
+  for (const int threads : {0, 1}) {
+    Make(4, threads);
+    const Floats rows(20, static_cast<float>(7 + threads));
+    ASSERT_OK(table_->Upsert(Range(0, 20), rows));
+    EvictAll();
+    reads_.RunOutOfMemory();
+    Floats row(1);
+    EXPECT_TRUE(Fails(table_->Lookup(Range(0, 1), row), Code::kResourceExhausted));
+    reads_.Release();
+    EXPECT_EQ(Get(0), rows[0]);
+
+    writes_.RunOutOfMemory();
+    ASSERT_OK(table_->Upsert(Range(100, 4), std::span(rows).first(4)));
+    EXPECT_TRUE(Fails(table_->Flush(), Code::kResourceExhausted, "out of memory"));
+    EXPECT_TRUE(Fails(table_->Flush(), Code::kResourceExhausted));
+    writes_.Release();
+    ASSERT_OK(table_->Close());
+    Make(4);
+    EXPECT_EQ(Rows(*table_, Range(100, 4)), Floats(4, rows[0]));
+    ASSERT_OK(table_->Close());
+  }
+}
+
 TEST_P(FailingHomeTest, ARetryWithTheRestGivesWhatOneGoodCallWould) {
   Make(8);
   const std::unique_ptr<Table> memory = Open(InMemory(config_));
@@ -272,7 +299,8 @@ TEST_P(FailingHomeTest, ARetryWithTheRestGivesWhatOneGoodCallWould) {
         rest.push_back(keys[i]);
         rest_grads.push_back(grads[i]);
       }
-      ASSERT_OK(table_->ApplyGradients(rest, rest_grads, {.step = step}));
+      ASSERT_OK(grace == 0 ? table_->ApplyGradients(rest, rest_grads, {.step = step})
+                           : table_->ApplyGradients(keys, grads, {.step = step, .skip = applied}));
       ASSERT_TRUE(Same(ContentsOf(*table_), ContentsOf(*memory)));
     }
   }
