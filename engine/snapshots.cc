@@ -101,7 +101,7 @@ absl::Status CopyRows(const Core& core, RowScan& scan, uint32_t since, snapshot:
                             " did not save ", foreign,
                             " keys that belong to other shards; route keys by shard_of"));
   }
-  return absl::OkStatus();
+  return core.CheckInterrupt();
 }
 
 // The snapshot itself is in order by now. If this fails, Redis learns of it at the next flush or
