@@ -126,10 +126,6 @@ absl::StatusOr<std::vector<Layout>> Layouts(const Config& config, const Workload
   return layouts;
 }
 
-absl::Status KeepGoing() {
-  return Interrupted() ? absl::CancelledError("interrupted") : absl::OkStatus();
-}
-
 absl::Status Fill(Table& table, const Layout& layout, const Workload& workload) {
   const size_t batch = std::max<size_t>((size_t{1} << 20) / table.dim(), 1);
   std::vector<Key> keys;
@@ -144,7 +140,7 @@ absl::Status Fill(Table& table, const Layout& layout, const Workload& workload) 
       rows[i] = static_cast<float>(Mix64(done * table.dim() + i) >> 40) * 0x1p-24F;
     }
     RETURN_IF_ERROR(table.Upsert(keys, rows));
-    RETURN_IF_ERROR(KeepGoing());
+    RETURN_IF_ERROR(CheckInterrupt());
     progress.Update(done, layout.keys);
   }
   return table.Flush();
@@ -177,7 +173,7 @@ absl::Status Measure(Table& table, const Layout& layout, const Workload& workloa
     if (workload.kind == "train") RETURN_IF_ERROR(table.ApplyGradients(batch(i), values));
     const std::chrono::duration<double> took = Clock::now() - start;
     if (i >= workload.warm_ups()) result.seconds.push_back(took.count());
-    RETURN_IF_ERROR(KeepGoing());
+    RETURN_IF_ERROR(CheckInterrupt());
     progress.Update(i, count);
   }
 

@@ -59,4 +59,8 @@ void CatchInterrupts() {
 
 bool Interrupted() { return interrupted; }
 
+absl::Status CheckInterrupt() {
+  return Interrupted() ? absl::CancelledError("interrupted") : absl::OkStatus();
+}
+
 }  // namespace embertier::cli

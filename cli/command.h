@@ -69,6 +69,8 @@ bool IsUsageError(const absl::Status& status);
 // makes Interrupted true.
 void CatchInterrupts();
 bool Interrupted();
+// Cancelled once Interrupted is true.
+absl::Status CheckInterrupt();
 
 }  // namespace embertier::cli
 

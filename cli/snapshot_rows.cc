@@ -9,10 +9,6 @@
 
 namespace embertier::cli {
 
-absl::Status CheckInterrupt() {
-  return Interrupted() ? absl::CancelledError("interrupted") : absl::OkStatus();
-}
-
 absl::Status ForEachBatch(const std::string& label, const std::filesystem::path& folder,
                           const snapshot::Manifest& manifest, snapshot::ReadOptions options,
                           const std::function<absl::Status(const snapshot::Batch&)>& use) {

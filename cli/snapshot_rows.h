@@ -11,9 +11,6 @@
 
 namespace embertier::cli {
 
-// Cancelled after a signal that CatchInterrupts caught.
-absl::Status CheckInterrupt();
-
 // Reads to the end, and shows progress under `label`.
 absl::Status ForEachBatch(const std::string& label, const std::filesystem::path& folder,
                           const snapshot::Manifest& manifest, snapshot::ReadOptions options,
