@@ -1,6 +1,8 @@
 // `embertier export`: turns a snapshot into the files of TFRA or HierarchicalKV, or into CSV.
 #include <algorithm>
+#include <random>
 
+#include "absl/strings/str_format.h"
 #include "base/file.h"
 #include "base/status.h"
 #include "cli/commands.h"
@@ -31,7 +33,10 @@ class Outputs {
           absl::StrCat(path.native(), " exists; remove it, or export to another place"));
     }
     RETURN_IF_ERROR(MakeDirectories(FolderOf(path)));
-    ASSIGN_OR_RETURN(File file, File::Open(path.native() + ".tmp", File::Mode::kCreate));
+    // No user has this name, and TFRA would not take it for a shard if it were left behind.
+    std::random_device random;
+    const std::string temporary = absl::StrFormat("embertier-%08x%08x.tmp", random(), random());
+    ASSIGN_OR_RETURN(File file, File::Open(FolderOf(path) / temporary, File::Mode::kCreate));
     outputs_.push_back({path, std::move(file)});
     return absl::OkStatus();
   }
@@ -100,7 +105,7 @@ absl::Status ToTfra(Export& job, std::string table, const std::string& scope) {
   for (const std::string& stem : stems) {
     // TFRA would read the shards of an earlier save along with ours.
     for (const std::string& name : present) {
-      if (!name.starts_with(stem + "_mht_") || name.ends_with(".tmp")) continue;
+      if (!name.starts_with(stem + "_mht_")) continue;
       return absl::AlreadyExistsError(
           absl::StrCat((job.destination / name).native(), " exists; export to another folder"));
     }
@@ -180,6 +185,9 @@ absl::StatusOr<Report> Run(const Arguments& arguments) {
   }
   Export job{.source = arguments.Text("SNAPSHOT"), .destination = arguments.Text("DEST")};
   if (job.destination.empty()) return UsageError("DEST is empty");
+  if (format == "csv" && !job.destination.has_filename()) {
+    return UsageError("for csv, DEST is a file, such as items.csv");
+  }
   ASSIGN_OR_RETURN(job.manifest, snapshot::ReadManifest(job.source));
   if (job.manifest.schema.delta) {
     return absl::FailedPreconditionError(

@@ -268,9 +268,13 @@ absl::StatusOr<Report> Import(const Arguments& arguments) {
   ASSIGN_OR_RETURN(ForeignTable table, tfra ? FindTfraTable(source, arguments.Text("--table"))
                                             : FindHkvTable(source, arguments.Text("--values")));
   if (!tfra) table.name = arguments.Text("--table");
+  const std::filesystem::path folder = arguments.Text("SNAPSHOT");
+  if (std::error_code ignored; std::filesystem::exists(folder / snapshot::kManifestFile, ignored)) {
+    return absl::AlreadyExistsError(absl::StrCat(
+        folder.native(), " already holds a snapshot; remove it, or import to another folder"));
+  }
   CatchInterrupts();
-  return Importer(std::move(table), encoding, step, static_cast<float>(accumulator))
-      .Run(arguments.Text("SNAPSHOT"));
+  return Importer(std::move(table), encoding, step, static_cast<float>(accumulator)).Run(folder);
 }
 
 }  // namespace

@@ -208,6 +208,21 @@ TEST_F(SnapshotCommands, ExportRefusesDeltasAndExistingFiles) {
   WriteText(other_, "mine");
   EXPECT_TRUE(Gives({"export", "--to", "csv", full_, other_}, 1, {"exists"}));
   EXPECT_EQ(ReadText(other_), "mine");
+  EXPECT_TRUE(Gives({"export", "--to", "csv", full_, foreign_ + "/"}, 2, {"is a file"}));
+}
+
+TEST_F(SnapshotCommands, ExportSparesFilesBesideItsOwn) {
+  WriteText(other_ + ".tmp", "mine");
+  EXPECT_TRUE(Gives({"export", "--to", "csv", full_, other_}, 0));
+  EXPECT_EQ(ReadText(other_ + ".tmp"), "mine");
+  EXPECT_EQ(CountFiles(dir_.path()), 2);
+}
+
+TEST_F(SnapshotCommands, ImportSparesAnExistingSnapshot) {
+  fs::copy(full_, snap_);
+  WriteTfra("t_mht_1of1", {1}, {1, 2});
+  EXPECT_TRUE(Gives(ImportTfra(), 1, {"already holds a snapshot"}));
+  EXPECT_TRUE(Gives({"diff", full_, snap_}, 0));
 }
 
 }  // namespace
