@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_format.h"
 #include "base/file.h"
+#include "base/log.h"
 #include "base/status.h"
 #include "cli/commands.h"
 #include "cli/foreign_files.h"
@@ -83,7 +84,6 @@ struct Export {
   Manifest manifest;
   fs::path destination;
   Outputs outputs;
-  std::string notes;
 };
 
 // One shard of each table. TFRA spreads the keys over its own shards when it restores them.
@@ -97,8 +97,8 @@ absl::Status ToTfra(Export& job, std::string table, const std::string& scope) {
         TfraStem(absl::StrCat(table, scope.empty() ? "" : "_", scope, "_", ToTfraSlot(slot.name))));
   }
   if (stems.size() > 1 && scope.empty()) {
-    absl::StrAppend(&job.notes, "slots have short names, such as ", Printable(stems[1]),
-                    "; TFRA finds them only under its own names, so see --slot-scope\n");
+    LogWarning(absl::StrCat("slots have short names, such as ", Printable(stems[1]),
+                            "; TFRA finds them only under its own names, so see --slot-scope"));
   }
   RETURN_IF_ERROR(MakeDirectories(job.destination));
   ASSIGN_OR_RETURN(const std::vector<std::string> present, ListDirectory(job.destination));
@@ -145,11 +145,10 @@ absl::Status ToHkv(Export& job) {
     return job.outputs.Append(2, std::as_bytes(batch.steps));
   };
   RETURN_IF_ERROR(job.Stream({}, write));
-  if (!job.manifest.schema.slots.empty()) job.notes += "the format has no optimizer state\n";
+  if (!job.manifest.schema.slots.empty()) LogWarning("the format has no optimizer state");
   if (reserved > 0) {
-    absl::StrAppend(&job.notes,
-                    "keys from -4 to -1, which HierarchicalKV reserves by default: ", reserved,
-                    "\n");
+    LogWarning(
+        absl::StrCat("keys from -4 to -1, which HierarchicalKV reserves by default: ", reserved));
   }
   return absl::OkStatus();
 }
@@ -205,8 +204,7 @@ absl::StatusOr<Report> Run(const Arguments& arguments) {
   }
   ASSIGN_OR_RETURN(const std::vector<Json> files, job.outputs.Finish());
   const uint64_t rows = job.manifest.rows();
-  return Report{absl::StrCat("exported ", HumanCount(rows), " rows to ", Printable(job.destination),
-                             "\n", job.notes),
+  return Report{absl::StrCat("exported ", HumanCount(rows), " rows to ", Printable(job.destination), "\n"),
                 Json::Object({{"rows", rows}, {"files", Json::Array(files)}})};
 }
 

@@ -5,6 +5,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_join.h"
 #include "base/file.h"
+#include "base/log.h"
 #include "base/names.h"
 #include "base/status.h"
 #include "cli/commands.h"
@@ -96,6 +97,9 @@ class Importer {
       progress.Update(rows_, rows);
     }
     RETURN_IF_ERROR(writer->Finish().status());
+    if (manifest_.optimizer.kind == OptimizerKind::kAdam && manifest_.step == 0) {
+      LogWarning("Adam's bias correction starts over, since the files have no step; see --step");
+    }
     return Summarize();
   }
 
@@ -231,9 +235,6 @@ class Importer {
     const std::vector<std::string>& left_out = table_.left_out;
     if (!left_out.empty()) {
       absl::StrAppend(&text, "not imported: ", Printable(absl::StrJoin(left_out, ", ")), "\n");
-    }
-    if (manifest_.optimizer.kind == OptimizerKind::kAdam && manifest_.step == 0) {
-      text += "Adam's bias correction starts over, since the files have no step; see --step\n";
     }
     return {text, Json::Object({{"name", manifest_.name},
                                 {"rows", rows_},

@@ -211,6 +211,14 @@ TEST_F(SnapshotCommands, ExportRefusesDeltasAndExistingFiles) {
   EXPECT_TRUE(Gives({"export", "--to", "csv", full_, foreign_ + "/"}, 2, {"is a file"}));
 }
 
+TEST_F(SnapshotCommands, WarningsShowBesideJsonToo) {
+  const std::string adam = SourcePath("tests/fixtures/tfra/adam");
+  EXPECT_TRUE(Gives({"import", "--from", "tfra", adam, snap_, "--json"}, 0, {"see --step"}));
+  EXPECT_TRUE(Gives({"export", "--to", "tfra", snap_, other_, "--json"}, 0, {"--slot-scope"}));
+  EXPECT_TRUE(Gives({"export", "--to", "hkv", snap_, other_, "--json"}, 0,
+                    {"no optimizer state", "reserves by default: 2"}));
+}
+
 TEST_F(SnapshotCommands, ExportSparesFilesBesideItsOwn) {
   WriteText(other_ + ".tmp", "mine");
   EXPECT_TRUE(Gives({"export", "--to", "csv", full_, other_}, 0));
