@@ -8,6 +8,21 @@
 namespace embertier::cli {
 namespace {
 
+// A home keeps the dim and optimizer that it was first opened with, and would refuse the corrected
+// config. So a table in memory tries the snapshot first, and stops before it reads any row.
+absl::Status CheckFit(const Config& config, const std::string& folder) {
+  ASSIGN_OR_RETURN(const snapshot::Manifest manifest, snapshot::ReadManifest(folder));
+  if (manifest.schema.delta) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::unique_ptr<Table> table,
+                   Table::Open({.dim = config.dim,
+                                .optimizer = config.optimizer,
+                                .host = {.rows = 1},
+                                .interrupted = [] { return true; }}));
+  const absl::Status status = table->Load(folder);
+  RETURN_IF_ERROR(table->Close());
+  return absl::IsFailedPrecondition(status) ? status : absl::OkStatus();
+}
+
 absl::StatusOr<Report> Load(const Arguments& arguments) {
   const std::string path = arguments.Text("CONFIG");
   ASSIGN_OR_RETURN(Config config, LoadConfig(path));
@@ -15,10 +30,13 @@ absl::StatusOr<Report> Load(const Arguments& arguments) {
     return absl::FailedPreconditionError(absl::StrCat(
         path, " has no [redis] or [ssd] tier, so the rows would be gone when the command ends"));
   }
+  if (config.read_only) {
+    return absl::FailedPreconditionError(
+        absl::StrCat(path, " has read_only = true; load through a copy of it without that line"));
+  }
   // A mistyped last folder should not show only after the others have been loaded.
   const std::vector<std::string>& folders = arguments.List("SNAPSHOT");
-  for (const std::string& folder : folders)
-    RETURN_IF_ERROR(snapshot::ReadManifest(folder).status());
+  for (const std::string& folder : folders) RETURN_IF_ERROR(CheckFit(config, folder));
 
   CatchInterrupts();
   Progress progress("loading snapshots");

@@ -113,6 +113,19 @@ TEST_F(SnapshotCommands, LoadFillsAndUpdatesATableAcrossRuns) {
   }
 }
 
+TEST_F(SnapshotCommands, LoadWithAWrongConfigMakesNoTable) {
+  const std::string file = dir_ / "table.toml";
+  const std::pair<std::string, std::string> cases[] = {
+      {"dim = 4", "has dim 3, and the table has dim 4"},
+      {"dim = 3\noptimizer.kind = 'adagrad'", "needs accumulator"},
+      {"dim = 3\nread_only = true", "table.toml has read_only = true"}};
+  for (const auto& [text, message] : cases) {
+    WriteText(file, "ssd.path = 'data'\n" + text);
+    EXPECT_TRUE(Gives({"load", file, full_}, 1, {message}));
+    EXPECT_FALSE(fs::exists(dir_ / "data"));
+  }
+}
+
 // adam.csv has each key's weights, m and v, as TFRA itself gave them.
 TEST_F(SnapshotCommands, FilesOfTheRealTfraImportExactlyAndGoBack) {
   const fs::path fixture = SourcePath("tests/fixtures/tfra");
