@@ -6,6 +6,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "base/log.h"
 #include "base/status.h"
 #include "base/workload.h"
 #include "cli/commands.h"
@@ -13,6 +14,7 @@
 #include "cli/terminal.h"
 #include "cli/trace.h"
 #include "embertier/table.h"
+#include "engine/gpu_pipeline.h"
 
 namespace embertier::cli {
 namespace {
@@ -235,6 +237,12 @@ absl::StatusOr<Report> Bench(const Arguments& arguments) {
   // The scratch table must be filled. Lookups in a read-only table move no optimizer state.
   if (config.read_only && workload.kind != "train") config.optimizer = {};
   config.read_only = false;
+  // A table would go on without its GPU, and the host's speed would pass for the GPU's.
+  if (config.gpu && std::exchange(config.gpu->optional, false) &&
+      absl::IsUnavailable(ProbeGpu(*config.gpu).status())) {
+    LogWarning("going on without the optional GPU tier, since there is no GPU");
+    config.gpu.reset();
+  }
   std::filesystem::path folder = arguments.Text("--scratch");
   if (config.ssd && folder.empty()) {
     ASSIGN_OR_RETURN(folder, FolderBeside(config.ssd->path));

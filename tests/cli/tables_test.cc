@@ -181,6 +181,17 @@ TEST_F(CommandTest, BenchRunsBesideALiveTableInRedis) {
   ASSERT_OK(table->Close());
 }
 
+TEST_F(CommandTest, BenchGivesNoSpeedForAnAbsentGpu) {
+  const Outcome outcome = RunProgram({"env", "CUDA_VISIBLE_DEVICES=", EMBERTIER_COMMAND, "bench",
+                                      Toml("gpu = {rows = 100, optional = true}"), "--keys", "100",
+                                      "--batches", "1", "--json"});
+  ASSERT_EQ(outcome.exit_code, 0) << outcome.err;
+  const json runs = json::parse(outcome.out)["runs"];
+  ASSERT_EQ(runs.size(), 1);
+  EXPECT_EQ(runs[0]["name"], "host");
+  EXPECT_NE(outcome.err.find("without the optional GPU"), std::string::npos);
+}
+
 TEST_F(CommandTest, BenchReplaysATrace) {
   const Words words = {"bench",   Toml(""), "--ids",     File("ids", "5\n6\n7\n5\n"),
                        "--batch", "3",      "--batches", "10"};
