@@ -250,10 +250,12 @@ absl::Status TextTable::Survey() {
   next_line_ += CountLines(std::string_view(buffer_).substr(0, at_));
   Fields names = header->fields;
   if (separator_ == kSpaces && names.front() == "#") names.erase(names.begin());
-  // Columns may be empty throughout the sample, so a header may be wider than the rows.
-  const bool fits = WidthOf(names) == width_ ||
-                    (header + 1 != rows.end() && names.size() == header[1].fields.size());
-  if (named || fits) {
+  // Columns may be empty throughout the sample, so a header may be wider than the rows. A narrower
+  // one that names no column is a title, which a spreadsheet has padded with separators.
+  const bool as_long = header + 1 != rows.end() && names.size() == header[1].fields.size();
+  const auto in_names = [&](const Column& column) { return !Matches(column, names).empty(); };
+  if (named || WidthOf(names) == width_ ||
+      (as_long && (WidthOf(names) > width_ || std::ranges::any_of(columns_, in_names)))) {
     width_ = WidthOf(names);
     header_.assign(names.begin(), names.begin() + width_);
   }

@@ -48,6 +48,8 @@ TEST(TextTableTest, EverydayFormsReadAlike) {
           "\xef\xbb\xbf\"userId\",\"movieId\",\"rating\"\n\"1\",\"2\",\"3,5\"\n\"4\",\"5\",\"1\"\n",
           "Ratings of 2024\nExported,2024,3\n\nuserId,movieId,rating\n1,2,3.5\n4,5,1\n",
           "Ratings, all of them\n\n1,2,3.5\n4,5,1\n",
+          "Ratings,,\n,,\n1,2,3.5\n4,5,1\n",
+          "Ratings;;\nExported;today;\n1;2;3,5\n4;5;1\n",
           "\n1,2,3.5\n\n,,\n# later\n4,5,1\n\n\n",
           "userId,movieId,rating\n1,2,3.5,\n4,5,1,\n",
           "userId,movieId,rating,note\n1,2,3.5,\n4,5,1,\n",
@@ -93,6 +95,7 @@ TEST(TextTableTest, BadRowsNameFileLineAndValue) {
 
 TEST(TextTableTest, DoubtfulColumnsAreRefused) {
   for (const char* text : {"1,2\n", "movieId,who,rating\n1,2,3\n", ",u,m,r\n0,1,2,3\n",
+"movieId,userId,\n1,2,3\n",
                            "userId,movieId,rating,Rating\n1,2,3,4\n"}) {
     EXPECT_TRUE(Fails(Read(text), Code::kOutOfRange, "the file has")) << text;
   }
