@@ -24,7 +24,10 @@ std::string Arguments::Text(const std::string& name) const {
 absl::StatusOr<uint64_t> Arguments::Count(const std::string& name, uint64_t low,
                                           uint64_t high) const {
   const absl::StatusOr<uint64_t> count = settings::ParseCount(Text(name));
-  if (count.ok() && *count >= low && *count <= high) return *count;
+  if (!count.ok()) {
+    return UsageError(absl::StrCat(name, " \"", Text(name), "\" ", count.status().message()));
+  }
+  if (*count >= low && *count <= high) return *count;
   return UsageError(
       absl::StrCat(name, " \"", Text(name), "\" must be a whole number from ", low, " to ", high));
 }

@@ -4,6 +4,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "api/config/units.h"
 #include "base/status.h"
 
 // Some malformed text breaks an assertion of toml++ 3.3 just before the code that reports it. With
@@ -119,14 +120,16 @@ std::string Advice(std::string_view text, size_t line_number) {
   if (equals == std::string_view::npos) return "; a setting is written key = value";
   const absl::string_view key = absl::StripAsciiWhitespace(Absl(line.substr(0, equals)));
   const absl::string_view value = absl::StripAsciiWhitespace(Absl(line.substr(equals + 1)));
-  if (!std::ranges::all_of(key, [](char c) { return absl::ascii_isalnum(c) || c == '_'; })) {
-    return "";
-  }
+  const auto in_key = [](char c) { return absl::ascii_isalnum(c) || absl::StrContains("_-.", c); };
+  if (!std::ranges::all_of(key, in_key)) return "";
   if (value.empty()) return absl::StrCat("; give ", key, " a value");
   if (absl::EqualsIgnoreCase(value, "true") || absl::EqualsIgnoreCase(value, "false")) {
     return absl::StrCat("; write ", key, " = ", absl::AsciiStrToLower(value));
   }
   if (absl::StrContains("\"'[{", value.front())) return "";
+  if (absl::StrContains(value, ',') && value.find_first_not_of("+-.,0123456789") == value.npos) {
+    return absl::StrCat("; ", key, " ", ParseCount(Std(value)).status().message());
+  }
   return absl::StrCat("; put the value of ", key, " in quotes");
 }
 

@@ -84,6 +84,12 @@ absl::StatusOr<std::string> AsWord(const Value& value, const char* expected) {
   return std::string(absl::StripAsciiWhitespace(text));
 }
 
+// What a shell would replace at the start of a path.
+bool StartsWithVariable(std::string_view path) {
+  return path.size() > 1 && path[0] == '$' && (absl::ascii_isalpha(path[1]) || path[1] == '_');
+}
+bool NeedsDot(std::string_view path) { return path.starts_with('~') || StartsWithVariable(path); }
+
 std::string Folded(std::string_view word) {
   std::string folded = absl::AsciiStrToLower(Absl(word));
   std::erase_if(folded, [](char c) { return c == '_' || c == '-' || c == ' '; });
@@ -295,8 +301,15 @@ std::string Text::Write(const std::string& text) {
 }
 
 absl::StatusOr<std::filesystem::path> Path::Read(const Value& value) {
-  ASSIGN_OR_RETURN(const std::string text, Text::Read(value));
-  if (text.starts_with("./~")) return std::filesystem::path(text.substr(2));
+  const absl::StatusOr<std::string> expanded = Text::Read(value);
+  if (!expanded.ok()) return expanded.status();
+  const std::string& text = *expanded;
+  if (text.starts_with("./") && NeedsDot(text.substr(2))) {
+    return std::filesystem::path(text.substr(2));
+  }
+  if (StartsWithVariable(value.text)) {
+    return Refuse("starts with $; write ${NAME} for a variable, or ./$ for a plain $");
+  }
   if (!text.starts_with('~')) return std::filesystem::path(text);
   if (text != "~" && !text.starts_with("~/")) {
     return Refuse("starts with ~ but not ~/; write the full path, or ./~ for a plain ~");
@@ -311,7 +324,7 @@ absl::Status Path::Check(const std::filesystem::path& path) {
 }
 
 std::string Path::Write(const std::filesystem::path& path) {
-  return Text::Write(path.native().starts_with('~') ? "./" + path.native() : path.native());
+  return Text::Write(NeedsDot(path.native()) ? "./" + path.native() : path.native());
 }
 
 absl::StatusOr<size_t> Choice::Read(const Value& value) const {

@@ -69,6 +69,7 @@ TEST_F(CommandTest, UsageErrorsExitWithTwo) {
   EXPECT_TRUE(Exits({"check"}, 2, "CONFIG is required"));
   EXPECT_TRUE(Exits({"check", config, "--fast"}, 2, "--fast"));
   EXPECT_TRUE(Exits({"bench", config, "--batch", "0"}, 2, "--batch \"0\" must be a whole number"));
+  EXPECT_TRUE(Exits({"bench", config, "--keys", "1,000"}, 2, "--keys \"1,000\" has a comma"));
   EXPECT_TRUE(Exits({"bench", config, "--zipf", "nan"}, 2, "--zipf"));
   EXPECT_TRUE(Exits({"bench", config, "--workload", "nap"}, 2, "--workload"));
   EXPECT_TRUE(Exits({"bench", config, "--workload", "TRAIN"}, 2, "needs an [optimizer]"));

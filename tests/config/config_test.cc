@@ -142,6 +142,8 @@ TEST(ConfigTest, PathsStartAtTheFileOrAtHome) {
   EXPECT_EQ(path_of("/data"), "/data");
   EXPECT_EQ(path_of("~/data"), "/home/user/data");
   EXPECT_EQ(path_of("./~data"), folder / "~data");
+  EXPECT_EQ(path_of("./$data"), folder / "$data");
+  EXPECT_TRUE(Refused("ssd.path = '$HOME/data'", "write ${NAME}"));
   EXPECT_TRUE(Refused("ssd.path = '~other/data'", "write the full path"));
 }
 
@@ -205,6 +207,9 @@ TEST(ConfigTest, MistakesAreRefusedWithLineKeyAndFix) {
       {"[redis]\nurl = 'redis://127.0.0.1'", ":2: [redis] needs the table's name"},
       {"redis.timeout = 2", "has no unit"},
       {"[host]\ncapacity = 8GB", "put the value of capacity in quotes"},
+      {"host.capacity = 8GB", "put the value of host.capacity in quotes"},
+      {"[host]\nrows = 1,000,000", "rows has a comma; write a point before decimals"},
+      {"optimizer.lr = 0,05", "optimizer.lr has a comma"},
       {"read_only = True", "write read_only = true"},
       {"name: items", "key = value"},
       {"dim = 0\"\xc7\xa0\"", ":2: a quote follows an unquoted value"},
@@ -263,7 +268,7 @@ TEST(ConfigTest, WhateverAMutatedFileParsesToRoundTrips) {
 TEST(ConfigTest, FormatRoundTripsAnyText) {
   for (const std::string text :
        {"a b", "{*}", "\"q\" 'q' \\", "two\nlines\t\x7f", "${HOME}", "$${x", "$$${", "$", "~",
-        "~/a", "# \xc3\xa9\xf0\x9f\x98\x80", "'''"}) {
+        "~/a", "$HOME/a", "# \xc3\xa9\xf0\x9f\x98\x80", "'''"}) {
     const Config config{.name = text, .dim = 1, .redis = {{.url = text}}, .ssd = {{.path = text}}};
     const Config again = Value(ParseConfig(FormatConfig(config)));
     EXPECT_EQ(again.name, text);
