@@ -89,7 +89,7 @@ absl::StatusOr<Workload> ReadWorkload(const Arguments& arguments, const Config& 
     return UsageError("--workload train needs an [optimizer] that the table runs itself");
   }
   ASSIGN_OR_RETURN(workload.keys, arguments.Count("--keys", 1, uint64_t{1} << 40));
-  ASSIGN_OR_RETURN(workload.batch, arguments.Count("--batch", 1, kMaxItems / config.dim));
+  ASSIGN_OR_RETURN(workload.batch, arguments.Count("--batch-size", 1, kMaxItems / config.dim));
   ASSIGN_OR_RETURN(workload.batches, arguments.Count("--batches", 1, kMaxItems / workload.batch));
   ASSIGN_OR_RETURN(workload.zipf, arguments.Real("--zipf", 0, 10));
   if (arguments.Has("--ids")) {
@@ -279,7 +279,7 @@ absl::StatusOr<Report> Bench(const Arguments& arguments) {
                              HumanCount(workload.batch), " keys from ", source, "\n\n",
                              Columns(lines, "lrrrr"), "\n", details),
                 Json::Object({{"workload", workload.kind},
-                              {"batch", workload.batch},
+                              {"batch_size", workload.batch},
                               {"batches", workload.batches},
                               {"runs", Json::Array(runs)}})};
 }
@@ -299,7 +299,7 @@ Command BenchCommand() {
            {"--ids", "A trace to replay instead: delimited text, or a .npy file"},
            ColumnFlag(),
            LimitFlag(),
-           {"--batch", "Keys in a batch", kOptional, "4096"},
+           {"--batch-size", "Keys in a batch", kOptional, "4096"},
            {"--batches", "Batches to time", kOptional, "400"},
            {"--no-prefetch", "Do not prefetch one batch ahead", Parameter::kSwitch},
            {"--scratch", "A folder for the scratch SSD tier; by default beside the config's"}},

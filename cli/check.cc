@@ -54,7 +54,7 @@ absl::StatusOr<Report> Check(const Arguments& arguments) {
                      MemoryText(tier), ok ? "ok: " + state : "FAILED"});
     tiers.push_back(Json::Object({{"name", probe.name},
                                   {"ok", ok},
-                                  {ok ? "description" : "error", state},
+                                  {ok ? "detail" : "error", state},
                                   {"rows", tier.rows == 0 ? Json() : Json(tier.rows)},
                                   {"memory", Json::Object(MemoryJson(tier))}}));
   }

@@ -45,23 +45,29 @@ struct Tally {
 enum Difference { kOnlyInA, kOnlyInB, kWeights, kState, kSteps };
 using Tallies = std::array<Tally, 5>;
 
-std::vector<std::string> CompareSettings(const Manifest& a, const Manifest& b) {
-  std::vector<std::string> lines;
-  const auto compare = [&lines](const char* name, const auto& in_a, const auto& in_b) {
+// One that differs.
+struct Setting {
+  const char* name;  // As `inspect --json` has it.
+  std::string text;
+};
+
+std::vector<Setting> CompareSettings(const Manifest& a, const Manifest& b) {
+  std::vector<Setting> settings;
+  const auto compare = [&settings](const char* name, const auto& in_a, const auto& in_b) {
     if (absl::StrCat(in_a) == absl::StrCat(in_b)) return;
-    lines.push_back(absl::StrCat(name, ": ", in_a, " in A, ", in_b, " in B"));
+    settings.push_back({name, absl::StrCat(in_a, " in A, ", in_b, " in B")});
   };
-  compare("kind", a.schema.delta ? "delta" : "full", b.schema.delta ? "delta" : "full");
+  compare("delta", a.schema.delta ? "delta" : "full", b.schema.delta ? "delta" : "full");
   compare("dim", a.schema.dim, b.schema.dim);
   compare("dtype", NameOf(a.schema.dtype), NameOf(b.schema.dtype));
   compare("optimizer", NameOf(a.optimizer.kind), NameOf(b.optimizer.kind));
-  compare("state", SlotNames(a.schema.slots), SlotNames(b.schema.slots));
+  compare("slots", SlotNames(a.schema.slots), SlotNames(b.schema.slots));
   compare("step", a.step, b.step);
   if (a.seed && b.seed) {
     compare("seed", *a.seed, *b.seed);
-    if (a.initializer != b.initializer) lines.emplace_back("the initializers differ");
+    if (a.initializer != b.initializer) settings.push_back({"initializer", "differs"});
   }
-  return lines;
+  return settings;
 }
 
 std::vector<Slot> CommonSlots(const snapshot::Schema& a, const snapshot::Schema& b) {
@@ -116,10 +122,14 @@ absl::Status CompareDigests(Spill& spill, Tallies& tallies) {
   return absl::OkStatus();
 }
 
-Report Summarize(const std::vector<std::string>& settings, const Tallies& tallies, uint64_t rows) {
+Report Summarize(const std::vector<Setting>& settings, const Tallies& tallies, uint64_t rows) {
   std::string text;
-  for (const std::string& line : settings) absl::StrAppend(&text, line, "\n");
-  Json::Members json = {{"settings", Json::Array({settings.begin(), settings.end()})}};
+  std::vector<Json> names;
+  for (const Setting& setting : settings) {
+    absl::StrAppend(&text, setting.name, ": ", setting.text, "\n");
+    names.emplace_back(setting.name);
+  }
+  Json::Members json = {{"settings", Json::Array(names)}};
   for (const Tally& tally : tallies) {
     const Json examples = Json::Array({tally.examples.begin(), tally.examples.end()});
     json.emplace_back(tally.name, Json::Object({{"count", tally.count}, {"keys", examples}}));

@@ -204,8 +204,9 @@ absl::StatusOr<Report> Run(const Arguments& arguments) {
   }
   ASSIGN_OR_RETURN(const std::vector<Json> files, job.outputs.Finish());
   const uint64_t rows = job.manifest.rows();
-  return Report{absl::StrCat("exported ", HumanCount(rows), " rows to ", Printable(job.destination), "\n"),
-                Json::Object({{"rows", rows}, {"files", Json::Array(files)}})};
+  return Report{
+      absl::StrCat("exported ", HumanCount(rows), " rows to ", Printable(job.destination), "\n"),
+      Json::Object({{"rows", rows}, {"files", Json::Array(files)}})};
 }
 
 }  // namespace

@@ -40,7 +40,7 @@ absl::StatusOr<uint64_t> SizeOf(const std::filesystem::path& path) {
 absl::StatusOr<uint64_t> Measure(const ForeignShard& shard, Encoding& encoding) {
   ASSIGN_OR_RETURN(const uint64_t key_bytes, SizeOf(shard.keys));
   ASSIGN_OR_RETURN(const uint64_t value_bytes, SizeOf(shard.values));
-  const char* const advice = "; it is cut short, or --dim, --dtype or --key-type is wrong";
+  const char* const advice = "; it is cut short, or --dim, --dtype or --key-dtype is wrong";
   if (key_bytes % encoding.key_bytes != 0) {
     return absl::DataLossError(absl::StrCat(shard.keys.native(), " has ", key_bytes,
                                             " bytes, which do not divide into keys of ",
@@ -222,15 +222,16 @@ class Importer {
       if (count > 0) absl::StrAppend(&text, what, ": ", HumanCount(count), "\n");
     };
     note(repeated, "rows replaced by a later row of the same key");
-    Json::Members slots;
+    std::vector<Json> slots;
     for (size_t i = 0; i < schema.slots.size(); ++i) {
       const std::string& name = schema.slots[i].name;
       const Source& source = sources_[i + 1];
       const uint64_t lacking = rows_ - source.matched;
       note(lacking, absl::StrCat("keys without slot ", name, ", which got its initial value"));
       note(source.orphans, absl::StrCat("rows of slot ", name, " without weights, left out"));
-      slots.emplace_back(name, Json::Object({{"keys_without_slot", lacking},
-                                             {"rows_without_weights", source.orphans}}));
+      slots.push_back(Json::Object({{"name", name},
+                                    {"keys_without_slot", lacking},
+                                    {"rows_without_weights", source.orphans}}));
     }
     const std::vector<std::string>& left_out = table_.left_out;
     if (!left_out.empty()) {
@@ -239,9 +240,10 @@ class Importer {
     return {text, Json::Object({{"name", manifest_.name},
                                 {"rows", rows_},
                                 {"dim", schema.dim},
+                                {"dtype", NameOf(schema.dtype)},
                                 {"optimizer", NameOf(manifest_.optimizer.kind)},
                                 {"repeated", repeated},
-                                {"slots", Json::Object(slots)},
+                                {"slots", Json::Array(slots)},
                                 {"left_out", Json::Array({left_out.begin(), left_out.end()})}})};
   }
 
@@ -258,7 +260,7 @@ class Importer {
 absl::StatusOr<Report> Import(const Arguments& arguments) {
   const bool tfra = arguments.Text("--from") == "tfra";
   if (tfra && arguments.Has("--values")) return UsageError("--values is for --from hkv");
-  Encoding encoding{arguments.Text("--key-type") == "int32" ? sizeof(int32_t) : sizeof(Key),
+  Encoding encoding{arguments.Text("--key-dtype") == "int32" ? sizeof(int32_t) : sizeof(Key),
                     FromName<DType>(arguments.Text("--dtype")).value_or(DType::kFloat32)};
   if (arguments.Has("--dim")) {
     ASSIGN_OR_RETURN(encoding.dim, arguments.Count("--dim", 1, snapshot::kMaxDim));
@@ -295,7 +297,7 @@ Command ImportCommand() {
         kOptional,
         "float32",
         {"float32", "float16", "bfloat16"}},
-       {"--key-type", "The type of the keys", kOptional, "int64", {"int64", "int32"}},
+       {"--key-dtype", "The type of the keys", kOptional, "int64", {"int64", "int32"}},
        {"--values", "hkv: the file of values; by default the keys' name, with values for keys"},
        {"--step", "The optimizer's step, which the files do not record", kOptional, "0"},
        {"--initial-accumulator", "For keys that lack an accumulator", kOptional, "0.1"}},

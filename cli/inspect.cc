@@ -55,7 +55,7 @@ Report Summarize(const Manifest& manifest) {
                     {"initializer", manifest.seed ? Json(initializer) : Json()},
                     {"seed", manifest.seed ? Json(*manifest.seed) : Json()},
                     {"step", manifest.step},
-                    {"shards", manifest.shard_count},
+                    {"shard_count", manifest.shard_count},
                     {"parts", parts},
                     {"bytes", bytes}})};
 }

@@ -94,7 +94,9 @@ TEST_F(SnapshotCommands, DiffIgnoresShardingAndNamesTheKeysThatDiffer) {
   EXPECT_TRUE(Gives({"diff", full_, snap_}, 1,
                     {"step: 7 in A, 8 in B", "only in A: 1 (2)", "only in B: 1 (4)",
                      "weights: 1 (1)", "state: 1 (0)", "another step: 2 (0, 1)"}));
-  EXPECT_TRUE(Gives({"diff", full_, delta_, "--json"}, 1, {R"("same": false)", "full in A"}));
+  EXPECT_TRUE(Gives({"diff", full_, delta_}, 1, {"full in A"}));
+  EXPECT_TRUE(Gives({"diff", full_, delta_, "--json"}, 1,
+                    {R"("same": false)", R"("settings": ["delta", "step"])"}));
 }
 
 TEST_F(SnapshotCommands, LoadFillsAndUpdatesATableAcrossRuns) {
@@ -190,8 +192,8 @@ TEST_F(SnapshotCommands, ImportReadsNarrowTypesInASavedModel) {
   fs::create_directories(files);
   WriteArray<int32_t>(files / "t_mht_1of1-keys", {-7});
   WriteArray<uint16_t>(files / "t_mht_1of1-values", {0x3c00, 0xc000, 0x3800});
-  EXPECT_TRUE(Gives(ImportTfra(), 1, {"--key-type"}));
-  ASSERT_TRUE(Gives(ImportTfra({"--key-type", "int32", "--dtype", "float16"}), 0));
+  EXPECT_TRUE(Gives(ImportTfra(), 1, {"--key-dtype"}));
+  ASSERT_TRUE(Gives(ImportTfra({"--key-dtype", "int32", "--dtype", "float16"}), 0));
   EXPECT_TRUE(Gives({"inspect", snap_, "--key", "-7", "--json"}, 0, {"[1, -2, 0.5]"}));
 }
 

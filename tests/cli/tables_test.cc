@@ -2,8 +2,10 @@
 #include <algorithm>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "embertier/table.h"
 #include "tests/cli/run.h"
 #include "tests/support/checks.h"
@@ -31,6 +33,14 @@ json JsonOf(Words words) {
   const Outcome outcome = RunCommand(words);
   EXPECT_EQ(outcome.exit_code, 0) << outcome.err;
   return json::parse(outcome.out);
+}
+
+void AddFieldNames(const json& value, std::set<std::string>& names) {
+  if (!value.is_structured()) return;
+  for (const auto& item : value.items()) {
+    if (value.is_object()) names.insert(item.key());
+    AddFieldNames(item.value(), names);
+  }
 }
 
 // Every file's contents, and every folder.
@@ -68,7 +78,8 @@ TEST_F(CommandTest, UsageErrorsExitWithTwo) {
   EXPECT_TRUE(Exits({"chek"}, 2, "did you mean \"check\"?"));
   EXPECT_TRUE(Exits({"check"}, 2, "CONFIG is required"));
   EXPECT_TRUE(Exits({"check", config, "--fast"}, 2, "--fast"));
-  EXPECT_TRUE(Exits({"bench", config, "--batch", "0"}, 2, "--batch \"0\" must be a whole number"));
+  EXPECT_TRUE(Exits({"bench", config, "--batch-size", "0"}, 2,
+                    "--batch-size \"0\" must be a whole number"));
   EXPECT_TRUE(Exits({"bench", config, "--keys", "1,000"}, 2, "--keys \"1,000\" has a comma"));
   EXPECT_TRUE(Exits({"bench", config, "--zipf", "nan"}, 2, "--zipf"));
   EXPECT_TRUE(Exits({"bench", config, "--workload", "nap"}, 2, "--workload"));
@@ -78,19 +89,62 @@ TEST_F(CommandTest, UsageErrorsExitWithTwo) {
 }
 
 TEST_F(CommandTest, ReleasedFlagsStayAndAreInTheManual) {
-  const std::string manual = ReadText(SourcePath("docs/command.md"));
+  const std::string manual =
+      ReadText(SourcePath("docs/command.md")) + ReadText(SourcePath("docs/migration.md"));
   const std::map<std::string, Words> flags = {
       {"check", {"CONFIG", "--json"}},
       {"plan", {"CONFIG", "IDS", "--column", "--limit", "--policy", "--json"}},
       {"bench",
-       {"CONFIG", "--workload", "--keys", "--zipf", "--ids", "--column", "--limit", "--batch",
-        "--batches", "--no-prefetch", "--scratch", "--json"}}};
+       {"CONFIG", "--workload", "--keys", "--zipf", "--ids", "--column", "--limit", "--batch-size",
+        "--batches", "--no-prefetch", "--scratch", "--json"}},
+      {"inspect", {"SNAPSHOT", "--key", "--json"}},
+      {"verify", {"SNAPSHOT", "--json"}},
+      {"diff", {"A", "B", "--json"}},
+      {"import",
+       {"--from", "SOURCE", "SNAPSHOT", "--table", "--dim", "--dtype", "--key-dtype", "--values",
+        "--step", "--initial-accumulator", "--json"}},
+      {"export", {"--to", "SNAPSHOT", "DEST", "--table", "--slot-scope", "--json"}},
+      {"load", {"CONFIG", "SNAPSHOT", "--json"}}};
   for (const auto& [command, names] : flags) {
     const Outcome help = RunCommand({command, "--help"});
     EXPECT_EQ(help.exit_code, 0);
     for (const std::string& name : names) {
       EXPECT_NE(help.out.find("  " + name + " "), std::string::npos) << command << " " << name;
       EXPECT_NE(manual.find(name), std::string::npos) << name;
+    }
+  }
+}
+
+TEST_F(CommandTest, ReleasedJsonFieldsStayAndAreInTheManual) {
+  const std::string manual = ReadText(SourcePath("docs/command.md"));
+  const std::string config = File("t.toml", "dim = 4\nhost.rows = 100\nssd.path = 'data'");
+  const std::string snap = folder_ / "snap";
+  const std::pair<Words, std::string> commands[] = {
+      {{"check", config},
+       "detail device_bytes dim dtype host_bytes host_bytes_per_key memory name ok optimizer "
+       "row_bytes rows tiers"},
+      {{"plan", config, File("ids", "1\n")},
+       "distinct hit_ratio host_bytes ids misses points policy rows tiers"},
+      {{"bench", config, "--keys", "10", "--batch-size", "1", "--batches", "1"},
+       "batch_seconds batch_size batches bytes_read bytes_written detail evictions hits keys "
+       "keys_per_second misses name p50 p90 p99 runs tiers workload"},
+      {{"import", "--from", "tfra", SourcePath("tests/fixtures/tfra/adam"), snap},
+       "dim dtype keys_without_slot left_out name optimizer repeated rows rows_without_weights "
+       "slots"},
+      {{"inspect", snap},
+       "bytes delta dim dtype erased id initializer name optimizer parent parts rows seed "
+       "shard_count slots step width"},
+      {{"inspect", snap, "--key", "1"}, "found key m state step v weights"},
+      {{"verify", snap}, "bytes damaged intact rows"},
+      {{"diff", snap, snap}, "count keys only_in_a only_in_b same settings state steps weights"},
+      {{"export", "--to", "csv", snap, folder_ / "a.csv"}, "files rows"},
+      {{"load", config, snap}, "rows step"}};
+  for (const auto& [words, expected] : commands) {
+    std::set<std::string> names;
+    AddFieldNames(JsonOf(words), names);
+    EXPECT_EQ(absl::StrJoin(names, " "), expected) << words[0];
+    for (const std::string& name : names) {
+      EXPECT_NE(manual.find("`" + name + "`"), std::string::npos) << name;
     }
   }
 }
@@ -142,7 +196,7 @@ TEST_F(CommandTest, BenchComparesTiersAndLeavesTheTableAlone) {
   const Words redis_keys = redis.List({"KEYS", "*"});
 
   const json result = JsonOf(
-      {"bench", config, "--keys", "5k", "--zipf", "0.5", "--batch", "128", "--batches", "20"});
+      {"bench", config, "--keys", "5k", "--zipf", "0.5", "--batch-size", "128", "--batches", "20"});
   EXPECT_EQ(result["workload"], "train");
   Words names;
   for (const json& run : result["runs"]) {
@@ -170,9 +224,9 @@ TEST_F(CommandTest, BenchRunsBesideALiveTableInRedis) {
   std::unique_ptr<Table> table = Value(Table::Open(Value(LoadConfig(config))));
   ASSERT_OK(table->Upsert(keys, row));
   ASSERT_OK(table->Flush());
-  EXPECT_TRUE(Exits(
-      {"bench", config, "--workload", "upsert", "--keys", "500", "--batch", "50", "--batches", "4"},
-      0, "host+redis"));
+  EXPECT_TRUE(Exits({"bench", config, "--workload", "upsert", "--keys", "500", "--batch-size", "50",
+                     "--batches", "4"},
+                    0, "host+redis"));
   ASSERT_OK(table->Close());
 
   table = Value(Table::Open(Value(LoadConfig(config))));
@@ -194,8 +248,8 @@ TEST_F(CommandTest, BenchGivesNoSpeedForAnAbsentGpu) {
 }
 
 TEST_F(CommandTest, BenchReplaysATrace) {
-  const Words words = {"bench",   Toml(""), "--ids",     File("ids", "5\n6\n7\n5\n"),
-                       "--batch", "3",      "--batches", "10"};
+  const Words words = {"bench",        Toml(""), "--ids",     File("ids", "5\n6\n7\n5\n"),
+                       "--batch-size", "3",      "--batches", "10"};
   const json result = JsonOf(words);
   EXPECT_EQ(result["workload"], "lookup");
   ASSERT_EQ(result["runs"].size(), 1);

@@ -95,8 +95,7 @@ TEST(TextTableTest, BadRowsNameFileLineAndValue) {
 
 TEST(TextTableTest, DoubtfulColumnsAreRefused) {
   for (const char* text : {"1,2\n", "movieId,who,rating\n1,2,3\n", ",u,m,r\n0,1,2,3\n",
-"movieId,userId,\n1,2,3\n",
-                           "userId,movieId,rating,Rating\n1,2,3,4\n"}) {
+                           "movieId,userId,\n1,2,3\n", "userId,movieId,rating,Rating\n1,2,3,4\n"}) {
     EXPECT_TRUE(Fails(Read(text), Code::kOutOfRange, "the file has")) << text;
   }
   EXPECT_TRUE(Fails(Read("a,b\n1,2\n", {{.label = "id"}}), Code::kOutOfRange, "2 columns: a, b"));
