@@ -142,6 +142,24 @@ TEST_F(RedisHomeTest, ASupersededWriterChangesNothing) {
   EXPECT_EQ(Value(reader->State()).step, 5);
 }
 
+TEST_F(RedisHomeTest, AWriterThatTheServerForgotIsSupersededToo) {
+  ASSERT_OK(WriteVersion(*OpenHome(config_), keys_, 1));
+  server_.Dump();
+  auto forgotten = OpenHome(config_);
+  ASSERT_OK(WriteVersion(*forgotten, keys_, 2));
+  server_.Restart(RedisServer::Data::kLastDump);
+  const auto successor = OpenHome(config_);
+  ASSERT_OK(WriteVersion(*successor, keys_, 3));
+
+  for (const absl::Status& status : {WriteVersion(*forgotten, keys_, 4), forgotten->Clear(),
+                                     forgotten->Commit({}, "").status()}) {
+    EXPECT_TRUE(Fails(status, Code::kFailedPrecondition, "another writer"));
+  }
+  forgotten.reset();
+  EXPECT_NE(server_.Command({"HGET", kRecord, "holder"}), "");
+  EXPECT_EQ(Value(ScanVersions(*successor)), AtVersion(keys_, 3));
+}
+
 TEST_F(RedisHomeTest, TakesOverALeaseThatRunsOut) {
   ASSERT_OK(WriteVersion(*OpenHome(config_), keys_, 1));
   const int64_t soon = std::stoll(server_.Command({"TIME"})) * 1000 + 1500;

@@ -22,7 +22,8 @@ constexpr const char* kLeaseMilliseconds = "10000";
 // In both scripts, the HDEL of no field lets what follows run on a server that is out of memory.
 
 // ARGV: the id and the term that the caller saw, the lease's length, a holder known to be gone,
-// then fields to set.
+// then fields to set. The term comes from the clock: a count would be given out twice by a server
+// that was set back, and two writers of one term are not fenced from each other.
 constexpr const char* kAcquire = R"(
 local id, term, holder, expires =
     unpack(redis.call('HMGET', KEYS[1], 'id', 'term', 'holder', 'expires'))
@@ -32,10 +33,11 @@ local now = time[1] * 1000 + math.floor(time[2] / 1000)
 if holder and holder ~= '' and holder ~= ARGV[4] and tonumber(expires or 0) > now then
   return {'held', expires}
 end
+term = string.format('%.0f', math.max(ARGV[2] + 1, now))
 redis.call('HDEL', KEYS[1], '')
 redis.call('HSET', KEYS[1], 'expires', string.format('%.0f', now + ARGV[3]), 'update', 0,
-           unpack(ARGV, 5))
-return {'ok'})";
+           'term', term, unpack(ARGV, 5))
+return {'ok', term})";
 
 // ARGV: the id, the term, the lease's length, the update's number, then fields to set.
 constexpr const char* kUpdate = R"(
@@ -186,10 +188,7 @@ absl::Status HomeRecord::OpenToWrite(uint32_t new_buckets) {
                      kLeaseMilliseconds,
                      stored.holder == holder || HasExited(stored.holder) ? stored.holder : "",
                      "holder",
-                     holder,
-                     "term",
-                     std::to_string(identity_.term + 1)};
-    ++identity_.term;
+                     holder};
     if (stored.exists) {
       RETURN_IF_ERROR(Check(stored));
     } else {
@@ -210,9 +209,12 @@ absl::Status HomeRecord::OpenToWrite(uint32_t new_buckets) {
     acquire.Add(SlotOf(key_), std::move(command));
     RETURN_IF_ERROR(Retry(timeout_, [&] { return client_.Run(acquire, timeout_); }));
     const Words& answer = acquire.reply(0);
-    if (answer[0] == "ok") return {};
     if (answer[0] == "changed") continue;
     if (answer.size() != 2) return UnexpectedReply("EVAL");
+    if (answer[0] == "ok") {
+      identity_.term = NumberIn(answer[1]);
+      return {};
+    }
 
     const std::string process = stored.holder.substr(0, stored.holder.find(' '));
     if (watched_holder != stored.holder) {
