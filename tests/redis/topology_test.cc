@@ -88,6 +88,39 @@ TEST(RedisClusterTest, RowsAreRightAfterTheSeedFailsOver) {
   for (const auto& [key, has] : Value(SettledRead(*copies, keys))) ASSERT_EQ(has, 2) << key;
 }
 
+TEST(RedisClusterTest, AWriteThatANodeLosesBeforeItsBatchEndsIsMadeAgain) {
+  RedisCluster cluster;
+  const redis::Keyspace keyspace("items", 0);
+  const auto node_of = [](int slot) { return (3 * slot + 2) / redis::kSlots; };
+  // The record stays on a node that works throughout.
+  const int steady = node_of(redis::SlotOf(keyspace.HomeKey()));
+  const int forgetful = (steady + 1) % 3;
+  const int slow = (steady + 2) % 3;
+  const auto slot_of = [&](Key key) { return keyspace.BucketSlot(redis::BucketOf(key, 256), 256); };
+  const std::vector<Key> keys = KeysFrom(0, 5000);
+  const auto first = [&](auto wanted) { return *std::ranges::find_if(keys, wanted); };
+  const Key waiting = first([&](Key key) { return node_of(slot_of(key)) == slow; });
+  const Key lost = first([&](Key key) { return node_of(slot_of(key)) == forgetful; });
+  const Key beside = first([&](Key key) { return key != lost && slot_of(key) == slot_of(lost); });
+
+  const auto home = OpenHome(Patient(cluster.url()));
+  ASSERT_OK(WriteVersion(*home, {lost, waiting}, 1));
+  RedisServer& node = cluster.node(forgetful);
+  node.Dump();
+  const std::string hash = node.Command({"KEYS", keyspace.KeyIn(slot_of(lost), "rows:*")});
+  const std::string count = node.Command({"HGET", hash, "writes"});
+  cluster.node(slow).Command({"CLIENT", "PAUSE", "120000", "WRITE"});
+  {
+    const std::jthread batch([&] { EXPECT_OK(WriteVersion(*home, {lost, waiting}, 2)); });
+    EXPECT_TRUE(Eventually([&] { return node.Command({"HGET", hash, "writes"}) != count; }));
+    node.Restart(RedisServer::Data::kLastDump);
+    // This brings the hash's count back to what the batch was told.
+    EXPECT_OK(WriteVersion(*home, {beside}, 2));
+    cluster.node(slow).Command({"CLIENT", "UNPAUSE"});
+  }
+  EXPECT_EQ(Value(ScanVersions(*home)), AtVersion({lost, waiting, beside}, 2));
+}
+
 class RedisReplicaTest : public testing::Test {
  protected:
   RedisServer master_{{"--repl-diskless-sync-delay", "0"}};

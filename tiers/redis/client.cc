@@ -42,6 +42,8 @@ bool MayPass(const absl::Status& status) {
   return absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status);
 }
 
+absl::Status Replaced() { return absl::AbortedError("a server was restarted or replaced"); }
+
 absl::Status Retry(Duration timeout, absl::FunctionRef<absl::Status()> attempt) {
   absl::Status status = attempt();
   const Clock::time_point deadline = Clock::now() + timeout;
@@ -368,9 +370,7 @@ void Client::Round(Batch& batch, const std::vector<size_t>& requests, Duration t
     }
   }
   if (incarnation && *incarnation != incarnation_) {
-    for (const Lane& lane : lanes) {
-      fail(lane.requests, absl::AbortedError("a server was restarted or replaced"));
-    }
+    for (const Lane& lane : lanes) fail(lane.requests, Replaced());
     return;
   }
   Pump(batch, lanes, timeout);

@@ -27,6 +27,9 @@ namespace embertier::redis {
 // Whether an error is of the kind that time may cure.
 bool MayPass(const absl::Status& status);
 
+// The error of a request whose incarnation has passed.
+absl::Status Replaced();
+
 // Repeats `attempt`, with back-off, while it fails in a way that may pass, for up to `timeout`
 // after its first failure. Aborted means that it has learnt something, and is worth a try at once.
 absl::Status Retry(Duration timeout, absl::FunctionRef<absl::Status()> attempt);
@@ -37,7 +40,7 @@ class Client {
   static absl::StatusOr<std::shared_ptr<Client>> Get(const RedisConfig& config);
 
   // One try at the requests that are not done, following redirects. Gives the first error.
-  // With `incarnation`, nothing is sent once that has passed; the status is then Aborted.
+  // With `incarnation`, nothing is sent once that has passed; the status is then Replaced.
   absl::Status Run(Batch& batch, Duration timeout, std::optional<uint64_t> incarnation = {});
   // One try at one command. The reply has at least one word.
   absl::StatusOr<Words> Call(int slot, Words command, Duration timeout);

@@ -125,11 +125,9 @@ absl::Status HomeBuckets::Try(BucketBatch& batch) {
     const BucketBatch::Part& part = batch.parts[i];
     if (request.done) continue;
     if (request.status.ok() && batch.Current(i)) {
-      request.done = true;
       // A reader serves whatever the home holds, older or not.
-      if (!writer()) continue;
-      const std::lock_guard lock(mutex_);
-      buckets_[part.bucket].writes = std::max(buckets_[part.bucket].writes, part.writes);
+      request.done = !writer() || Acknowledge(part, incarnation);
+      if (!request.done) status.Update(Replaced());
     } else if (request.status.ok() && part.writes >= kFirstCount) {
       if (batch.changes()) set_back_ = true;
       status = SetBack();
@@ -143,6 +141,15 @@ absl::Status HomeBuckets::Try(BucketBatch& batch) {
   if (missing.empty()) return status;
   RETURN_IF_ERROR(Locate(missing));
   return status.ok() ? Renamed() : status;
+}
+
+// If a server was replaced since the change was sent, it may be lost, and another thread may have
+// checked the counts without knowing of it, and raised them since. So it is made again.
+bool HomeBuckets::Acknowledge(const BucketBatch::Part& part, std::optional<uint64_t> incarnation) {
+  const std::lock_guard lock(mutex_);
+  if (incarnation && *incarnation != client_.incarnation()) return false;
+  buckets_[part.bucket].writes = std::max(buckets_[part.bucket].writes, part.writes);
+  return true;
 }
 
 void HomeBuckets::Doubt(const Sighting& sighting) {

@@ -10,6 +10,7 @@
 #include <atomic>
 #include <cstdint>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -75,6 +76,8 @@ class HomeBuckets {
   // Removes from `buckets` those that it has fenced.
   absl::Status Fence(std::vector<uint32_t>& buckets, bool drop_rows);
   absl::Status FenceThoseInDoubt(std::vector<uint32_t> buckets);
+  // Notes the count that a request brought back. False if the request must be repeated.
+  bool Acknowledge(const BucketBatch::Part& part, std::optional<uint64_t> incarnation);
   void Doubt(const Sighting& sighting);
 
   Client& client_;
