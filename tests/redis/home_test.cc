@@ -6,6 +6,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_split.h"
 #include "tests/redis/helpers.h"
+#include "tests/snapshot/helpers.h"
 #include "tests/support/proxy.h"
 
 namespace embertier::test {
@@ -182,13 +183,51 @@ TEST_F(RedisHomeTest, AKilledWriterLeavesAnUncleanStateWithExactRows) {
   ASSERT_EQ(waitpid(child, &result, 0), child);
   ASSERT_TRUE(WIFSIGNALED(result));
 
+  const Warnings warnings;
+  OpenHome(config_, ReaderSpec());
+  EXPECT_EQ(warnings.text(), "");
   const auto home = OpenHome(config_);
+  EXPECT_TRUE(warnings.Has("stopped without closing"));
   const HomeState state = Value(home->State());
   EXPECT_FALSE(state.clean);
   EXPECT_EQ(state.step, 4);
   EXPECT_EQ(state.rows, keys_.size() - 10);
   ASSERT_OK(home->Commit(state, ""));
   EXPECT_TRUE(Value(home->State()).clean);
+}
+
+// As when one node of a cluster restarts from its dump while the table is closed.
+TEST_F(RedisHomeTest, ARecordAndRowsOfDifferentAgesAreNotClean) {
+  const std::vector<std::pair<uint64_t, std::function<absl::Status(Home&)>>> changes = {
+      {keys_.size(), [&](Home& home) { return WriteVersion(home, {7}, 2); }},
+      {keys_.size() - 1, [&](Home& home) { return home.Erase(KeysFrom(7, 1)); }},
+      {0, [&](Home& home) { return home.Clear(); }}};
+  for (const auto& [rows_after, change] : changes) {
+    for (const bool record_is_older : {false, true}) {
+      server_.Command({"FLUSHALL"});
+      const Warnings warnings;
+      auto home = OpenHome(config_);
+      ASSERT_OK(WriteVersion(*home, keys_, 1));
+      ASSERT_OK(home->Commit({.rows = keys_.size()}, ""));
+      home.reset();
+      std::map<std::string, std::string> older;
+      for (const std::string& key : server_.List({"KEYS", "*"})) {
+        if ((key == kRecord) == record_is_older) older[key] = server_.Command({"DUMP", key});
+      }
+      home = OpenHome(config_);
+      ASSERT_OK(change(*home));
+      ASSERT_OK(home->Commit({.rows = rows_after}, ""));
+      home.reset();
+      EXPECT_TRUE(Value(OpenHome(config_)->State()).clean);
+      EXPECT_EQ(warnings.text(), "");
+
+      for (const auto& [key, dump] : older) server_.Command({"RESTORE", key, "0", dump, "REPLACE"});
+      const HomeState state = Value(OpenHome(config_)->State());
+      EXPECT_FALSE(state.clean);
+      EXPECT_EQ(state.rows, record_is_older ? rows_after : keys_.size());
+      EXPECT_TRUE(warnings.Has("lost writes"));
+    }
+  }
 }
 
 TEST_F(RedisHomeTest, AForkedChildNeitherUsesNorReleasesItsParentsTable) {

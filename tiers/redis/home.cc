@@ -7,6 +7,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/escaping.h"
+#include "base/log.h"
 #include "base/status.h"
 #include "tiers/redis/chore.h"
 #include "tiers/redis/home_buckets.h"
@@ -47,7 +48,8 @@ class RedisHome final : public Home {
     if (!identity().ready) {
       RETURN_IF_ERROR(Retry(config_.timeout, [&] { return record_.MarkReady(); }));
     }
-    return Count().status();
+    RETURN_IF_ERROR(Count().status());
+    return spec_.read_only ? absl::OkStatus() : CheckLastStop();
   }
 
   absl::Status Explain(const absl::Status& status) const {
@@ -114,7 +116,8 @@ class RedisHome final : public Home {
     // This also proves that the servers still have every write.
     RETURN_IF_ERROR(Explain(Count().status()));
     marked_at_ = kUnmarked;
-    RETURN_IF_ERROR(Explain(Retry(config_.timeout, [&] { return record_.Store(state); })));
+    const uint64_t digest = buckets_->Digest();
+    RETURN_IF_ERROR(Explain(Retry(config_.timeout, [&] { return record_.Store(state, digest); })));
     return 0;
   }
 
@@ -150,6 +153,24 @@ class RedisHome final : public Home {
     ASSIGN_OR_RETURN(const uint64_t rows, buckets_->Count());
     rows_ = static_cast<int64_t>(rows);
     return rows;
+  }
+
+  // The mark alone cannot be trusted: each node of a cluster goes back to a dump, or to a replica,
+  // of its own age.
+  absl::Status CheckLastStop() {
+    absl::StatusOr<std::optional<uint64_t>> digest;
+    RETURN_IF_ERROR(Retry(config_.timeout, [&] {
+      digest = record_.CleanDigest();
+      return digest.status();
+    }));
+    if (*digest == buckets_->Digest()) return {};
+    const absl::Status warning = Explain(absl::DataLossError(absl::StrCat(
+        digest->has_value() ? "a server has lost writes since the table was last flushed"
+                            : "a writer stopped without closing it",
+        ". Redis cannot roll back, so rows may be of different steps; load a snapshot to be "
+        "exact")));
+    LogWarning(std::string(warning.message()));
+    return MarkUnclean();
   }
 
   absl::Status CheckWritable() const {

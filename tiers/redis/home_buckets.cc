@@ -13,9 +13,9 @@ namespace {
 constexpr int64_t kFirstCount = 1'000'000'000'000;
 
 // KEYS: the pointer, the hash, its next name. ARGV: the epoch that the caller knows, the next one,
-// whether to drop the rows, the first count. The string left under the old name makes late writes
-// fail, where they would leave a hash that nobody reads. The HDEL of no field lets the rest run on
-// a server that is out of memory.
+// 1 to drop the rows (which counts as a write) or 0, the first count. The string left under the old
+// name makes late writes fail, where they would leave a hash that nobody reads. The HDEL of no
+// field lets the rest run on a server that is out of memory.
 constexpr const char* kFence = R"(
 local epoch = redis.call('GET', KEYS[1]) or ''
 if epoch ~= ARGV[1] then return {'elsewhere', epoch} end
@@ -32,6 +32,7 @@ if epoch ~= '' then
   redis.call('SET', KEYS[2], 'fenced', 'EX', 3600)
 end
 redis.call('HSET', KEYS[3], 'writes', writes)
+redis.call('HINCRBY', KEYS[3], 'writes', ARGV[3])
 redis.call('SET', KEYS[1], ARGV[2])
 return {'fenced', ARGV[2]})";
 
@@ -247,6 +248,15 @@ absl::StatusOr<uint64_t> HomeBuckets::Count() {
   };
   RETURN_IF_ERROR(Retry(timeout_, attempt));
   return rows;
+}
+
+uint64_t HomeBuckets::Digest() {
+  const std::lock_guard lock(mutex_);
+  uint64_t digest = 0;
+  for (size_t i = 0; i < buckets_.size(); ++i) {
+    digest += static_cast<uint64_t>(buckets_[i].writes - kFirstCount) * Mix64(i + 1);
+  }
+  return digest;
 }
 
 absl::Status HomeBuckets::Clear() {

@@ -35,6 +35,8 @@ class HomeBuckets {
 
   // Counts the rows. In a writer, no earlier call can change them afterwards.
   absl::StatusOr<uint64_t> Count();
+  // Of the counts of writes, as a writer's Count has just found them. 0 for a new table.
+  uint64_t Digest();
   absl::Status Clear();
 
  private:

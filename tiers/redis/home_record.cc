@@ -241,6 +241,13 @@ absl::StatusOr<HomeState> HomeRecord::State() {
                    .clean = fields[4] == "1"};
 }
 
+absl::StatusOr<std::optional<uint64_t>> HomeRecord::CleanDigest() {
+  ASSIGN_OR_RETURN(const Words fields,
+                   client_.Call(SlotOf(key_), {"HMGET", key_, "clean", "digest"}, timeout_));
+  if (fields.size() != 2) return UnexpectedReply("HMGET");
+  return fields[0] == "1" ? std::optional(NumberIn<uint64_t>(fields[1])) : std::nullopt;
+}
+
 absl::Status HomeRecord::Update(const Words& fields) {
   Words command = {"EVAL",
                    kUpdate,
@@ -261,9 +268,9 @@ absl::Status HomeRecord::MarkReady() { return Update({"ready", "1"}); }
 
 absl::Status HomeRecord::MarkUnclean() { return Update({"clean", "0"}); }
 
-absl::Status HomeRecord::Store(const HomeState& state) {
+absl::Status HomeRecord::Store(const HomeState& state, uint64_t digest) {
   return Update({"step", std::to_string(state.step), "rows", std::to_string(state.rows), "notes",
-                 state.notes, "clean", "1"});
+                 state.notes, "digest", std::to_string(digest), "clean", "1"});
 }
 
 absl::Status HomeRecord::Renew() { return Update({}); }

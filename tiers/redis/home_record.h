@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -43,11 +44,13 @@ class HomeRecord {
   // The calls below are thread-safe, and make one try each.
 
   absl::StatusOr<HomeState> State();
+  // What Store was last given, or nothing if the record has been marked unclean since.
+  absl::StatusOr<std::optional<uint64_t>> CleanDigest();
 
   // These are for the writer. One that arrives after a later one is ignored.
   absl::Status MarkReady();
   absl::Status MarkUnclean();
-  absl::Status Store(const HomeState& state);
+  absl::Status Store(const HomeState& state, uint64_t digest);
   absl::Status Renew();
   absl::Status Release();
 
