@@ -310,6 +310,19 @@ TEST_F(RedisHomeTest, AScanRepeatsNoKeyWhenTheServerRestarts) {
   EXPECT_EQ(seen, AtVersion(steady, 1));
 }
 
+TEST_F(RedisHomeTest, KeepsNotesLongerThanAnyStringThatTheServerTakes) {
+  server_.Command({"CONFIG", "SET", "proto-max-bulk-len", "1mb"});
+  const auto home = OpenHome(config_);
+  const auto reader = OpenHome(config_, ReaderSpec());
+  for (const size_t size : {3 << 20, (1 << 20) + 1, 0, 2 << 20, 5}) {
+    std::string notes(size, '\0');
+    for (size_t i = 0; i < size; ++i) notes[i] = static_cast<char>((size + i) % 251);
+    ASSERT_OK(home->Commit({.notes = notes}, ""));
+    EXPECT_TRUE(Value(reader->State()).notes == notes) << size;
+  }
+  EXPECT_LT(std::stoul(server_.Command({"MEMORY", "USAGE", kRecord, "SAMPLES", "0"})), 100'000);
+}
+
 TEST_F(RedisHomeTest, ReportsItsCapacityAndRows) {
   config_.capacity = 1 << 20;
   const auto home = OpenHome(config_);
@@ -410,6 +423,25 @@ TEST_F(RedisHomeFaultTest, WhatTimedOutCannotLandAfterItsSuccessor) {
     EXPECT_EQ(Value(SettledRead(*home, keys)), AtVersion(keys, version)) << text;
     EXPECT_EQ(server_.Command({"HGET", kRecord, "notes"}), "new");
   }
+}
+
+TEST_F(RedisHomeFaultTest, LongNotesChangeInOneStep) {
+  const auto home = OpenHome(Patient(proxy_.url()));
+  const auto reader = OpenHome(config_, ReaderSpec());
+  const std::string before(2 << 20, 'a');
+  const std::string after = "last piece" + std::string(2 << 20, 'b');
+  ASSERT_OK(home->Commit({.notes = before}, ""));
+  const std::string fields = server_.Command({"HLEN", kRecord});
+  proxy_.HoldRequest("last piece");
+  {
+    const std::jthread flush([&] { EXPECT_OK(home->Commit({.notes = after}, "")); });
+    EXPECT_TRUE(Eventually([&] {
+      return std::stoi(server_.Command({"HLEN", kRecord})) == std::stoi(fields) + 4;
+    }));
+    EXPECT_TRUE(Value(reader->State()).notes == before);
+    EXPECT_TRUE(Eventually([&] { return proxy_.DeliverHeld(); }));
+  }
+  EXPECT_TRUE(Value(reader->State()).notes == after);
 }
 
 TEST(RedisConcurrency, ThreadsKeepTheirRowsInAHomeWhileConnectionsDrop) {

@@ -18,6 +18,8 @@ namespace {
 
 constexpr int64_t kFormat = 1;
 constexpr const char* kLeaseMilliseconds = "10000";
+// Notes grow with the keys erased, and a server takes no string above its proto-max-bulk-len.
+constexpr size_t kPieceBytes = size_t{512} << 10;
 
 // In both scripts, the HDEL of no field lets what follows run on a server that is out of memory.
 
@@ -39,7 +41,8 @@ redis.call('HSET', KEYS[1], 'expires', string.format('%.0f', now + ARGV[3]), 'up
            'term', term, unpack(ARGV, 5))
 return {'ok', term})";
 
-// ARGV: the id, the term, the lease's length, the update's number, then fields to set.
+// ARGV: the id, the term, the lease's length, the update's number, the id of the notes that it
+// stores or '', then fields to set. Pieces of other notes, but for the current ones, are removed.
 constexpr const char* kUpdate = R"(
 local id, term, update = unpack(redis.call('HMGET', KEYS[1], 'id', 'term', 'update'))
 if id ~= ARGV[1] then return 'emptied' end
@@ -49,10 +52,23 @@ local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 redis.call('HDEL', KEYS[1], '')
 redis.call('HSET', KEYS[1], 'expires', string.format('%.0f', now + ARGV[3]))
-if #ARGV > 4 and tonumber(ARGV[4]) > tonumber(update) then
-  redis.call('HSET', KEYS[1], 'update', ARGV[4], unpack(ARGV, 5))
+if #ARGV == 5 or tonumber(ARGV[4]) <= tonumber(update) then return 'ok' end
+redis.call('HSET', KEYS[1], 'update', ARGV[4], unpack(ARGV, 6))
+if ARGV[5] == '' then return 'ok' end
+local current = redis.call('HGET', KEYS[1], 'notes_id')
+for _, field in ipairs(redis.call('HKEYS', KEYS[1])) do
+  local owner = string.match(field, '^notes%.(%x+)%.')
+  if owner and owner ~= current and owner ~= ARGV[5] then redis.call('HDEL', KEYS[1], field) end
 end
 return 'ok')";
+
+std::string PieceField(const std::string& notes_id, size_t piece) {
+  return absl::StrCat("notes.", notes_id, ".", piece);
+}
+
+absl::Status Damaged(const std::string& key) {
+  return absl::DataLossError("the hash " + key + " is damaged");
+}
 
 // Processes with the same answer see the same process ids. Empty if that cannot be known.
 std::string ProcessSpace() {
@@ -143,7 +159,7 @@ absl::Status HomeRecord::Check(const Stored& stored) const {
   const HomeIdentity& identity = stored.identity;
   if (stored.format != kFormat || identity.id.empty() || identity.buckets == 0 ||
       identity.buckets > kSlots || identity.term <= 0) {
-    return absl::DataLossError("the hash " + key_ + " is damaged");
+    return Damaged(key_);
   }
   if (stored.shards != spec_.shard.count) {
     return absl::FailedPreconditionError(absl::StrCat(
@@ -229,26 +245,39 @@ absl::Status HomeRecord::OpenToWrite(uint32_t new_buckets) {
   }
 }
 
+absl::StatusOr<Words> HomeRecord::Get(const Words& fields) {
+  Words command = {"HMGET", key_};
+  command.insert(command.end(), fields.begin(), fields.end());
+  command.emplace_back("id");
+  ASSIGN_OR_RETURN(Words values, client_.Call(SlotOf(key_), std::move(command), timeout_));
+  if (values.size() != fields.size() + 1) return UnexpectedReply("HMGET");
+  if (values.back() != identity_.id) return Emptied();
+  values.pop_back();
+  return values;
+}
+
 absl::StatusOr<HomeState> HomeRecord::State() {
-  ASSIGN_OR_RETURN(Words fields,
-                   client_.Call(SlotOf(key_),
-                                {"HMGET", key_, "id", "step", "rows", "notes", "clean"}, timeout_));
-  if (fields.size() != 5) return UnexpectedReply("HMGET");
-  if (fields[0] != identity_.id) return Emptied();
-  return HomeState{.step = NumberIn(fields[1]),
-                   .rows = NumberIn<uint64_t>(fields[2]),
-                   .notes = std::move(fields[3]),
-                   .clean = fields[4] == "1"};
+  ASSIGN_OR_RETURN(Words fields, Get({"step", "rows", "notes", "clean", "notes_id", "more_notes"}));
+  HomeState state{.step = NumberIn(fields[0]),
+                  .rows = NumberIn<uint64_t>(fields[1]),
+                  .notes = std::move(fields[2]),
+                  .clean = fields[3] == "1"};
+  const std::string& notes_id = fields[4];
+  for (size_t i = 1, more = NumberIn<size_t>(fields[5]); i <= more; ++i) {
+    ASSIGN_OR_RETURN(const Words piece, Get({"notes_id", PieceField(notes_id, i)}));
+    if (piece[0] != notes_id) return absl::AbortedError("the writer keeps changing its state");
+    if (piece[1].empty()) return Damaged(key_);
+    state.notes += piece[1];
+  }
+  return state;
 }
 
 absl::StatusOr<std::optional<uint64_t>> HomeRecord::CleanDigest() {
-  ASSIGN_OR_RETURN(const Words fields,
-                   client_.Call(SlotOf(key_), {"HMGET", key_, "clean", "digest"}, timeout_));
-  if (fields.size() != 2) return UnexpectedReply("HMGET");
+  ASSIGN_OR_RETURN(const Words fields, Get({"clean", "digest"}));
   return fields[0] == "1" ? std::optional(NumberIn<uint64_t>(fields[1])) : std::nullopt;
 }
 
-absl::Status HomeRecord::Update(const Words& fields) {
+absl::Status HomeRecord::Update(const Words& fields, const std::string& notes_id) {
   Words command = {"EVAL",
                    kUpdate,
                    "1",
@@ -256,7 +285,8 @@ absl::Status HomeRecord::Update(const Words& fields) {
                    identity_.id,
                    std::to_string(identity_.term),
                    kLeaseMilliseconds,
-                   std::to_string(++updates_)};
+                   std::to_string(++updates_),
+                   notes_id};
   command.insert(command.end(), fields.begin(), fields.end());
   ASSIGN_OR_RETURN(const Words answer, client_.Call(SlotOf(key_), std::move(command), timeout_));
   if (answer[0] == "ok") return {};
@@ -268,9 +298,18 @@ absl::Status HomeRecord::MarkReady() { return Update({"ready", "1"}); }
 
 absl::Status HomeRecord::MarkUnclean() { return Update({"clean", "0"}); }
 
+// The first piece goes last, with all else, so that the state changes in one step.
 absl::Status HomeRecord::Store(const HomeState& state, uint64_t digest) {
+  const std::string notes_id = UniqueId();
+  const auto piece = [&](size_t i) { return state.notes.substr(i * kPieceBytes, kPieceBytes); };
+  const size_t more = state.notes.empty() ? 0 : (state.notes.size() - 1) / kPieceBytes;
+  for (size_t i = 1; i <= more; ++i) {
+    RETURN_IF_ERROR(Update({PieceField(notes_id, i), piece(i)}, notes_id));
+  }
   return Update({"step", std::to_string(state.step), "rows", std::to_string(state.rows), "notes",
-                 state.notes, "digest", std::to_string(digest), "clean", "1"});
+                 piece(0), "notes_id", notes_id, "more_notes", std::to_string(more), "digest",
+                 std::to_string(digest), "clean", "1"},
+                notes_id);
 }
 
 absl::Status HomeRecord::Renew() { return Update({}); }

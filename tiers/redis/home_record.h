@@ -59,7 +59,9 @@ class HomeRecord {
 
   absl::StatusOr<Stored> Fetch(int rank);
   absl::Status Check(const Stored& stored) const;
-  absl::Status Update(const Words& fields);
+  // The values of `fields`, if the record is still this table's.
+  absl::StatusOr<Words> Get(const Words& fields);
+  absl::Status Update(const Words& fields, const std::string& notes_id = "");
 
   Client& client_;
   const StoreSpec spec_;
