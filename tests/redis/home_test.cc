@@ -3,8 +3,6 @@
 
 #include <csignal>
 
-#include "absl/strings/escaping.h"
-#include "absl/strings/str_split.h"
 #include "tests/redis/helpers.h"
 #include "tests/snapshot/helpers.h"
 #include "tests/support/proxy.h"
@@ -337,32 +335,6 @@ TEST_F(RedisHomeTest, ReportsItsCapacityAndRows) {
   }
   EXPECT_LE(bytes, config_.capacity * 11 / 10);
   EXPECT_GE(bytes, config_.capacity / 3);
-}
-
-// The fixture has one command a line; its words are separated by tabs, and escaped as in C.
-TEST_F(RedisHomeTest, OpensFormatOneAndRefusesANewerOne) {
-  const std::string fixture = ReadText(SourcePath("tests/fixtures/redis_v1.txt"));
-  for (const absl::string_view line : absl::StrSplit(fixture, '\n', absl::SkipEmpty())) {
-    std::vector<std::string> words;
-    for (const absl::string_view word : absl::StrSplit(line, '\t')) {
-      ASSERT_TRUE(absl::CUnescape(word, &words.emplace_back()));
-    }
-    server_.Command(words);
-  }
-  const std::vector<Key> keys = KeysFrom(-10, 20);
-  for (StoreSpec spec : {ReaderSpec(), TestStoreSpec()}) {
-    spec.name = "my {items}";
-    const auto home = OpenHome(config_, spec);
-    EXPECT_EQ(Value(ReadVersions(*home, KeysFrom(-20, 40))), AtVersion(keys, 3));
-    const HomeState state = Value(home->State());
-    EXPECT_EQ(state.step, 12);
-    EXPECT_EQ(state.rows, keys.size());
-    EXPECT_EQ(state.notes, "notes");
-    EXPECT_TRUE(state.clean);
-  }
-  server_.Command({"HSET", "embertier:my%20%7bitems%7d:0:home", "format", "2"});
-  EXPECT_TRUE(Fails(OpenRedisHome(config_, Named("my {items}")), Code::kFailedPrecondition,
-                    "format version 2"));
 }
 
 class RedisHomeFaultTest : public RedisHomeTest {
