@@ -101,6 +101,30 @@ TEST_F(RedisCopiesTest, StaysWithinItsCapacityAndCountsEvictions) {
   }
 }
 
+TEST_F(RedisCopiesTest, ASmallTierTakesABatchInOneCommandAndSeldomEvicts) {
+  config_.rows = 1600;
+  const auto copies = OpenCopies(config_);
+  ASSERT_OK(WriteVersion(*copies, KeysFrom(0, 1600), 1));
+  server_.Command({"CONFIG", "RESETSTAT"});
+  for (Key first = 2000; first < 2200; first += 20) {
+    ASSERT_OK(WriteVersion(*copies, KeysFrom(first, 20), 1));
+  }
+  EXPECT_TRUE(server_.Info("cmdstat_hset").starts_with("calls=10,"));
+  EXPECT_TRUE(server_.Info("cmdstat_hrandfield").starts_with("calls=2,"));
+}
+
+TEST_F(RedisCopiesTest, ALargeTierEvictsFromAllBucketsAndABoundedNumberAtOnce) {
+  config_.rows = 320'000;
+  const auto copies = OpenCopies(config_, TestStoreSpec(16));
+  const std::vector<Key> keys = KeysFrom(0, config_.rows);
+  const std::vector<std::byte> rows(keys.size() * 16);
+  ASSERT_OK(copies->Write(keys, rows.data()));
+  ASSERT_OK(copies->Write(KeysFrom(-1, 1), rows.data()));
+  EXPECT_EQ(StatsOf(*copies).evictions, 1 + 16384);
+  EXPECT_EQ(RowsInServer(), config_.rows - 16384);
+  EXPECT_TRUE(server_.Info("cmdstat_hrandfield").starts_with("calls=16,"));
+}
+
 TEST_F(RedisCopiesTest, AnUnreachableServerFailsTheOpen) {
   server_.Kill();
   EXPECT_TRUE(Fails(OpenRedisCopies(config_, TestStoreSpec()), Code::kUnavailable, server_.url()));
@@ -179,11 +203,11 @@ TEST_F(RedisCopiesTest, SurvivesAServerThatEvicts) {
   EXPECT_TRUE(WorksAgain(*copies, 2));
 }
 
-TEST(RedisConcurrency, CopiesAreNeverStaleWhileConnectionsDropAndRowsAreEvicted) {
+void ExpectNoStaleCopyWhileConnectionsDrop(uint64_t capacity) {
   const RedisServer server;
   Proxy proxy(server.port());
   RedisConfig config = Patient(proxy.url());
-  config.rows = 300;
+  config.rows = capacity;
   const auto copies = OpenCopies(config);
   std::vector<std::jthread> threads(4);
   for (size_t i = 0; i < threads.size(); ++i) {
@@ -195,6 +219,14 @@ TEST(RedisConcurrency, CopiesAreNeverStaleWhileConnectionsDropAndRowsAreEvicted)
       }
     });
   }
+}
+
+TEST(RedisConcurrency, CopiesAreNeverStaleWhileConnectionsDropAndRowsAreEvicted) {
+  ExpectNoStaleCopyWhileConnectionsDrop(300);
+}
+
+TEST(RedisConcurrency, CopiesInManyBucketsAreNeverStaleWhileConnectionsDrop) {
+  ExpectNoStaleCopyWhileConnectionsDrop(0);
 }
 
 }  // namespace

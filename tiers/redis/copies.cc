@@ -5,6 +5,7 @@
 // hashes are removed in the background.
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <cmath>
 #include <mutex>
 #include <utility>
@@ -29,6 +30,15 @@ constexpr Duration kSweepDelay{50};
 constexpr Duration kSecondSweep{60'000};
 constexpr Duration kBetweenWarnings{60'000};
 constexpr int64_t kMostVictimsPerBucket = 4096;
+// Bounds how long one eviction holds the writers back, and its memory.
+constexpr uint64_t kMostSpareRows = 16384;
+
+// Each bucket costs every call a command or two, so a small tier has one for each MiB.
+uint32_t BucketsForCopies(const Client& client, const RedisConfig& config, size_t row_bytes) {
+  const uint64_t most = BucketsFor(client, config, row_bytes);
+  const uint64_t bytes = RedisCapacityRows(config, row_bytes) * ServerBytesPerRow(row_bytes);
+  return bytes == 0 ? most : std::min(most, std::bit_ceil(bytes >> 20));
+}
 
 class RedisCopies final : public CopyStore {
  public:
@@ -38,7 +48,7 @@ class RedisCopies final : public CopyStore {
         keyspace_(spec.name, spec.shard.rank),
         row_bytes_(spec.row_bytes),
         capacity_(RedisCapacityRows(config, spec.row_bytes)),
-        count_(BucketsFor(*client_, config, spec.row_bytes)),
+        count_(BucketsForCopies(*client_, config, spec.row_bytes)),
         incarnation_(client_->incarnation()),
         buckets_(count_) {
     for (uint32_t i = 0; i < count_; ++i) buckets_[i] = Fresh(keyspace_.BucketSlot(i, count_));
@@ -205,7 +215,8 @@ class RedisCopies final : public CopyStore {
     QueryBatch draws;
     const std::lock_guard lock(mutex_);
     if (rows_ <= 0 || static_cast<uint64_t>(rows_) <= capacity_) return draws;
-    const auto excess = static_cast<int64_t>(rows_ - capacity_ + capacity_ / 64);
+    const uint64_t spare = std::min(capacity_ / 16, kMostSpareRows);
+    const auto excess = static_cast<int64_t>(rows_ - capacity_ + spare);
     const double share = static_cast<double>(excess) / static_cast<double>(rows_);
     int64_t passed = 0;
     int64_t drawn = 0;
