@@ -1,4 +1,5 @@
 // What both engines do: conformance, commits, and the rules of the directory.
+#include <fcntl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -184,6 +185,25 @@ TEST_P(SsdDirectoryTest, RefusesASecondWriterInThisProcessOrAnother) {
   ExpectRefusal(Code::kFailedPrecondition, "another writer");
   EXPECT_EQ(InChild([&] { return absl::IsFailedPrecondition(TryOpen().status()) ? 0 : 1; }), 0);
   ExpectRefusal(Code::kFailedPrecondition, "another writer");
+}
+
+// A writer and its readers may be different releases. And the kernel searches a file's locks one by
+// one, so their number must not grow with the table.
+TEST_P(SsdDirectoryTest, TheWriterAndAReaderLockOneByteEach) {
+  const auto home = OpenHome();
+  for (uint64_t version = 1; version <= 2; ++version) {
+    ASSERT_OK(WriteVersion(*home, KeysFrom(0, 1000), version));
+    ASSERT_OK(home->Commit({}, ""));
+  }
+  const auto reader = Value(TryOpenReader());
+  const File locks = Value(File::Open(shard() / "LOCK", File::Mode::kRead));
+  std::vector<off_t> locked;
+  for (off_t byte = 0; byte < 100; ++byte) {
+    struct flock range = {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = byte, .l_len = 1};
+    ASSERT_EQ(fcntl(locks.fd(), F_OFD_GETLK, &range), 0);
+    if (range.l_type != F_UNLCK) locked.push_back(byte);
+  }
+  EXPECT_EQ(locked, (std::vector<off_t>{0, 3}));
 }
 
 TEST_P(SsdDirectoryTest, CapacityLeavesRoomForCompaction) {

@@ -226,25 +226,46 @@ TEST_F(LogTest, AReadFollowsARowWhoseSegmentIsReused) {
   EXPECT_EQ(Value(ReadVersions(*home, {0, 1, 2})), AtVersion({0, 2}, 2));
 }
 
-TEST_F(LogTest, AReaderOpensTheNextCommitIfItsOwnIsDroppedMeanwhile) {
+TEST_F(LogTest, AReaderOpensAWholeCommitIfItsOwnIsDroppedMeanwhile) {
   config.keep_commits = 1;
   const auto home = OpenHome();
-  const auto commit = [&](uint64_t version) {
-    EXPECT_OK(WriteVersion(*home, KeysFrom(0, 300), version));
+  uint64_t version = 0;
+  const auto commit = [&] {
+    EXPECT_OK(WriteVersion(*home, KeysFrom(0, 300), ++version));
     EXPECT_OK(home->Commit({}, ""));
   };
-  commit(1);
-  bool happened = false;
-  const FaultyFiles race(Once(
-      [](const FileEvent& event) {
-        return event.op == FileOp::kRead && event.path.ends_with("commit-1");
-      },
-      [&] {
-        commit(2);
-        commit(3);
-      },
-      happened));
-  EXPECT_EQ(Value(ScanVersions(*Value(TryOpenReader()))), AtVersion(KeysFrom(0, 300), 3));
+  commit();
+  // Before it holds commit 1 it moves on to 3. Once it holds that, it stays.
+  for (const char* file : {"MANIFEST", "commit-3"}) {
+    bool happened = false;
+    const FaultyFiles race(Once(
+        [&](const FileEvent& event) {
+          return event.op == FileOp::kRead && event.path.ends_with(file);
+        },
+        [&] {
+          for (int turn = 0; turn < 2; ++turn) commit();
+        },
+        happened));
+    EXPECT_EQ(Value(ScanVersions(*Value(TryOpenReader()))), AtVersion(KeysFrom(0, 300), 3));
+    EXPECT_TRUE(happened);
+  }
+}
+
+TEST_F(LogTest, AReadersCommitIsFreedAfterItCloses) {
+  config.keep_commits = 1;
+  auto home = OpenHome();
+  ASSERT_OK(WriteVersion(*home, KeysFrom(0, 10000), 1));
+  ASSERT_OK(home->Commit({}, ""));
+  auto reader = Value(TryOpenReader());
+  ASSERT_OK(home->Clear());
+  ASSERT_OK(home->Commit({}, ""));
+  home.reset();
+  home = OpenHome();
+  EXPECT_EQ(Value(ScanVersions(*reader)), AtVersion(KeysFrom(0, 10000), 1));
+  reader.reset();
+  ASSERT_OK(home->Commit({}, ""));
+  EXPECT_LE(StatsOf(*home).bytes, Bound(0));
+  EXPECT_FALSE(fs::exists(shard() / "commit-1"));
 }
 
 TEST(LogConcurrencyTest, RowsNeverGoBackUnderCompaction) {

@@ -214,7 +214,7 @@ absl::StatusOr<std::unique_ptr<Directory>> Directory::Open(const SsdConfig& conf
     directory->manifest_ = *std::move(manifest);
     // A killed writer may have renamed its manifest without a sync, and this one is about to reuse
     // the space of commits that only the older manifest lists.
-    if (!spec.read_only) RETURN_IF_ERROR(SyncDirectory(folder));
+    RETURN_IF_ERROR(spec.read_only ? directory->HoldNewest() : SyncDirectory(folder));
     return directory;
   }
   const SsdEngine engine = config.engine.value_or(SsdEngine::kLog);
@@ -252,8 +252,10 @@ absl::Status Directory::CheckWritable() const {
   return absl::FailedPreconditionError(absl::StrCat(path_.native(), " is open read-only"));
 }
 
+bool Directory::Keeps(uint64_t id) const { return Lists(manifest_, id); }
+
 absl::Status Directory::CheckKept(uint64_t id) const {
-  if (Lists(manifest_, id)) return absl::OkStatus();
+  if (Keeps(id)) return absl::OkStatus();
   std::string kept;
   for (const CommitRecord& commit : manifest_.commits) {
     absl::StrAppend(&kept, kept.empty() ? "" : ", ", commit.info.id);
@@ -262,14 +264,16 @@ absl::Status Directory::CheckKept(uint64_t id) const {
                                           kept.empty() ? "none" : kept));
 }
 
-absl::Status Directory::LoadNewest(absl::FunctionRef<absl::Status(uint64_t)> load) {
+// The writer looks for holds after it drops a commit, so one that is still listed once it is held
+// is safe.
+absl::Status Directory::HoldNewest() {
   constexpr int kAttempts = 1000;
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
     const uint64_t id = newest_id();
-    absl::Status status = load(id);
-    if (!read_only_ || id == 0) return status;
+    if (id == 0) return absl::OkStatus();
+    RETURN_IF_ERROR(locks_->Hold(id));
     ASSIGN_OR_RETURN(Manifest now, ReadManifest(path_));
-    if (Lists(now, id)) return status;
+    if (Lists(now, id)) return absl::OkStatus();
     locks_->ReleaseAll();
     manifest_.commits = std::move(now.commits);
   }

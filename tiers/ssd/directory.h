@@ -11,7 +11,6 @@
 #include <string_view>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
 #include "tiers/ssd/lock_file.h"
 #include "tiers/store.h"
 
@@ -36,7 +35,8 @@ struct Manifest {
 // Calls that change it come from one thread at a time; Commits is safe beside them.
 class Directory {
  public:
-  // A writer makes the directory if need be, with segments of `segment_bytes`.
+  // A writer makes the directory if need be, with segments of `segment_bytes`. A reader holds the
+  // newest commit.
   static absl::StatusOr<std::unique_ptr<Directory>> Open(const SsdConfig& config,
                                                          const StoreSpec& spec,
                                                          uint64_t segment_bytes);
@@ -49,16 +49,14 @@ class Directory {
 
   const std::filesystem::path& path() const { return path_; }
   const Manifest& manifest() const { return manifest_; }
-  LockFile& locks() const { return *locks_; }
   std::vector<CommitInfo> Commits() const;
   uint64_t newest_id() const;  // 0 if there is no commit.
   HomeState NewestState(std::string notes) const;
   absl::Status CheckWritable() const;
   absl::Status CheckKept(uint64_t id) const;
-
-  // Calls `load` with the newest commit's id, or 0. A reader's `load` ends by holding what it needs
-  // in locks(), and is called again if the writer dropped that commit meanwhile.
-  absl::Status LoadNewest(absl::FunctionRef<absl::Status(uint64_t)> load);
+  bool Keeps(uint64_t id) const;
+  // Whether a commit's rows must stay: it is kept, or a reader still has it open.
+  bool Needs(uint64_t id) const { return Keeps(id) || locks_->HeldByReader(id); }
 
   // Where an engine keeps a commit. An id is never given twice, even if its commit fails.
   uint64_t NewCommitId() { return manifest_.next_id++; }
@@ -72,6 +70,7 @@ class Directory {
 
  private:
   Directory() = default;
+  absl::Status HoldNewest();
   absl::Status Publish(std::vector<CommitRecord> commits);
 
   std::filesystem::path path_;

@@ -15,7 +15,7 @@
 namespace embertier::ssd {
 namespace {
 
-// Byte 0 is the writer's. Byte 1 + n stands for part n.
+// Byte 0 is the writer's. Byte 1 + n stands for commit n. Other releases read these too.
 struct flock Range(int type, uint64_t start, uint64_t length) {
   struct flock range = {};
   range.l_type = static_cast<int16_t>(type);
@@ -93,8 +93,8 @@ absl::Status LockFile::LockForWriting() {
 
 absl::Status LockFile::CheckNoWriter() const { return Locked(fd_, 0) ? InUse() : absl::OkStatus(); }
 
-absl::Status LockFile::Hold(uint64_t first, uint64_t count) {
-  const int error = fd_ < 0 ? 0 : Set(fd_, Range(F_RDLCK, 1 + first, count));
+absl::Status LockFile::Hold(uint64_t commit_id) {
+  const int error = fd_ < 0 ? 0 : Set(fd_, Range(F_RDLCK, 1 + commit_id, 1));
   return error == 0 ? absl::OkStatus() : FileError(error, "lock", path_);
 }
 
@@ -102,6 +102,6 @@ void LockFile::ReleaseAll() {
   if (fd_ >= 0) Set(fd_, Range(F_UNLCK, 0, 0));
 }
 
-bool LockFile::HeldByReader(uint64_t number) const { return Locked(fd_, 1 + number); }
+bool LockFile::HeldByReader(uint64_t commit_id) const { return Locked(fd_, 1 + commit_id); }
 
 }  // namespace embertier::ssd

@@ -24,10 +24,10 @@ class LockFile {
   absl::Status LockForWriting();
   absl::Status CheckNoWriter() const;
 
-  // A reader holds numbered parts of the directory, and the writer leaves those alone.
-  absl::Status Hold(uint64_t first, uint64_t count);
+  // A reader holds a commit, and the writer keeps all that it needs.
+  absl::Status Hold(uint64_t commit_id);
   void ReleaseAll();
-  bool HeldByReader(uint64_t number) const;
+  bool HeldByReader(uint64_t commit_id) const;
 
  private:
   struct Registry;

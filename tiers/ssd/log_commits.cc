@@ -18,15 +18,6 @@ std::vector<uint32_t> SegmentsOf(const LoadedCommit& commit) {
   return segments;
 }
 
-absl::Status HoldAll(LockFile& locks, const std::vector<uint32_t>& segments) {
-  for (size_t i = 0, first = 0; i < segments.size(); ++i) {
-    if (i + 1 < segments.size() && segments[i + 1] == segments[i] + 1) continue;
-    RETURN_IF_ERROR(locks.Hold(segments[first], i + 1 - first));
-    first = i + 1;
-  }
-  return absl::OkStatus();
-}
-
 absl::StatusOr<File> OpenData(const Directory& directory, const EngineOptions& options) {
   const std::filesystem::path path = directory.path() / "data";
   absl::StatusOr<File> data = File::Open(
@@ -50,24 +41,32 @@ absl::StatusOr<std::unique_ptr<Engine>> OpenLog(std::unique_ptr<Directory> direc
 
 absl::Status LogEngine::Recover() {
   const Exclusive exclusive(*this);
-  LoadedCommit newest;
-  RETURN_IF_ERROR(directory_->LoadNewest([&](uint64_t id) -> absl::Status {
-    ASSIGN_OR_RETURN(newest, LoadCommit(*directory_, geometry_, data_, id));
-    return options_.read_only ? HoldAll(directory_->locks(), SegmentsOf(newest)) : absl::OkStatus();
-  }));
+  const uint64_t newest_id = directory_->newest_id();
+  ASSIGN_OR_RETURN(LoadedCommit newest, LoadCommit(*directory_, geometry_, data_, newest_id));
   if (options_.read_only) return Install(std::move(newest));
 
   ASSIGN_OR_RETURN(const uint64_t size, data_.Size());
   segments_.Extend(std::min<uint64_t>(DivideRoundingUp(size, geometry_.segment_bytes),
                                       geometry_.max_segments()));
+  const auto keep = [&](uint64_t id, const LoadedCommit& commit) {
+    kept_[id] = {commit.chain, SegmentsOf(commit)};
+    segments_.Pin(kept_[id].segments);
+  };
   for (const CommitInfo& info : directory_->Commits()) {
     LoadedCommit older;
-    if (info.id != directory_->newest_id()) {
+    if (info.id != newest_id) {
       ASSIGN_OR_RETURN(older, LoadCommit(*directory_, geometry_, data_, info.id));
     }
-    const LoadedCommit& commit = info.id == directory_->newest_id() ? newest : older;
-    kept_[info.id] = {commit.chain, SegmentsOf(commit)};
-    segments_.Pin(kept_[info.id].segments);
+    keep(info.id, info.id == newest_id ? newest : older);
+  }
+  ASSIGN_OR_RETURN(const std::vector<uint64_t> on_disk, directory_->CommitsOnDisk());
+  for (const uint64_t id : on_disk) {
+    if (kept_.contains(id) || !directory_->Needs(id)) continue;
+    const absl::StatusOr<LoadedCommit> held = LoadCommit(*directory_, geometry_, data_, id);
+    // A reader that came too late for a commit holds what is left of it for a moment.
+    if (absl::IsDataLoss(held.status())) continue;
+    RETURN_IF_ERROR(held.status());
+    keep(id, *held);
   }
   RETURN_IF_ERROR(Install(std::move(newest)));
   ForgetUnlisted();
@@ -220,11 +219,10 @@ void LogEngine::ForgetUnlisted() {
   {
     const std::lock_guard lock(mutex_);
     std::erase_if(kept_, [&](const auto& entry) {
-      if (directory_->CheckKept(entry.first).ok()) return false;
+      if (directory_->Needs(entry.first)) return false;
       segments_.Unpin(entry.second.segments);
       return true;
     });
-    segments_.RecallLent();
   }
   std::set<uint64_t> needed;
   for (const auto& [id, kept] : kept_) needed.insert(kept.chain.ids.begin(), kept.chain.ids.end());

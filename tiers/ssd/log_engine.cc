@@ -19,7 +19,7 @@ LogEngine::LogEngine(std::unique_ptr<Directory> directory, const EngineOptions& 
       data_(std::move(data)),
       reader_(data_, geometry_.record_bytes, options.direct_io, options.tuning.io_uring),
       victim_reader_(data_, geometry_),
-      segments_(geometry_, directory_->locks()) {}
+      segments_(geometry_) {}
 
 uint64_t LogFixedBytes(size_t row_bytes) {
   // Two heads, and at most as much again for their keys, a compaction and a scan.

@@ -64,7 +64,8 @@ class LogEngine final : public Engine {
     Pages image;            // The segment's bytes, from the last block written on.
   };
 
-  // A commit whose segments are pinned: one that the manifest lists, or may list.
+  // A commit whose segments are pinned: one that the manifest lists or may list, or that a reader
+  // holds.
   struct Kept {
     Chain chain;
     std::vector<uint32_t> segments;

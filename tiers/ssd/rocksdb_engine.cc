@@ -165,7 +165,7 @@ class RocksDbEngine final : public Engine {
   }
 
   absl::Status Recover() {
-    RETURN_IF_ERROR(directory_->LoadNewest([&](uint64_t id) { return Load(id); }));
+    RETURN_IF_ERROR(Load(directory_->newest_id()));
     if (!options_.read_only) ForgetUnlisted();
     return absl::OkStatus();
   }
@@ -416,7 +416,6 @@ class RocksDbEngine final : public Engine {
     database_.reset();
     const fs::path commit = directory_->CommitPath(id);
     if (options_.read_only && id == 0) return absl::OkStatus();
-    if (options_.read_only) RETURN_IF_ERROR(directory_->locks().Hold(id, 1));
     if (id != 0) {
       const auto bytes = ReadWholeFile(commit / kNotesName, kMaxNotesBytes);
       if (absl::IsNotFound(bytes.status())) return Damaged(commit / kNotesName, "it is missing");
@@ -457,8 +456,7 @@ class RocksDbEngine final : public Engine {
   // only space, until the next time.
   void ForgetUnlisted() {
     for (const uint64_t id : directory_->CommitsOnDisk().value_or(std::vector<uint64_t>())) {
-      if (directory_->CheckKept(id).ok() || directory_->locks().HeldByReader(id)) continue;
-      RemoveFolder(directory_->CommitPath(id)).IgnoreError();
+      if (!directory_->Needs(id)) RemoveFolder(directory_->CommitPath(id)).IgnoreError();
     }
   }
 

@@ -9,9 +9,8 @@
 namespace embertier::ssd {
 
 // Serials start anywhere, so that they also differ from those of a run that crashed uncommitted.
-SegmentTable::SegmentTable(const Geometry& geometry, const LockFile& locks)
+SegmentTable::SegmentTable(const Geometry& geometry)
     : geometry_(geometry),
-      locks_(locks),
       next_serial_(Mix64(std::chrono::system_clock::now().time_since_epoch().count()) ^
                    Mix64(getpid())) {}
 
@@ -36,7 +35,8 @@ void SegmentTable::Extend(uint32_t count) {
 
 void SegmentTable::Claim(uint32_t segment) {
   Extend(segment + 1);
-  for (auto* free : {&spare_, &holes_, &lent_}) free->erase(segment);
+  spare_.erase(segment);
+  holes_.erase(segment);
 }
 
 void SegmentTable::Reset(std::map<uint32_t, SegmentState>&& states) {
@@ -65,9 +65,6 @@ void SegmentTable::Emptied(uint32_t segment) {
 }
 
 std::optional<uint32_t> SegmentTable::Allocate() {
-  while (!spare_.empty() && locks_.HeldByReader(*spare_.begin())) {
-    lent_.insert(spare_.extract(spare_.begin()));
-  }
   const uint32_t number = !spare_.empty()   ? *spare_.begin()
                           : !holes_.empty() ? *holes_.begin()
                                             : static_cast<uint32_t>(segments_.size());
@@ -145,27 +142,18 @@ std::optional<uint32_t> SegmentTable::PickVictim() {
 }
 
 bool SegmentTable::HasExcess() const {
-  return !spare_.empty() &&
-         segments_.size() - holes_.size() > Limit(Need::kUrgent) + 2 + pinned_ + lent_.size();
+  return !spare_.empty() && segments_.size() - holes_.size() > Limit(Need::kUrgent) + 2 + pinned_;
 }
 
 std::vector<uint32_t> SegmentTable::TakeExcess() {
   // Those taken count as holes while the rest are chosen, but are not handed out as such.
   std::vector<uint32_t> taken;
   while (HasExcess()) {
-    const uint32_t segment = spare_.extract(std::prev(spare_.end())).value();
-    const bool held = locks_.HeldByReader(segment);
-    (held ? lent_ : holes_).insert(segment);
-    if (!held) taken.push_back(segment);
+    taken.push_back(*spare_.rbegin());
+    holes_.insert(spare_.extract(taken.back()));
   }
   for (const uint32_t segment : taken) holes_.erase(segment);
   return taken;
-}
-
-void SegmentTable::RecallLent() {
-  std::erase_if(lent_, [&](uint32_t segment) {
-    return !locks_.HeldByReader(segment) && spare_.insert(segment).second;
-  });
 }
 
 std::optional<uint32_t> SegmentTable::TrimEnd() {

@@ -8,18 +8,16 @@
 #include <span>
 #include <vector>
 
-#include "tiers/ssd/lock_file.h"
 #include "tiers/ssd/log_format.h"
 
 namespace embertier::ssd {
 
 // A segment is free when it has no live record and no pin. Commits, scans, a compaction and the
 // appender that fills it each pin it. A free segment is spare, still with its disk blocks and
-// cached pages, which makes it the cheapest to write; or a hole; or lent to a read-only table.
-// The caller locks.
+// cached pages, which makes it the cheapest to write; or a hole. The caller locks.
 class SegmentTable {
  public:
-  SegmentTable(const Geometry& geometry, const LockFile& locks);
+  explicit SegmentTable(const Geometry& geometry);
 
   const SegmentState& state(uint32_t segment) const { return segments_[segment].state; }
   std::vector<uint32_t> InUse() const;  // Those with a live record.
@@ -53,8 +51,6 @@ class SegmentTable {
   bool HasExcess() const;
   std::vector<uint32_t> TakeExcess();
   void AddHole(uint32_t segment) { holes_.insert(segment); }
-  // Takes back what readers have let go of.
-  void RecallLent();
   // Forgets the holes at the file's end, and counts the segments left if there were any.
   std::optional<uint32_t> TrimEnd();
 
@@ -72,11 +68,9 @@ class SegmentTable {
   void Claim(uint32_t segment);
 
   const Geometry& geometry_;
-  const LockFile& locks_;
   std::vector<Segment> segments_;
   std::set<uint32_t> spare_;
   std::set<uint32_t> holes_;
-  std::set<uint32_t> lent_;
   std::vector<std::pair<uint32_t, uint64_t>> victims_;  // With their serials; the best is last.
   uint64_t next_serial_;
   uint64_t live_ = 0;
