@@ -265,6 +265,50 @@ TEST_P(SsdFaultTest, AFailedRollbackAnswersNothingUntilOneSucceeds) {
   EXPECT_EQ(Value(ScanVersions(*home)), AtVersion(KeysFrom(0, 300), 2));
 }
 
+TEST_P(SsdFaultTest, DamageToAnyFileIsNeverAWrongAnswer) {
+  Versions model = AtVersion(KeysFrom(0, 200), 1);
+  {
+    const auto home = OpenHome();
+    ASSERT_OK(WriteVersion(*home, KeysFrom(0, 200), 1));
+    ASSERT_OK(home->Commit({}, ""));
+    ASSERT_OK(WriteVersion(*home, KeysFrom(50, 20), 2));
+    ASSERT_OK(home->Erase(KeysFrom(100, 20)));
+    ASSERT_OK(home->Commit({}, ""));
+  }
+  for (const Key key : KeysFrom(50, 20)) model[key] = 2;
+  for (const Key key : KeysFrom(100, 20)) model.erase(key);
+  const auto right_or_refused = [&]() -> testing::AssertionResult {
+    const auto reader = TryOpenReader();
+    if (!reader.ok()) return testing::AssertionResult(!absl::IsNotFound(reader.status()));
+    for (const auto& found : {ReadVersions(**reader, KeysFrom(0, 200)), ScanVersions(**reader)}) {
+      if (found.ok() ? *found == model : absl::IsDataLoss(found.status())) continue;
+      return testing::AssertionFailure() << "wrong rows: " << found.status();
+    }
+    return testing::AssertionSuccess();
+  };
+  std::vector<fs::path> paths;
+  for (const auto& entry : fs::recursive_directory_iterator(shard())) {
+    const bool unread = entry.path().parent_path() != shard() &&
+                        entry.path().parent_path().filename() != "commit-2";
+    if (entry.is_regular_file() && !unread) paths.push_back(entry.path());
+  }
+  for (const fs::path& path : paths) {
+    const std::string sound = ReadText(path);
+    const size_t stride = SlowTestsWanted() ? 1 : sound.size() / 30 | 1;
+    for (size_t offset = 0; offset < sound.size(); offset += stride) {
+      FlipBit(path, offset);
+      ASSERT_TRUE(right_or_refused()) << path << " changed at " << offset;
+      fs::resize_file(path, offset);
+      ASSERT_TRUE(right_or_refused()) << path << " cut at " << offset;
+      WriteText(path, sound);
+    }
+    fs::remove(path);
+    ASSERT_TRUE(right_or_refused()) << path << " removed";
+    WriteText(path, sound);
+  }
+  EXPECT_EQ(Value(ScanVersions(*OpenHome())), model);
+}
+
 TEST(LogFaultTest, ADiskThatFillsDuringCompactionLosesNothing) {
   const SsdPlace place;
   auto home = place.OpenHome();
@@ -286,6 +330,24 @@ TEST(LogFaultTest, ADiskThatFillsDuringCompactionLosesNothing) {
   ASSERT_OK(home->Commit({}, ""));
   home.reset();
   EXPECT_EQ(Value(ScanVersions(*place.OpenHome())), model);
+}
+
+TEST(RocksDbFaultTest, ACutOrMissingFileIsNamed) {
+  const SsdPlace place(SsdEngine::kRocksDb);
+  auto home = place.OpenHome();
+  ASSERT_OK(WriteVersion(*home, KeysFrom(0, 300), 1));
+  ASSERT_OK(home->Commit({}, ""));
+  home.reset();
+  for (const std::string& name : Value(ListDirectory(place.shard() / "commit-1"))) {
+    if (name.starts_with("OPTIONS") || name.ends_with(".log")) continue;
+    const fs::path path = place.shard() / "commit-1" / name;
+    const std::string sound = ReadText(path);
+    fs::resize_file(path, sound.size() - 4);
+    EXPECT_TRUE(Fails(place.TryOpen(), Code::kDataLoss, path));
+    fs::remove(path);
+    EXPECT_TRUE(Fails(place.TryOpen(), Code::kDataLoss, path));
+    WriteText(path, sound);
+  }
 }
 
 TEST(RocksDbFaultTest, ADamagedBlockNamesItsFile) {

@@ -2,6 +2,7 @@
 
 #include <xxhash.h>
 
+#include "base/file.h"
 #include "base/status.h"
 
 // Only some builds of xxHash have this: the same hash with the widest vectors that the processor
@@ -18,6 +19,15 @@ uint64_t Checksum(const void* data, size_t size) {
 
 absl::Status Damaged(const std::filesystem::path& path, std::string_view what) {
   return absl::DataLossError(absl::StrCat(path.native(), " is damaged: ", Absl(what)));
+}
+
+absl::Status Missing(const std::filesystem::path& path) { return Damaged(path, "it is missing"); }
+
+absl::StatusOr<std::string> ReadCommitFile(const std::filesystem::path& path) {
+  constexpr uint64_t kMaxBytes = uint64_t{1} << 36;
+  absl::StatusOr<std::string> bytes = ReadWholeFile(path, kMaxBytes);
+  if (absl::IsNotFound(bytes.status())) return Missing(path);
+  return bytes;
 }
 
 std::string Encoder::Seal() && {

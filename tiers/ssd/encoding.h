@@ -27,6 +27,10 @@ inline uint64_t Load64(const void* at) {
 inline void Store64(void* at, uint64_t value) { std::memcpy(at, &value, sizeof(value)); }
 
 absl::Status Damaged(const std::filesystem::path& path, std::string_view what);
+absl::Status Missing(const std::filesystem::path& path);
+
+// All of a file that a commit needs, so that its absence is damage.
+absl::StatusOr<std::string> ReadCommitFile(const std::filesystem::path& path);
 
 class Encoder {
  public:

@@ -23,7 +23,7 @@ absl::StatusOr<File> OpenData(const Directory& directory, const EngineOptions& o
   absl::StatusOr<File> data = File::Open(
       path, options.read_only ? File::Mode::kRead : File::Mode::kUpdate, options.direct_io);
   if (!absl::IsNotFound(data.status())) return data;
-  if (directory.newest_id() != 0) return Damaged(path, "it is missing");
+  if (directory.newest_id() != 0) return Missing(path);
   if (options.read_only) return data;
   return File::Open(path, File::Mode::kCreate, options.direct_io);
 }

@@ -14,7 +14,6 @@ constexpr uint64_t kUsualSegmentBytes = uint64_t{2} << 20;
 constexpr uint64_t kMaxSegmentBytes = uint64_t{1} << 33;
 constexpr uint64_t kMaxRecords = uint64_t{1} << 20;
 constexpr uint64_t kPieceBytes = uint64_t{256} << 10;  // Stays in the processor's cache.
-constexpr uint64_t kMaxCommitBytes = uint64_t{1} << 36;
 
 uint64_t KeyListCheck(const void* keys, size_t count, uint64_t serial) {
   return Checksum(keys, count * sizeof(Key)) ^ Mix64(serial);
@@ -127,10 +126,8 @@ absl::StatusOr<LoadedCommit> LoadCommit(const Directory& directory, const Geomet
   LoadedCommit commit;
   while (id != 0) {
     const std::filesystem::path path = directory.CommitPath(id);
-    const absl::StatusOr<std::string> bytes = ReadWholeFile(path, kMaxCommitBytes);
-    if (absl::IsNotFound(bytes.status())) return Damaged(path, "it is missing");
-    RETURN_IF_ERROR(bytes.status());
-    ASSIGN_OR_RETURN(Decoder in, Decoder::Unseal(*bytes, path));
+    ASSIGN_OR_RETURN(const std::string bytes, ReadCommitFile(path));
+    ASSIGN_OR_RETURN(Decoder in, Decoder::Unseal(bytes, path));
     const uint64_t own_id = in.Number();
     const uint64_t parent = in.Number();
     const std::string_view notes = in.Text();
@@ -154,7 +151,7 @@ absl::StatusOr<LoadedCommit> LoadCommit(const Directory& directory, const Geomet
       std::memcpy(entry->second.live.data(), live.data(), live.size());
     }
     commit.chain.ids.push_back(id);
-    if (parent != 0) commit.chain.delta_bytes += bytes->size();
+    if (parent != 0) commit.chain.delta_bytes += bytes.size();
     id = parent;
   }
   std::erase_if(commit.segments, [](const auto& entry) {

@@ -1,10 +1,7 @@
 // The RocksDB engine. Its working database, which has no write-ahead log, is thrown away at each
 // open and linked afresh from a checkpoint; a commit is a checkpoint.
-#include <rocksdb/cache.h>
 #include <rocksdb/db.h>
-#include <rocksdb/filter_policy.h>
 #include <rocksdb/listener.h>
-#include <rocksdb/table.h>
 #include <rocksdb/utilities/checkpoint.h>
 #include <rocksdb/version.h>
 
@@ -18,20 +15,15 @@
 #include "base/status.h"
 #include "tiers/ssd/encoding.h"
 #include "tiers/ssd/engine.h"
-#include "tiers/ssd/rocksdb_files.h"
+#include "tiers/ssd/rocksdb_checkpoint.h"
+#include "tiers/ssd/rocksdb_options.h"
 
 namespace embertier::ssd {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr uint64_t kMemtableBytes = uint64_t{48} << 20;
-constexpr int kMemtables = 3;
-constexpr uint64_t kCacheBytes = uint64_t{64} << 20;  // Data blocks, indexes and filters.
-constexpr uint64_t kWorkBytes = uint64_t{48} << 20;   // Flushes, compactions and open files.
-constexpr size_t kPieceBytes = size_t{4} << 20;       // Of one write batch or one MultiGet.
-constexpr uint64_t kMaxNotesBytes = uint64_t{1} << 36;
-constexpr char kNotesName[] = "NOTES";
+constexpr size_t kPieceBytes = size_t{4} << 20;  // Of one write batch or one MultiGet.
 
 // Keys are stored big-endian, so that RocksDB's order is that of unsigned numbers.
 uint64_t Stored(Key key) { return __builtin_bswap64(static_cast<uint64_t>(key)); }
@@ -60,35 +52,6 @@ rocksdb::Status OpenDatabase(const rocksdb::Options& options, const std::string&
   return status;
 }
 
-absl::Status RemoveFolder(const fs::path& folder) {
-  const auto names = ListDirectory(folder);
-  if (absl::IsNotFound(names.status())) return absl::OkStatus();
-  RETURN_IF_ERROR(names.status());
-  for (const std::string& name : *names) RETURN_IF_ERROR(RemoveFile(folder / name));
-  return RemoveFile(folder);
-}
-
-// Table files never change, so links to them will do.
-absl::Status CloneCheckpoint(const fs::path& from, const fs::path& to) {
-  ASSIGN_OR_RETURN(const std::vector<std::string> names, ListDirectory(from));
-  RETURN_IF_ERROR(MakeDirectories(to));
-  for (const std::string& name : names) {
-    if (name == kNotesName) continue;
-    std::error_code error;
-    if (name.ends_with(".sst")) {
-      fs::create_hard_link(from / name, to / name, error);
-      if (!error) continue;
-    }
-    fs::copy_file(from / name, to / name, error);
-    if (error) return FileError(error.value(), "copy", from / name);
-    if (!name.ends_with(".sst")) continue;
-    // Later checkpoints take a table file to be durable.
-    ASSIGN_OR_RETURN(const File copy, File::Open(to / name, File::Mode::kRead));
-    RETURN_IF_ERROR(copy.Sync());
-  }
-  return absl::OkStatus();
-}
-
 class Listener final : public rocksdb::EventListener {
  public:
   void OnCompactionCompleted(rocksdb::DB*, const rocksdb::CompactionJobInfo& info) override {
@@ -108,51 +71,6 @@ class Listener final : public rocksdb::EventListener {
   std::atomic<uint64_t> compaction_bytes{0};
   std::atomic<bool> stopped{false};
 };
-
-// Keeps RocksDB's diary out of the directory.
-class NoLogger final : public rocksdb::Logger {
- public:
-  NoLogger() : rocksdb::Logger(rocksdb::InfoLogLevel::HEADER_LEVEL) {}
-  using rocksdb::Logger::Logv;
-  void Logv(const char*, va_list) override {}
-};
-
-rocksdb::Options OptionsFor(const EngineOptions& engine) {
-  const uint64_t scale = engine.tuning.rocksdb_scale;
-  rocksdb::BlockBasedTableOptions table;
-  table.format_version = 5;  // Newer releases would write what older ones cannot read.
-  table.filter_policy.reset(rocksdb::NewBloomFilterPolicy(10));
-  table.block_cache = rocksdb::NewLRUCache(kCacheBytes * scale, /*num_shard_bits=*/3);
-  // Partitioned and cached, so that memory does not grow with the keys.
-  table.cache_index_and_filter_blocks = true;
-  table.index_type = rocksdb::BlockBasedTableOptions::kTwoLevelIndexSearch;
-  table.partition_filters = true;
-  table.pin_l0_filter_and_index_blocks_in_cache = true;
-
-  rocksdb::Options options;
-  if (HasFileHook()) options.env = HookedEnv();
-  options.info_log = std::make_shared<NoLogger>();
-  options.table_factory.reset(rocksdb::NewBlockBasedTableFactory(table));
-  options.compression = rocksdb::kNoCompression;
-  options.write_buffer_size = kMemtableBytes * scale;
-  options.max_bytes_for_level_base *= scale;
-  options.max_write_buffer_number = kMemtables;
-  options.memtable_whole_key_filtering = true;
-  options.memtable_prefix_bloom_size_ratio = 0.02;
-  options.level_compaction_dynamic_level_bytes = true;
-  options.max_background_jobs = 4;
-  options.compaction_readahead_size = size_t{2} << 20;
-  options.max_open_files = 256;
-  options.max_manifest_file_size = uint64_t{8} << 20;  // Each checkpoint copies it.
-  options.max_bgerror_resume_count = 0;
-  options.allow_fallocate = false;
-  options.avoid_flush_during_shutdown = true;
-  options.stats_dump_period_sec = 0;
-  options.stats_persist_period_sec = 0;
-  options.use_direct_reads = engine.direct_io;
-  options.use_direct_io_for_flush_and_compaction = engine.direct_io;
-  return options;
-}
 
 class RocksDbEngine final : public Engine {
  public:
@@ -417,11 +335,7 @@ class RocksDbEngine final : public Engine {
     const fs::path commit = directory_->CommitPath(id);
     if (options_.read_only && id == 0) return absl::OkStatus();
     if (id != 0) {
-      const auto bytes = ReadWholeFile(commit / kNotesName, kMaxNotesBytes);
-      if (absl::IsNotFound(bytes.status())) return Damaged(commit / kNotesName, "it is missing");
-      RETURN_IF_ERROR(bytes.status());
-      ASSIGN_OR_RETURN(Decoder in, Decoder::Unseal(*bytes, commit / kNotesName));
-      notes_ = in.Text();
+      ASSIGN_OR_RETURN(notes_, CheckCheckpoint(commit));
     }
     opened_ = options_.read_only ? commit : directory_->path() / "work";
     if (!options_.read_only) {
@@ -429,7 +343,7 @@ class RocksDbEngine final : public Engine {
       RETURN_IF_ERROR(id == 0 ? MakeDirectories(opened_) : CloneCheckpoint(commit, opened_));
       CrashPoint("rocksdb.cloned");
     }
-    rocksdb::Options options = OptionsFor(options_);
+    rocksdb::Options options = RocksDbOptions(options_);
     options.create_if_missing = id == 0;
     options.listeners.push_back(listener_);
     listener_->stopped = false;
@@ -446,9 +360,7 @@ class RocksDbEngine final : public Engine {
     const std::unique_ptr<rocksdb::Checkpoint> checkpoint(made);
     RETURN_IF_ERROR(Check(checkpoint->CreateCheckpoint(folder)));
     CrashPoint("rocksdb.checkpointed");
-    Encoder out;
-    out.Text(notes);
-    RETURN_IF_ERROR(WriteFileAtomically(folder / kNotesName, std::move(out).Seal()));
+    RETURN_IF_ERROR(SealCheckpoint(folder, notes));
     return SyncDirectory(directory_->path());
   }
 
@@ -475,8 +387,6 @@ class RocksDbEngine final : public Engine {
 };
 
 }  // namespace
-
-uint64_t RocksDbFixedBytes() { return kMemtables * kMemtableBytes + kCacheBytes + kWorkBytes; }
 
 absl::StatusOr<std::unique_ptr<Engine>> OpenRocksDb(std::unique_ptr<Directory> directory,
                                                     const EngineOptions& options) {

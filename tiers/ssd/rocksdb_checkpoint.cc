@@ -1,0 +1,101 @@
+#include "tiers/ssd/rocksdb_checkpoint.h"
+
+#include <system_error>
+#include <vector>
+
+#include "base/file.h"
+#include "base/status.h"
+#include "tiers/ssd/encoding.h"
+
+namespace embertier::ssd {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr char kNotesName[] = "NOTES";
+
+bool IsTable(std::string_view name) { return name.ends_with(".sst"); }
+
+struct Fingerprint {
+  uint64_t size = 0;
+  uint64_t checksum = 0;  // 0 for a table file, whose blocks RocksDB checks as it reads them.
+};
+
+absl::StatusOr<Fingerprint> FingerprintOf(const fs::path& path) {
+  if (!IsTable(path.native())) {
+    ASSIGN_OR_RETURN(const std::string bytes, ReadCommitFile(path));
+    return Fingerprint{bytes.size(), Checksum(bytes.data(), bytes.size())};
+  }
+  std::error_code error;
+  const uint64_t size = fs::file_size(path, error);
+  if (error == std::errc::no_such_file_or_directory) return Missing(path);
+  if (error) return FileError(error.value(), "examine", path);
+  return Fingerprint{size};
+}
+
+}  // namespace
+
+absl::Status SealCheckpoint(const fs::path& folder, std::string_view notes) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, ListDirectory(folder));
+  Encoder out;
+  out.Text(notes);
+  for (const std::string& name : names) {
+    // No row depends on the others.
+    if (!IsTable(name) && name != "CURRENT" && !name.starts_with("MANIFEST-")) continue;
+    ASSIGN_OR_RETURN(const Fingerprint print, FingerprintOf(folder / name));
+    out.Text(name);
+    out.Number(print.size);
+    out.Number(print.checksum);
+  }
+  return WriteFileAtomically(folder / kNotesName, std::move(out).Seal());
+}
+
+absl::StatusOr<std::string> CheckCheckpoint(const fs::path& folder) {
+  const fs::path list = folder / kNotesName;
+  ASSIGN_OR_RETURN(const std::string bytes, ReadCommitFile(list));
+  ASSIGN_OR_RETURN(Decoder in, Decoder::Unseal(bytes, list));
+  const std::string_view notes = in.Text();
+  do {
+    const fs::path path = folder / in.Text();
+    const uint64_t size = in.Number();
+    const uint64_t checksum = in.Number();
+    if (!in.ok()) return Damaged(list, "a field is missing");
+    ASSIGN_OR_RETURN(const Fingerprint found, FingerprintOf(path));
+    if (found.size != size) {
+      return Damaged(path, absl::StrCat("it has ", found.size, " bytes, not ", size));
+    }
+    if (found.checksum != checksum) return Damaged(path, "its checksum is wrong");
+  } while (in.more());
+  return std::string(notes);
+}
+
+absl::Status RemoveFolder(const fs::path& folder) {
+  const auto names = ListDirectory(folder);
+  if (absl::IsNotFound(names.status())) return absl::OkStatus();
+  RETURN_IF_ERROR(names.status());
+  for (const std::string& name : *names) RETURN_IF_ERROR(RemoveFile(folder / name));
+  return RemoveFile(folder);
+}
+
+// Table files never change, so links to them will do.
+absl::Status CloneCheckpoint(const fs::path& from, const fs::path& to) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, ListDirectory(from));
+  RETURN_IF_ERROR(MakeDirectories(to));
+  for (const std::string& name : names) {
+    if (name == kNotesName) continue;
+    std::error_code error;
+    if (IsTable(name)) {
+      fs::create_hard_link(from / name, to / name, error);
+      if (!error) continue;
+    }
+    fs::copy_file(from / name, to / name, error);
+    if (error) return FileError(error.value(), "copy", from / name);
+    if (!IsTable(name)) continue;
+    // Later checkpoints take a table file to be durable.
+    ASSIGN_OR_RETURN(const File copy, File::Open(to / name, File::Mode::kRead));
+    RETURN_IF_ERROR(copy.Sync());
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace embertier::ssd

@@ -1,0 +1,26 @@
+// The folder that holds one commit of the RocksDB engine.
+#ifndef EMBERTIER_TIERS_SSD_ROCKSDB_CHECKPOINT_H_
+#define EMBERTIER_TIERS_SSD_ROCKSDB_CHECKPOINT_H_
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+
+namespace embertier::ssd {
+
+// Stores `notes` beside what RocksDB wrote, with a list of its files. RocksDB takes a manifest that
+// is cut short for one that a crash interrupted, and opens older rows without a word.
+absl::Status SealCheckpoint(const std::filesystem::path& folder, std::string_view notes);
+// Compares the files with that list, and gives the notes.
+absl::StatusOr<std::string> CheckCheckpoint(const std::filesystem::path& folder);
+
+// Makes a database in `to` that can change without changing `from`.
+absl::Status CloneCheckpoint(const std::filesystem::path& from, const std::filesystem::path& to);
+// Removes a checkpoint or a clone. It is no error if there is none.
+absl::Status RemoveFolder(const std::filesystem::path& folder);
+
+}  // namespace embertier::ssd
+
+#endif  // EMBERTIER_TIERS_SSD_ROCKSDB_CHECKPOINT_H_
