@@ -332,6 +332,29 @@ TEST(LogFaultTest, ADiskThatFillsDuringCompactionLosesNothing) {
   EXPECT_EQ(Value(ScanVersions(*place.OpenHome())), model);
 }
 
+TEST(RocksDbFaultTest, AWriteAtTheMomentTheDiskFillsDoesNotStopItForGood) {
+  const SsdPlace place(SsdEngine::kRocksDb);
+  std::atomic<bool> full = false;
+  std::atomic<Store*> racer = nullptr;
+  const FaultyFiles disk([&](const FileEvent& event) {
+    Store* const store = event.path == "rocksdb.stopping" ? racer.exchange(nullptr) : nullptr;
+    if (store != nullptr) {
+      EXPECT_OK(WriteVersion(*store, {0}, 1));
+    }
+    return full && event.op == FileOp::kWrite ? ENOSPC : 0;
+  });
+  auto home = place.OpenHome();
+  ASSERT_OK(WriteVersion(*home, KeysFrom(0, 300), 1));
+  racer = home.get();
+  full = true;
+  EXPECT_TRUE(Fails(home->Settle(), Code::kResourceExhausted));
+  ASSERT_EQ(racer.load(), nullptr);
+  full = false;
+  ASSERT_OK(home->Commit({}, ""));
+  home.reset();
+  EXPECT_EQ(Value(ScanVersions(*place.OpenHome())), AtVersion(KeysFrom(0, 300), 1));
+}
+
 TEST(RocksDbFaultTest, ACutOrMissingFileIsNamed) {
   const SsdPlace place(SsdEngine::kRocksDb);
   auto home = place.OpenHome();

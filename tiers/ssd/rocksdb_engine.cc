@@ -65,6 +65,7 @@ class Listener final : public rocksdb::EventListener {
   }
   void OnBackgroundError(rocksdb::BackgroundErrorReason, rocksdb::Status*) override {
     stopped = true;
+    CrashPoint("rocksdb.stopping");
   }
 
   std::atomic<uint64_t> compactions{0};
@@ -100,8 +101,8 @@ class RocksDbEngine final : public Engine {
 
   absl::Status Clear() override {
     RETURN_IF_ERROR(PrepareToWrite());
-    RETURN_IF_ERROR(Check(database_->DeleteRange(unlogged_, database_->DefaultColumnFamily(), "",
-                                                 std::string(9, '\xff'))));
+    RETURN_IF_ERROR(CheckWrite(database_->DeleteRange(unlogged_, database_->DefaultColumnFamily(),
+                                                      "", std::string(9, '\xff'))));
     // The rows are gone either way; this frees their space, and keeps reads fast.
     database_->CompactRange({}, nullptr, nullptr).PermitUncheckedError();
     return absl::OkStatus();
@@ -135,7 +136,7 @@ class RocksDbEngine final : public Engine {
 
   absl::StatusOr<uint64_t> Commit(const HomeState& state, std::string_view tag) override {
     RETURN_IF_ERROR(PrepareToWrite());
-    RETURN_IF_ERROR(Check(database_->Flush({})));
+    RETURN_IF_ERROR(CheckWrite(database_->Flush({})));
     const uint64_t id = directory_->NewCommitId();
     if (absl::Status status = WriteCheckpoint(id, state.notes); !status.ok()) {
       RemoveFolder(directory_->CommitPath(id)).IgnoreError();
@@ -168,7 +169,7 @@ class RocksDbEngine final : public Engine {
   absl::Status Settle() override {
     if (options_.read_only) return absl::OkStatus();
     RETURN_IF_ERROR(PrepareToWrite());
-    RETURN_IF_ERROR(Check(database_->Flush({})));
+    RETURN_IF_ERROR(CheckWrite(database_->Flush({})));
     while (!listener_->stopped && (Property("rocksdb.compaction-pending") != 0 ||
                                    Property("rocksdb.num-running-compactions") != 0)) {
       std::this_thread::sleep_for(std::chrono::milliseconds(2));
@@ -249,6 +250,12 @@ class RocksDbEngine final : public Engine {
                      " failed; roll back to a commit, or open the table again"));
   }
 
+  // RocksDB tells the listener of an error before it stops, so a Resume in between does nothing.
+  absl::Status CheckWrite(const rocksdb::Status& status) {
+    if (!status.ok()) listener_->stopped = true;
+    return Check(status);
+  }
+
   absl::Status PrepareToWrite() {
     RETURN_IF_ERROR(directory_->CheckWritable());
     RETURN_IF_ERROR(CheckOpen());
@@ -256,9 +263,7 @@ class RocksDbEngine final : public Engine {
     // After a full disk RocksDB writes its files anew; after other errors it refuses.
     const std::lock_guard lock(resume_mutex_);
     if (!listener_->stopped.exchange(false)) return absl::OkStatus();
-    absl::Status status = Check(database_->Resume());
-    if (!status.ok()) listener_->stopped = true;
-    return status;
+    return CheckWrite(database_->Resume());
   }
 
   uint64_t Property(const char* name) const {
@@ -324,7 +329,7 @@ class RocksDbEngine final : public Engine {
               ? batch.Delete(name)
               : batch.Put(name, {reinterpret_cast<const char*>(rows) + start, stored_bytes_})));
       if (batch.Count() < piece_rows_ && j + 1 < sorted.size()) continue;
-      RETURN_IF_ERROR(Check(database_->Write(unlogged_, &batch)));
+      RETURN_IF_ERROR(CheckWrite(database_->Write(unlogged_, &batch)));
       batch.Clear();
     }
     return absl::OkStatus();
