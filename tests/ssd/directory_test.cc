@@ -187,6 +187,27 @@ TEST_P(SsdDirectoryTest, RefusesASecondWriterInThisProcessOrAnother) {
   ExpectRefusal(Code::kFailedPrecondition, "another writer");
 }
 
+TEST_P(SsdDirectoryTest, AWriterDoesNotCommitIntoTheDirectoryThatReplacedItsOwn) {
+  auto old = OpenHome();
+  ASSERT_OK(WriteVersion(*old, KeysFrom(0, 300), 1));
+  ASSERT_OK(old->Commit({}, ""));
+  const SsdPlace other(GetParam());
+  auto home = other.OpenHome();
+  ASSERT_OK(WriteVersion(*home, KeysFrom(0, 300), 2));
+  ASSERT_OK(home->Commit({}, ""));
+  home.reset();
+  fs::remove_all(config.path);
+  fs::rename(other.config.path, config.path);
+  EXPECT_TRUE(Fails(old->Commit({}, ""), Code::kFailedPrecondition, "was replaced"));
+  EXPECT_TRUE(Fails(old->Rollback(1), Code::kFailedPrecondition, "was replaced"));
+  old.reset();
+
+  home = OpenHome();
+  EXPECT_EQ(Value(ScanVersions(*home)), AtVersion(KeysFrom(0, 300), 2));
+  fs::remove(shard() / "LOCK");  // That alone stops nothing.
+  EXPECT_OK(home->Commit({}, ""));
+}
+
 // A writer and its readers may be different releases. And the kernel searches a file's locks one by
 // one, so their number must not grow with the table.
 TEST_P(SsdDirectoryTest, TheWriterAndAReaderLockOneByteEach) {

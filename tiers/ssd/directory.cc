@@ -252,6 +252,14 @@ absl::Status Directory::CheckWritable() const {
   return absl::FailedPreconditionError(absl::StrCat(path_.native(), " is open read-only"));
 }
 
+absl::Status Directory::CheckOwned() const {
+  RETURN_IF_ERROR(CheckWritable());
+  if (!locks_->Replaced()) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(
+      path_.native(), " or its ", kLockName,
+      " was replaced while this table was open; save a snapshot, and close without a commit"));
+}
+
 bool Directory::Keeps(uint64_t id) const { return Lists(manifest_, id); }
 
 absl::Status Directory::CheckKept(uint64_t id) const {

@@ -53,6 +53,8 @@ class Directory {
   uint64_t newest_id() const;  // 0 if there is no commit.
   HomeState NewestState(std::string notes) const;
   absl::Status CheckWritable() const;
+  // Comes before a commit or a rollback, which find their files by name.
+  absl::Status CheckOwned() const;
   absl::Status CheckKept(uint64_t id) const;
   bool Keeps(uint64_t id) const;
   // Whether a commit's rows must stay: it is kept, or a reader still has it open.

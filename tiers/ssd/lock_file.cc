@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <pthread.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -92,6 +93,14 @@ absl::Status LockFile::LockForWriting() {
 }
 
 absl::Status LockFile::CheckNoWriter() const { return Locked(fd_, 0) ? InUse() : absl::OkStatus(); }
+
+// A file that is only gone does not count: cleaners of scratch disks remove what never changes.
+bool LockFile::Replaced() const {
+  struct stat own = {};
+  struct stat named = {};
+  return fstat(fd_, &own) == 0 && stat(path_.c_str(), &named) == 0 &&
+         (own.st_dev != named.st_dev || own.st_ino != named.st_ino);
+}
 
 absl::Status LockFile::Hold(uint64_t commit_id) {
   const int error = fd_ < 0 ? 0 : Set(fd_, Range(F_RDLCK, 1 + commit_id, 1));

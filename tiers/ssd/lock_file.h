@@ -23,6 +23,8 @@ class LockFile {
   // Both fail if another writer has the directory.
   absl::Status LockForWriting();
   absl::Status CheckNoWriter() const;
+  // Whether the path now leads to another file, whose locks are not these.
+  bool Replaced() const;
 
   // A reader holds a commit, and the writer keeps all that it needs.
   absl::Status Hold(uint64_t commit_id);

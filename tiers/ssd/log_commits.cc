@@ -166,6 +166,7 @@ absl::Status LogEngine::WriteCommitFile(uint64_t id, std::string_view notes, Kep
 
 absl::StatusOr<uint64_t> LogEngine::Commit(const HomeState& state, std::string_view tag) {
   const Exclusive exclusive(*this);
+  RETURN_IF_ERROR(directory_->CheckOwned());
   {
     const std::shared_lock lock(mutex_);
     RETURN_IF_ERROR(CheckWritable());
@@ -195,7 +196,7 @@ absl::StatusOr<uint64_t> LogEngine::Commit(const HomeState& state, std::string_v
 
 absl::Status LogEngine::Rollback(uint64_t commit_id) {
   const Exclusive exclusive(*this);
-  RETURN_IF_ERROR(directory_->CheckWritable());
+  RETURN_IF_ERROR(directory_->CheckOwned());
   RETURN_IF_ERROR(directory_->CheckKept(commit_id));
   ASSIGN_OR_RETURN(LoadedCommit commit, LoadCommit(*directory_, geometry_, data_, commit_id));
   // The later commits go only once this one has proved sound.

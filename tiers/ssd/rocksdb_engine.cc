@@ -135,6 +135,7 @@ class RocksDbEngine final : public Engine {
   }
 
   absl::StatusOr<uint64_t> Commit(const HomeState& state, std::string_view tag) override {
+    RETURN_IF_ERROR(directory_->CheckOwned());
     RETURN_IF_ERROR(PrepareToWrite());
     RETURN_IF_ERROR(CheckWrite(database_->Flush({})));
     const uint64_t id = directory_->NewCommitId();
@@ -154,7 +155,7 @@ class RocksDbEngine final : public Engine {
   std::vector<CommitInfo> Commits() override { return directory_->Commits(); }
 
   absl::Status Rollback(uint64_t commit_id) override {
-    RETURN_IF_ERROR(directory_->CheckWritable());
+    RETURN_IF_ERROR(directory_->CheckOwned());
     RETURN_IF_ERROR(directory_->CheckKept(commit_id));
     const std::lock_guard lock(reopen_mutex_);
     absl::Status status = Load(commit_id);
