@@ -2,9 +2,13 @@
 #include <atomic>
 #include <cerrno>
 
+#include "absl/strings/str_cat.h"
+#include "engine/probe.h"
 #include "tests/ssd/ssd_place.h"
 #include "tests/support/faulty_files.h"
 #include "tests/support/layouts.h"
+#include "tiers/ssd/encoding.h"
+#include "tiers/ssd/log_format.h"
 
 namespace embertier::test {
 namespace {
@@ -16,6 +20,15 @@ class SsdTableTest : public LayoutTest {
   Config AdagradConfig() {
     Config config = MakeConfig(/*dim=*/4);
     config.optimizer.kind = OptimizerKind::kAdagrad;
+    return config;
+  }
+
+  // Release 0.1 wrote these directories. They are never regenerated: every release must open them.
+  Config CopyOfVersion1() {
+    Config config = AdagradConfig();
+    config.ssd = SsdConfig{.path = folder() / "copy"};
+    fs::copy(SourcePath("tests/fixtures/ssd_v1") / (has("rocksdb") ? "rocksdb" : "log"),
+             folder() / "copy", fs::copy_options::recursive);
     return config;
   }
 };
@@ -76,12 +89,8 @@ TEST_P(SsdTableTest, AnotherDimOrOptimizerIsRefusedNamingBoth) {
   }
 }
 
-// Release 0.1 wrote these directories. They are never regenerated: every release must open them.
 TEST_P(SsdTableTest, OpensFormatVersion1) {
-  Config config = AdagradConfig();
-  config.ssd = SsdConfig{.path = folder() / "copy"};
-  fs::copy(SourcePath("tests/fixtures/ssd_v1") / (has("rocksdb") ? "rocksdb" : "log"),
-           folder() / "copy", fs::copy_options::recursive);
+  const Config config = CopyOfVersion1();
   const auto table = Open(config);
   const std::vector<CommitInfo> commits = {{1, 10, "first"}, {2, 20, "second"}};
   EXPECT_EQ(Value(table->Commits()), commits);
@@ -100,6 +109,57 @@ TEST_P(SsdTableTest, OpensFormatVersion1) {
     }
     ASSERT_OK(table->Rollback(1));
   }
+}
+
+TEST_P(SsdTableTest, ServesAndTrainsOnFromFormatVersion1) {
+  const Config config = CopyOfVersion1();
+  Config serving = config;
+  serving.read_only = true;
+  serving.optimizer = {};
+  const auto reader = Open(serving);
+
+  auto table = Open(config);
+  const Contents second = ContentsOf(*table);
+  ASSERT_OK(table->Erase(Range(0, 200)));
+  ASSERT_OK(table->ApplyGradients(Range(390, 10), RandomFloats(40, 1)));
+  const Contents third = ContentsOf(*table);
+  ASSERT_EQ(Value(table->Commit()), 3);
+  ASSERT_OK(table->Close());
+  table = Open(config);
+  EXPECT_TRUE(Same(ContentsOf(*table), third));
+  ASSERT_OK(table->Rollback(2));
+  EXPECT_TRUE(Same(ContentsOf(*table), second));
+  EXPECT_EQ(Rows(*reader, Range(0, 395)), Rows(*table, Range(0, 395)));
+}
+
+// A directory is refused unless its text is the table's, so these never change.
+TEST(SsdFormatTest, RowLayoutsKeepTheirWordsAndSizes) {
+  const auto stored = [](const std::string& dtype, const std::string& optimizer) {
+    const StoreSpec spec = StoreSpecOf(Value(ParseConfig(
+        absl::StrCat("dim = 5\ndtype = '", dtype, "'\n[optimizer]\nkind = ", optimizer))));
+    return absl::StrCat(spec.weights_layout, "| ", spec.layout.substr(spec.weights_layout.size()),
+                        " | ", spec.row_bytes);
+  };
+  EXPECT_EQ(stored("float32", "'none'"), "dim 5, float32, | optimizer none | 48");
+  EXPECT_EQ(stored("float16", "'sgd'"), "dim 5, float16, | optimizer sgd | 32");
+  EXPECT_EQ(stored("bfloat16", "'sgd'\nmomentum = 0.9"),
+            "dim 5, bfloat16, | optimizer sgd (momentum) | 48");
+  EXPECT_EQ(stored("float16", "'rowwise_adagrad'"),
+            "dim 5, float16, | optimizer rowwise_adagrad (accumulator) | 32");
+  EXPECT_EQ(stored("float32", "'adam'"), "dim 5, float32, | optimizer adam (m, v) | 80");
+  EXPECT_EQ(stored("float32", "'adamw'"), "dim 5, float32, | optimizer adamw (m, v) | 80");
+  EXPECT_EQ(stored("float32", "'ftrl'"),
+            "dim 5, float32, | optimizer ftrl (accumulator, linear) | 80");
+  EXPECT_EQ(stored("float32", "'external'\nslots = ['b', 'a']"),
+            "dim 5, float32, | optimizer external (b, a) | 80");
+}
+
+// The stored directories have no such entry.
+TEST(SsdFormatTest, ARemovedSegmentIsAnEntryOfZeros) {
+  ssd::Encoder fields;
+  // Id, parent, the notes' length; segment, serial, record count, the bitmap's length.
+  for (const uint64_t number : {9, 8, 0, 7, 0, 0, 0}) fields.Number(number);
+  EXPECT_EQ(ssd::EncodeCommit(9, 8, "", {{7, nullptr}}), std::move(fields).Seal());
 }
 
 }  // namespace
