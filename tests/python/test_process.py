@@ -72,7 +72,7 @@ def test_ctrl_c_cancels_a_long_call_unless_the_program_handles_it(tmp_path):
 
         def save_with_a_signal_pending(folder):
             time.sleep(0.1)  # Signals are polled only so often.
-            save = functools.partial(table._native.save, os.fsencode(folder), False)
+            save = functools.partial(table._native.save, os.fsencode(folder), False, b"")
             list(map(operator.call, [_thread.interrupt_main, save]))  # No bytecode in between.
 
         signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 from support import contents, numbered_rows, tiny
 
 import embertier
-from embertier import Table, _native, _paths
+from embertier import Table, _arrays, _native, _paths, _table
 
 ADAM = {"optimizer": {"kind": "adam", "lr": 0.1}, "initializer": {"kind": "normal"}, "seed": 1}
 
@@ -158,11 +158,14 @@ BAD_CALLS = [
     (ValueError, "lr", lambda t: t.apply_gradients([1], ROW, lr=float("nan"))),
     (TypeError, "lr", lambda t: t.apply_gradients([1], ROW, lr="0.1")),
     (TypeError, "step", lambda t: t.apply_gradients([1], ROW, step=1.5)),
+    (ValueError, "skip", lambda t: t.apply_gradients([1], ROW, skip=[])),
+    (TypeError, "skip", lambda t: t.apply_gradients([1], ROW, skip=[1])),
     (ValueError, "step", lambda t: setattr(t, "step", 2**63)),
     (ValueError, "batch_rows", lambda t: t.export(batch_rows=0)),
     (TypeError, "tag", lambda t: t.commit(5)),
     (ValueError, "commit_id", lambda t: t.rollback(-1)),
     (ValueError, "not a path", lambda t: t.save("a\0b")),
+    (TypeError, "run_id", lambda t: t.save("unused", run_id=5)),
     (ValueError, "shards", lambda t: embertier.shard_of([1], 0)),
     (TypeError, "pickled", pickle.dumps),
     (TypeError, "copied", copy.copy),
@@ -243,6 +246,16 @@ def test_snapshots_and_deltas_reach_another_table(table, tmp_path):
         assert contents(replica) == contents(table)
 
 
+def test_only_shards_of_one_run_complete_a_snapshot(tmp_path):
+    def completes(rank, run_id):
+        Table({"dim": 4, "shard": {"rank": rank, "count": 2}}).save(tmp_path, run_id=run_id)
+        return (tmp_path / "manifest.json").exists()
+
+    assert not completes(0, "killed")
+    assert not completes(1, "restarted")
+    assert completes(0, "restarted")
+
+
 def test_numpy_and_safetensors_open_a_snapshot(tmp_path):
     with Table({"dim": 4} | ADAM) as table:
         train(table, 5)
@@ -267,6 +280,42 @@ def test_a_failed_write_tells_what_it_applied():
         assert error.code == "RESOURCE_EXHAUSTED"
         assert error.applied.dtype == bool
         assert_array_equal(error.applied, table.contains(keys))
+
+
+def one_gradient_each(table, keys, **options):
+    table.apply_gradients(keys, np.ones((*keys.shape, 4)), **options)
+
+
+def one_pooled_gradient(table, keys, **options):
+    table.apply_pooled_gradients(keys, [0, keys.size], ROW, **options)
+
+
+@pytest.mark.parametrize("apply", [one_gradient_each, one_pooled_gradient])
+def test_skip_completes_a_gradient_call_that_failed_twice(apply):
+    keys, others = np.arange(40).reshape(2, 20), np.arange(100, 150)
+    with Table({"dim": 4, "host": {"rows": 64}, "optimizer": {"kind": "sgd", "lr": 1}}) as table:
+        table.lookup([*range(5), *others], insert=True)
+        skip = None
+        for _ in range(2):
+            with pytest.raises(embertier.Error) as caught:
+                apply(table, keys, step=1, skip=skip)
+            skip = caught.value.applied
+            assert 5 <= skip.sum() < 40
+        table.erase(others)
+        apply(table, keys, step=1, skip=skip)
+        assert contents(table) == {key: ([-1] * 4, {}, 1) for key in range(40)}
+
+
+@pytest.mark.parametrize("apply", [one_gradient_each, one_pooled_gradient])
+def test_skip_does_not_follow_the_batch_to_its_device(table, apply, monkeypatch):
+    class Device(_arrays.Host):
+        def raw(self, array):
+            assert array is None or array.dtype != np.uint8
+            return array
+
+    monkeypatch.setattr(_table, "place_keys", lambda keys: (Device(), keys))
+    apply(table, np.arange(2), skip=[True, False])
+    assert list(contents(table)) == [1]
 
 
 def test_a_closed_table_raises_error(table):

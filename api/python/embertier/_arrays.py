@@ -27,6 +27,12 @@ def integer(value: Any, name: str, allowed: range = _INT64) -> int:
     return number
 
 
+def optional_text(value: str | None, name: str) -> bytes:
+    if value is not None and not isinstance(value, str):
+        raise TypeError(f"{name} must be a string, not {type(value).__name__}")
+    return (value or "").encode()
+
+
 def _is_tensor(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
@@ -133,10 +139,6 @@ class Cuda(Host):
         self._torch = sys.modules["torch"]
         self._device = device
         self.stream = self._torch.cuda.current_stream(device).cuda_stream
-
-    def mask(self, value: ArrayLike, name: str, shape: Shape) -> Array:
-        flags = super().mask(value.cpu() if _is_tensor(value) else value, name, shape)
-        return self._torch.as_tensor(flags, device=self._device)
 
     def output(self, value: ArrayLike, shape: Shape) -> Array:
         if not _is_tensor(value) or value.dtype != self._torch.float32:

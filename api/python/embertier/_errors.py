@@ -9,8 +9,9 @@ class Error(RuntimeError):
 
     Attributes:
         code: The kind of failure, such as "UNAVAILABLE", "RESOURCE_EXHAUSTED" or "DATA_LOSS".
-        applied: For a write that failed part-way, True for each key that was applied; else None.
-            Repeating the call with the other keys and the same `step=` completes it.
+        applied: For a write that failed part-way, a flat array with True for each key that was
+            applied; else None. Repeat the call with the other keys, or repeat a gradient call
+            whole, with `skip=applied` and the same `step=`.
     """
 
     __module__ = "embertier"

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embertier import _config, _log, _native
-from embertier._arrays import HOST, Array, ArrayLike, Host, integer, place_keys
+from embertier._arrays import HOST, Array, ArrayLike, Host, integer, optional_text, place_keys
 
 Combiner: TypeAlias = Literal["sum", "mean", "sqrtn"]
 _COMBINERS = ("sum", "mean", "sqrtn")
@@ -228,6 +228,7 @@ class Table:
         grads: ArrayLike,
         lr: float | None = None,
         step: int | None = None,
+        *,
         skip: ArrayLike | None = None,
     ) -> None:
         """Takes one optimizer step. The gradients of duplicate keys are summed first.
@@ -241,11 +242,8 @@ class Table:
         """
         memory, keys = place_keys(keys)
         grads = self._rows(memory, keys, grads, "grads")
-        if skip is not None:
-            skip = memory.mask(skip, "skip", (math.prod(keys.shape),))
-        self._native.apply_gradients(
-            memory.raw(keys), grads, *_schedule(lr, step), memory.raw(skip), memory.stream
-        )
+        options = _gradient_options(keys, lr, step, skip)
+        self._native.apply_gradients(memory.raw(keys), grads, *options, memory.stream)
 
     def apply_pooled_gradients(
         self,
@@ -256,6 +254,7 @@ class Table:
         weights: ArrayLike | None = None,
         lr: float | None = None,
         step: int | None = None,
+        *,
         skip: ArrayLike | None = None,
     ) -> None:
         """Takes one optimizer step, given the gradient of what `lookup_pooled` returned.
@@ -265,11 +264,8 @@ class Table:
         memory, keys = place_keys(keys)
         bags, count = _bags(memory, keys, offsets, combiner, weights)
         grads = memory.floats(grads, "grads", (count, self._dim))
-        if skip is not None:
-            skip = memory.mask(skip, "skip", (math.prod(keys.shape),))
-        self._native.apply_pooled_gradients(
-            *bags, memory.raw(grads), *_schedule(lr, step), memory.raw(skip), memory.stream
-        )
+        options = _gradient_options(keys, lr, step, skip)
+        self._native.apply_pooled_gradients(*bags, memory.raw(grads), *options, memory.stream)
 
     def erase(self, keys: ArrayLike) -> None:
         """Drops rows with their optimizer state. Absent keys are ignored."""
@@ -309,9 +305,7 @@ class Table:
 
     def commit(self, tag: str | None = None) -> int:
         """Makes the point that the SSD tier returns to after a crash, and returns its id."""
-        if tag is not None and not isinstance(tag, str):
-            raise TypeError(f"tag must be a string, not {type(tag).__name__}")
-        return self._native.commit((tag or "").encode())
+        return self._native.commit(optional_text(tag, "tag"))
 
     def commits(self) -> list[Commit]:
         """The commits that are kept, oldest first."""
@@ -324,9 +318,18 @@ class Table:
         """Returns to a commit, and forgets the later ones."""
         self._native.rollback(integer(commit_id, "commit_id", range(2**64)))
 
-    def save(self, folder: str | os.PathLike[str], delta: bool = False) -> None:
-        """Writes a snapshot; with `delta`, only what changed since the last save or load."""
-        self._native.save(_config.encode_path(folder), bool(delta), b"")
+    def save(
+        self, folder: str | os.PathLike[str], delta: bool = False, *, run_id: str | None = None
+    ) -> None:
+        """Writes a snapshot, or this shard's share of one.
+
+        Args:
+            folder: Where; the same for every shard.
+            delta: Writes only what changed since the last save or load.
+            run_id: The same on every shard, and new after each restart. Then what a killed run
+                left in the folder can never become part of this snapshot.
+        """
+        self._native.save(_config.encode_path(folder), bool(delta), optional_text(run_id, "run_id"))
 
     def load(self, folder: str | os.PathLike[str]) -> None:
         """Replaces the contents with a snapshot, or applies a delta."""
@@ -431,7 +434,14 @@ def _bags(
     return (raw(keys), raw(offsets), _COMBINERS.index(combiner), raw(weights)), len(offsets) - 1
 
 
-def _schedule(lr: float | None, step: int | None) -> tuple[float | None, int | None]:
+def _gradient_options(
+    keys: Array, lr: float | None, step: int | None, skip: ArrayLike | None
+) -> tuple[float | None, int | None, Array | None]:
     if isinstance(lr, str | bytes):
         raise TypeError(f"lr must be a number, not {type(lr).__name__}")
-    return None if lr is None else float(lr), None if step is None else integer(step, "step")
+    return (
+        None if lr is None else float(lr),
+        None if step is None else integer(step, "step"),
+        # The library reads it on the host, wherever the batch is.
+        None if skip is None else HOST.mask(skip, "skip", (math.prod(keys.shape),)),
+    )

@@ -143,19 +143,17 @@ class Store:
         device = self._device_for(update.gradient.values)
         keys, offsets, weights, mode = update.gradient.bags.to(device)
         values = update.gradient.values.to(device)
-        if offsets is None and update.applied is not None:
-            offsets = torch.arange(len(keys) + 1, device=device)
+        lr, step, skip = update.lr, update.step, update.applied
         try:
             if offsets is None:
-                self.table.apply_gradients(keys, values, update.lr, update.step)
+                self.table.apply_gradients(keys, values, lr, step, skip=skip)
             else:
                 self.table.apply_pooled_gradients(
-                    keys, offsets, values, mode, weights, update.lr, update.step, update.applied
+                    keys, offsets, values, mode, weights, lr, step, skip=skip
                 )
         except Error as error:
             if error.applied is not None:
-                earlier = False if update.applied is None else update.applied
-                update.applied = error.applied | earlier
+                update.applied = error.applied
             raise
 
     def _read(self, keys: Tensor) -> Tensor:
