@@ -351,9 +351,9 @@ def test_updates_from_threads_all_apply(table):
 
 def test_prometheus_labels_each_table():
     with Table({"name": "a", "dim": 1}) as a, Table({"name": "b", "dim": 1}) as b:
-        text = embertier.prometheus([a, b])
+        text = embertier.to_prometheus([a, b])
         assert 'table="a"' in text and 'table="b"' in text
-        assert 'table="b"' not in embertier.prometheus(a)
+        assert 'table="b"' not in embertier.to_prometheus(a)
 
 
 def test_routes_group_distinct_keys_by_owner():

@@ -8,9 +8,24 @@ from types import ModuleType
 
 from embertier import _native
 from embertier._errors import Error
-from embertier._table import Batch, Commit, Prefetch, Table, prometheus, shard_of
+from embertier._table import (
+    CommitInfo,
+    ExportBatch,
+    PendingPrefetch,
+    Table,
+    shard_of,
+    to_prometheus,
+)
 
-__all__ = ["Batch", "Commit", "Error", "Prefetch", "Table", "prometheus", "shard_of"]
+__all__ = [
+    "CommitInfo",
+    "Error",
+    "ExportBatch",
+    "PendingPrefetch",
+    "Table",
+    "shard_of",
+    "to_prometheus",
+]
 __version__ = _native.version()
 
 

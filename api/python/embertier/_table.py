@@ -19,7 +19,7 @@ Combiner: TypeAlias = Literal["sum", "mean", "sqrtn"]
 _COMBINERS = ("sum", "mean", "sqrtn")
 
 
-class Batch(NamedTuple):
+class ExportBatch(NamedTuple):
     """Rows from `Table.export`. `table.upsert(*batch)` writes them back."""
 
     keys: NDArray[np.int64]
@@ -28,7 +28,7 @@ class Batch(NamedTuple):
     steps: NDArray[np.int64]
 
 
-class Commit(NamedTuple):
+class CommitInfo(NamedTuple):
     """A durable point of a table."""
 
     id: int
@@ -36,7 +36,7 @@ class Commit(NamedTuple):
     tag: str | None
 
 
-class Prefetch:
+class PendingPrefetch:
     """A prefetch in progress. Dropping it does not cancel the prefetch."""
 
     def __init__(self, pending: _native.Prefetch, table: "Table") -> None:
@@ -280,15 +280,15 @@ class Table:
         """Drops every row."""
         self._native.clear()
 
-    def prefetch(self, keys: ArrayLike) -> Prefetch:
+    def prefetch(self, keys: ArrayLike) -> PendingPrefetch:
         """Starts to bring rows up to the fastest tier. The keys are in host memory."""
-        return Prefetch(self._native.prefetch(HOST.ints(keys, "keys")), self)
+        return PendingPrefetch(self._native.prefetch(HOST.ints(keys, "keys")), self)
 
-    def export(self, state: bool = True, batch_rows: int | None = None) -> Iterator[Batch]:
+    def export(self, state: bool = True, *, batch_rows: int | None = None) -> Iterator[ExportBatch]:
         """Yields each key once, in no order, without disturbing the caches.
 
         Args:
-            state: Whether to fill `Batch.state`.
+            state: Whether to fill `ExportBatch.state`.
             batch_rows: The most rows in a batch; by default as many as fit in a few MiB.
         """
         limit = 0 if batch_rows is None else integer(batch_rows, "batch_rows", range(1, 2**63))
@@ -307,10 +307,10 @@ class Table:
         """Makes the point that the SSD tier returns to after a crash, and returns its id."""
         return self._native.commit(optional_text(tag, "tag"))
 
-    def commits(self) -> list[Commit]:
+    def commits(self) -> list[CommitInfo]:
         """The commits that are kept, oldest first."""
         return [
-            Commit(number, step, tag.decode(errors="backslashreplace") or None)
+            CommitInfo(number, step, tag.decode(errors="backslashreplace") or None)
             for number, step, tag in self._native.commits()
         ]
 
@@ -397,12 +397,12 @@ class Table:
             joined[..., self._slots[name]] = part
         return joined
 
-    def _batches(self, exporter: _native.Exporter, with_state: bool) -> Iterator[Batch]:
+    def _batches(self, exporter: _native.Exporter, with_state: bool) -> Iterator[ExportBatch]:
         while (arrays := exporter.next()) is not None:
             keys, weights, state, steps = arrays
             slots = self._split(state.reshape(len(keys), self._state_dim)) if with_state else {}
             slots = {name: np.ascontiguousarray(part) for name, part in slots.items()}
-            yield Batch(keys, weights.reshape(len(keys), self._dim), slots, steps)
+            yield ExportBatch(keys, weights.reshape(len(keys), self._dim), slots, steps)
 
 
 def shard_of(keys: ArrayLike, shards: int) -> NDArray[np.int64]:
@@ -411,11 +411,11 @@ def shard_of(keys: ArrayLike, shards: int) -> NDArray[np.int64]:
     return _native.shard_of(keys, integer(shards, "shards", range(1, 2**31))).reshape(keys.shape)
 
 
-def prometheus(tables: Table | Iterable[Table]) -> str:
+def to_prometheus(tables: Table | Iterable[Table]) -> str:
     """The stats of one table or several, in the Prometheus text format."""
     each = [tables] if isinstance(tables, Table) else list(tables)
     if not all(isinstance(table, Table) for table in each):
-        raise TypeError("prometheus takes a table or a list of tables")
+        raise TypeError("to_prometheus takes a table or a list of tables")
     return _native.prometheus([table._native.stats() for table in each]).decode()
 
 

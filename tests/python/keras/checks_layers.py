@@ -40,7 +40,7 @@ def pooled_by_hand(matrix, weights, combiner):
 @pytest.mark.parametrize("combiner", ["sum", "mean", "sqrtn"])
 def test_pooling_and_its_gradients_match_the_formula(combiner, form, weighted):
     padding = -1 if form == "padded" else None
-    layer = PooledEmbedding(config(initializer=RANDOM), combiner, padding)
+    layer = PooledEmbedding(config(initializer=RANDOM), combiner, padding_idx=padding)
     matrix = tf.Variable(layer.table.lookup(np.arange(8)))
     weights = tf.ragged.constant(WEIGHTS)
     flat = weights.values if weighted else tf.ones_like(weights.values)

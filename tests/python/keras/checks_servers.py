@@ -73,7 +73,7 @@ def test_shards_live_on_the_servers_and_saves_hold_both(tmp_path):
     with strategy.scope():
         (model, table), (restored, restored_table) = make(), make()
     table.upsert(keys, rows)
-    devices = [shard.handle.device for shard in table.placement().shards]
+    devices = [shard.handle.device for shard in table._placement().shards]
     assert devices == [f"/job:ps/replica:0/task:{task}/device:CPU:0" for task in range(2)]
     sizes = [stats["tiers"]["host"]["rows"] for stats in table.stats()]
     assert min(sizes) > 0

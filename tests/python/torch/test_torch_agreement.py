@@ -124,7 +124,7 @@ def pooled_by_hand(rows, ids, offsets, weights, mode, padding):
 def test_bags_and_their_gradients_follow_the_definition(mode, weighting, padding):
     torch.manual_seed(0)
     table = embertier.Table(config(None, "sgd") | {"ssd": None, "host": None})
-    layer = embertier.torch.EmbeddingBag(table, mode, True, padding)
+    layer = embertier.torch.EmbeddingBag(table, mode, include_last_offset=True, padding_idx=padding)
     optimizer = embertier.torch.Optimizer(layer, lr=1)
     ids, offsets = torch.tensor([1, 7, 2, 2, 7, 7, 3, 1]), torch.tensor([0, 4, 4, 6, 8])
     rows = rows_of(table).requires_grad_()

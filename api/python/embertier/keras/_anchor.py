@@ -36,11 +36,11 @@ def add_to(layer: Any, table: Table) -> Any:
             shape=(0, table.dim),
             dtype="float32",
             initializer="zeros",
-            trainable=not table.read_only,
+            trainable=not table._settings.read_only,
             constraint=_Guard(table),
             **{"experimental_autocast" if LEGACY else "autocast": False},
         )
-    if not table.read_only:
+    if not table._settings.read_only:
         _check_assignments(anchor)
         if not LEGACY:
             # Keras 3 then hands the gradient to `assign` first of all. An eager step would

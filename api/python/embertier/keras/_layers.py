@@ -1,15 +1,15 @@
 """The embedding layers."""
 
-import operator
 from typing import Any, Self
 
 from tensorflow.python.ops import control_flow_util
 
+from embertier import _arrays
 from embertier.keras import _anchor, _ops, _saving
 from embertier.keras._framework import LEGACY, Tensor, keras, plain_python, serializable, tf
 from embertier.keras._ops import ops
 from embertier.keras._placement import CPU, Local
-from embertier.keras._table import Table, TableLike, as_keys
+from embertier.keras._table import Table, TableLike, as_keys, table_for
 
 
 class _TableLayer(keras.layers.Layer):
@@ -17,7 +17,7 @@ class _TableLayer(keras.layers.Layer):
         # Per-id weights stay float32 under mixed precision, as the rows are.
         super().__init__(**{**kwargs, "autocast": False})
         self.supports_jit = False
-        self.table = Table.of(table)
+        self.table = table_for(table)
         self._anchor = _anchor.add_to(self, self.table)
         self.built = True
 
@@ -31,12 +31,12 @@ class _TableLayer(keras.layers.Layer):
         return cls(**{**config, "table": keras.saving.deserialize_keras_object(config["table"])})
 
     def save_own_variables(self, store: Any) -> None:
-        if not self.table.read_only:
-            _saving.write_to_store(self.table.placement(), store)
+        if not self.table._settings.read_only:
+            _saving.write_to_store(self.table._placement(), store)
 
     def load_own_variables(self, store: Any) -> None:
-        if not self.table.read_only:
-            _saving.read_from_store(self.table.placement(), store, self.name)
+        if not self.table._settings.read_only:
+            _saving.read_from_store(self.table._placement(), store, self.name)
 
     def _placement(self) -> Local:
         if control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()):
@@ -44,7 +44,7 @@ class _TableLayer(keras.layers.Layer):
                 f"XLA cannot compile the lookup of layer {self.name!r}; set jit_compile=False, and "
                 "compile the dense part alone or turn on auto-clustering"
             )
-        return self.table.placement()
+        return self.table._placement()
 
     def _rows(self, keys: Tensor) -> Tensor:
         """The rows of a flat list of keys, with a gradient."""
@@ -67,7 +67,7 @@ class Embedding(_TableLayer):
         mask_zero: whether to mask id 0 for the layers that follow.
     """
 
-    def __init__(self, table: TableLike, mask_zero: bool = False, **kwargs: Any) -> None:
+    def __init__(self, table: TableLike, *, mask_zero: bool = False, **kwargs: Any) -> None:
         super().__init__(table, **kwargs)
         self.mask_zero = mask_zero
         self.supports_masking = mask_zero
@@ -117,18 +117,23 @@ class PooledEmbedding(_TableLayer):
         table: as for `Embedding`.
         combiner: "sum"; "mean", which divides by the sum of the weights; or "sqrtn", which divides
             by the root of the sum of their squares.
-        padding_id: an id that is left out of every bag.
+        padding_idx: an id that is left out of every bag.
     """
 
     def __init__(
-        self, table: TableLike, combiner: str = "sum", padding_id: int | None = None, **kwargs: Any
+        self,
+        table: TableLike,
+        combiner: str = "sum",
+        *,
+        padding_idx: int | None = None,
+        **kwargs: Any,
     ) -> None:
         if combiner not in _ops.COMBINERS:
             raise ValueError(f"combiner must be one of {_ops.COMBINERS}, not {combiner!r}")
-        padding_id = None if padding_id is None else operator.index(padding_id)
+        padding_idx = None if padding_idx is None else _arrays.integer(padding_idx, "padding_idx")
         super().__init__(table, **kwargs)
         self.combiner = combiner
-        self.padding_id = padding_id
+        self.padding_idx = padding_idx
 
     @plain_python
     def call(self, inputs: Tensor, weights: Tensor | None = None) -> Tensor:
@@ -176,12 +181,12 @@ class PooledEmbedding(_TableLayer):
         return keras.KerasTensor(shape, self.compute_dtype, **ragged)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "combiner": self.combiner, "padding_id": self.padding_id}
+        return {**super().get_config(), "combiner": self.combiner, "padding_idx": self.padding_idx}
 
     def _pool(self, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
         keys = as_keys(ids)
-        if self.padding_id is not None:
-            kept = tf.not_equal(keys, self.padding_id)
+        if self.padding_idx is not None:
+            kept = tf.not_equal(keys, self.padding_idx)
             offsets = tf.gather(tf.pad(tf.cumsum(tf.cast(kept, tf.int64)), [[1, 0]]), offsets)
             keys = tf.boolean_mask(keys, kept)
             weights = None if weights is None else tf.boolean_mask(weights, kept)

@@ -66,8 +66,8 @@ class _Wrapper(keras.optimizers.Optimizer):
         read = keras.saving.deserialize_keras_object
         return cls(
             read(config["inner_optimizer"], custom_objects),
-            read(config["table_learning_rate"], custom_objects),
-            config["name"],
+            table_learning_rate=read(config["table_learning_rate"], custom_objects),
+            name=config["name"],
         )
 
     def _prepare(self, variables: Sequence[Any]) -> None:
@@ -178,7 +178,7 @@ class Optimizer(_Base):
             return _LossScaler(cls(scaler.inner_optimizer, *args, **kwargs), **options)
 
     def __init__(
-        self, inner_optimizer: Any, table_learning_rate: Any = None, name: str = "embertier"
+        self, inner_optimizer: Any, *, table_learning_rate: Any = None, name: str = "embertier"
     ) -> None:
         inner = inner_optimizer
         inner = keras.optimizers.get(inner) if isinstance(inner, str) else inner

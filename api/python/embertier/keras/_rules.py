@@ -14,7 +14,7 @@ from embertier.keras._table import Table
 _NOT_ELEMENT_WISE = ("Adafactor", "Lamb", "Muon")
 
 
-def optimizer_config(optimizer: Any, fused: bool = True) -> dict[str, Any]:
+def optimizer_config(optimizer: Any, *, fused: bool = True) -> dict[str, Any]:
     """The [optimizer] section under which a table's rows are trained as `optimizer` would.
 
     That is a fused kind where one has the same formula, unless `fused` is false. Otherwise it is
@@ -135,7 +135,7 @@ class ExternalRule:
         return {"kind": "external", "slots": names, "slot_values": values}
 
     def check(self, table: Table) -> None:
-        wanted, given = self.config(), table.optimizer
+        wanted, given = self.config(), table._settings.optimizer
         values = given.get("slot_values") or [0.0] * len(wanted["slots"])
         if given.get("slots", []) != wanted["slots"] or not all(
             math.isclose(*pair, rel_tol=1e-6)

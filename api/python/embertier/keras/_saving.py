@@ -34,8 +34,8 @@ class Rows(tf.__internal__.tracking.Trackable):
 
     def placement(self) -> Local:
         table: Any = self._table()
-        if hasattr(table, "placement"):
-            return table.placement()
+        if hasattr(table, "_placement"):
+            return table._placement()
         # What tf.saved_model.load made. Snapshots do not need the dim.
         return Local([Shard(table.resource_handle)], dim=0)
 

@@ -13,7 +13,7 @@ from tensorflow.python.saved_model import save_context
 from tensorflow.python.trackable.resource import RestoredResource
 
 import embertier
-from embertier import _config
+from embertier import _arrays, _config
 from embertier.keras import _configs, _placement, _saving
 from embertier.keras._framework import Tensor, plain_python, serializable, tf
 from embertier.keras._ops import ops
@@ -42,6 +42,14 @@ class _Settings:
     written: dict[str, Any]
     serving: dict[str, Any] | None = None
 
+    @property
+    def read_only(self) -> bool:
+        return self.opened.get("read_only", False)
+
+    @property
+    def optimizer(self) -> dict[str, Any]:
+        return {"kind": "none", **self.opened.get("optimizer", {})}
+
 
 # A TrackableResource would do, but this is the only kind of one that tf-keras's export keeps.
 @serializable
@@ -59,47 +67,28 @@ class Table(RestoredResource):
             if isinstance(table, embertier.Table):
                 opened = table.config
                 written = _configs.as_written(_config.to_toml(opened))
-                self._placement = _placement.adopt(table)
+                self._opened_at = _placement.adopt(table)
             else:
                 opened = _config.to_dict(table)
                 written = _configs.as_written(table)
-                self._placement = _placement.place(opened)
-        # Held, so that `of` never meets another table at its address.
+                self._opened_at = _placement.place(opened)
+        # Held, so that `table_for` never meets another table at its address.
         self._source = table if isinstance(table, embertier.Table) else None
         self._settings = _Settings(opened, written)
-        self._resource_handle = self._placement.shards[0].handle
+        self._resource_handle = self._opened_at.shards[0].handle
         self._rows = _saving.Rows(self)
-        weakref.finalize(self, _placement.destroy_all, self._placement.shards).atexit = False
-
-    @classmethod
-    def of(cls, table: "TableLike") -> "Table":
-        """The same Table each time for an open table, so that its layers get one update a step."""
-        if isinstance(table, Table):
-            return table
-        if not isinstance(table, embertier.Table):
-            return cls(table)
-        if (adopted := _adopted.get(id(table))) is None:
-            adopted = _adopted[id(table)] = cls(table)
-        return adopted
+        weakref.finalize(self, _placement.destroy_all, self._opened_at.shards).atexit = False
 
     @property
     def dim(self) -> int:
-        return self._placement.dim
-
-    @property
-    def read_only(self) -> bool:
-        return self._settings.opened.get("read_only", False)
-
-    @property
-    def optimizer(self) -> dict[str, Any]:
-        """The config's [optimizer] section."""
-        return {"kind": "none", **self._settings.opened.get("optimizer", {})}
+        """The floats in a row."""
+        return self._opened_at.dim
 
     @plain_python
     def lookup(self, keys: Any) -> Tensor:
         """The rows of `keys`, with no gradient. An absent key reads as its initial row."""
         keys = as_keys(keys)
-        rows = self.placement().lookup(tf.reshape(keys, [-1]))
+        rows = self._placement().lookup(tf.reshape(keys, [-1]))
         return tf.reshape(rows, tf.concat([tf.shape(keys), [self.dim]], 0))
 
     @plain_python
@@ -114,6 +103,7 @@ class Table(RestoredResource):
 
     @plain_python
     def erase(self, keys: Any) -> None:
+        """Drops rows with their optimizer state. Absent keys are ignored."""
         self._send(ops.embertier_erase, as_keys(keys))
 
     @plain_python
@@ -124,46 +114,46 @@ class Table(RestoredResource):
     @plain_python
     def size(self) -> Tensor:
         """The number of rows in all shards."""
-        return self.placement().total(self.placement().each(ops.embertier_size))
+        return self._placement().total(self._placement().each(ops.embertier_size))
 
     @plain_python
     def step(self) -> Tensor:
         """The number of updates so far."""
-        return tf.reduce_max(self.placement().each(ops.embertier_step))
+        return tf.reduce_max(self._placement().each(ops.embertier_step))
 
     @plain_python
     def export(self) -> tuple[Tensor, Tensor]:
         """All keys and their rows, in memory. A synchronous worker gets those of its own shard."""
-        keys, rows = zip(*self.placement().each(ops.embertier_export), strict=True)
+        keys, rows = zip(*self._placement().each(ops.embertier_export), strict=True)
         return tf.concat(keys, 0), tf.concat(rows, 0)
 
     def stats(self) -> list[dict[str, Any]]:
         """`embertier.Table.stats()` of each shard, or of a synchronous worker's own. Eager only."""
-        return [json.loads(text.numpy()) for text in self.placement().each(ops.embertier_stats)]
+        return [json.loads(text.numpy()) for text in self._placement().each(ops.embertier_stats)]
 
     def save(self, folder: str | os.PathLike[str], delta: bool = False) -> None:
         """Writes a snapshot, in a folder that every shard can reach."""
-        self.placement().together(ops.embertier_save, _absolute(folder), delta)
+        self._placement().together(ops.embertier_save, _absolute(folder), delta)
 
     def load(self, folder: str | os.PathLike[str]) -> None:
         """Reads a snapshot or a delta, whatever number of shards wrote it."""
-        self.placement().together(ops.embertier_load, _absolute(folder))
+        self._placement().together(ops.embertier_load, _absolute(folder))
 
     def flush(self) -> None:
         """Returns when the last tier has every earlier write."""
-        self.placement().together(ops.embertier_flush)
+        self._placement().together(ops.embertier_flush)
 
-    def commit(self, tag: str = "") -> None:
+    def commit(self, tag: str | None = None) -> None:
         """Makes a durable point in each shard's SSD directory."""
-        self.placement().together(ops.embertier_commit, tag)
+        self._placement().together(ops.embertier_commit, _arrays.optional_text(tag, "tag"))
 
     def rollback(self, tag: str) -> None:
         """Returns each shard to its newest commit with this tag."""
-        self.placement().together(ops.embertier_rollback, tag)
+        self._placement().together(ops.embertier_rollback, tag)
 
     def close(self, commit: bool = True) -> None:
         """Closes every shard. A table that is just dropped never commits."""
-        self.placement().together(ops.embertier_close, commit)
+        self._placement().together(ops.embertier_close, commit)
 
     def serve_from(self, config: _config.Config | None) -> None:
         """Chooses the tiers that a SavedModel exported from now on opens when it is loaded.
@@ -186,23 +176,23 @@ class Table(RestoredResource):
     def from_config(cls, config: dict[str, Any]) -> Self:
         return cls(config["table"])
 
-    def placement(self) -> Local:
+    def _placement(self) -> Local:
         """How ops reach the table. In a SavedModel it is whole, and in the serving process."""
         if save_context.in_save_context():
             return Local([Shard(self.resource_handle)], self.dim)
-        return self._placement
+        return self._opened_at
 
     def _send(self, op: Callable[..., Tensor], keys: Tensor, *rows: Tensor) -> None:
         flat = tf.reshape(keys, [-1])
-        self.placement().send(lambda shard, *owned: op(shard.handle, *owned), flat, *rows)
+        self._placement().send(lambda shard, *owned: op(shard.handle, *owned), flat, *rows)
 
     def _serving_config(self) -> dict[str, Any]:
         if self._settings.serving is not None:
             return self._settings.serving
-        if self.read_only:
+        if self._settings.read_only:
             return _configs.without_password(self._settings.written)
         with context.eager_mode():
-            rows = int(self._placement.total(self._placement.each(ops.embertier_size)))
+            rows = int(self._opened_at.total(self._opened_at.each(ops.embertier_size)))
         # Training may go on between this count and the snapshot.
         tiers = {"host": {"rows": rows + rows // 4 + 4096}}
         return _configs.for_serving(self._settings.opened, tiers)
@@ -221,12 +211,12 @@ class Table(RestoredResource):
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
         children = super()._trackable_children(save_type, **kwargs)
         serving = self._settings.serving if save_type == "savedmodel" else None
-        if not (self.read_only if serving is None else serving.get("read_only")):
+        if not (self._settings.read_only if serving is None else serving.get("read_only")):
             children["rows"] = self._rows
         return children
 
     def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
-        return self._rows if name == "rows" and not self.read_only else None
+        return self._rows if name == "rows" and not self._settings.read_only else None
 
     def __del__(self) -> None:
         # The base class would also destroy the table when an export drops its copy of this object.
@@ -236,6 +226,17 @@ class Table(RestoredResource):
 TableLike: TypeAlias = Table | embertier.Table | _config.Config
 
 _adopted: weakref.WeakValueDictionary[int, Table] = weakref.WeakValueDictionary()
+
+
+def table_for(table: TableLike) -> Table:
+    """The same Table each time for an open table, so that its layers get one update a step."""
+    if isinstance(table, Table):
+        return table
+    if not isinstance(table, embertier.Table):
+        return Table(table)
+    if (adopted := _adopted.get(id(table))) is None:
+        adopted = _adopted[id(table)] = Table(table)
+    return adopted
 
 
 def _absolute(folder: str | os.PathLike[str]) -> bytes:

@@ -34,7 +34,7 @@ class _Target:
     def __init__(self, table: Table, anchor: Any, inner: Any) -> None:
         self.table = table
         self._rule = None
-        kind = table.optimizer["kind"]
+        kind = table._settings.optimizer["kind"]
         if kind == "none":
             raise ValueError(
                 f"the table of {getattr(anchor, 'path', anchor.name)!r} has no [optimizer]; add "
@@ -47,7 +47,7 @@ class _Target:
         self._decay = inner.weight_decay and inner._use_weight_decay(anchor) and inner.weight_decay
 
     def apply(self, keys: Tensor, grads: Tensor, rate: Tensor) -> None:
-        placement = self.table.placement()
+        placement = self.table._placement()
         with tf.device(CPU):
             if isinstance(placement, Sharded):
                 keys, grads = sum_duplicates(keys, grads)
@@ -56,7 +56,7 @@ class _Target:
 
     def _apply_at_owner(self, rate: Tensor, shard: Shard, keys: Tensor, grads: Tensor) -> Tensor:
         if self._rule is None:
-            return ops.embertier_apply(shard.handle, keys, grads, rate)
+            return ops.embertier_apply_gradients(shard.handle, keys, grads, rate)
         keys, grads = sum_duplicates(keys, grads)
         step = functools.partial(self._rule.apply, shard.handle, keys, grads, rate, self._decay)
         if shard.lock is None:
@@ -142,7 +142,7 @@ class Update:
                 "that the gradient passes through, not inside it"
             )
         spans = _placement.spans_processes(tf.distribute.get_strategy())
-        if spans and not isinstance(table.placement(), Sharded):
+        if spans and not isinstance(table._placement(), Sharded):
             raise ValueError("the table is in one process; make its layer inside strategy.scope()")
 
     def _rate(self, iterations: Tensor) -> Tensor:

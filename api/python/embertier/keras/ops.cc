@@ -226,7 +226,7 @@ absl::Status LookupPooled(OpKernelContext* c, embertier_table* table) {
   return ToStatus(embertier_lookup_pooled(table, &bags, pooled.data, pooled.count, nullptr));
 }
 
-absl::Status Apply(OpKernelContext* c, embertier_table* table) {
+absl::Status ApplyGradients(OpKernelContext* c, embertier_table* table) {
   const auto keys = Input<int64_t>(c, 1);
   const auto grads = Input<float>(c, 2);
   double lr = 0;
@@ -443,7 +443,7 @@ EMBERTIER_READ_OP("EmbertierExport", Export)
     .SetShapeFn(Ranks<1, 2>);
 
 EMBERTIER_STEP_OP("EmbertierStep", Step);
-EMBERTIER_STEP_OP("EmbertierApply", Apply)
+EMBERTIER_STEP_OP("EmbertierApplyGradients", ApplyGradients)
     .Input("keys: int64")
     .Input("grads: float")
     .Input("lr: double");

@@ -64,7 +64,9 @@ class Checkpointer:
                     f"{self._ranks} rank(s); shard it over this group, or make it read_only"
                 )
 
-    def save(self, folder: str | os.PathLike[str], extra: Any = None, delta: bool = False) -> None:
+    def save(
+        self, folder: str | os.PathLike[str], *, extra: Any = None, delta: bool = False
+    ) -> None:
         """Writes a new checkpoint. It is complete once its `dense.pt` exists.
 
         Args:
@@ -104,7 +106,7 @@ class Checkpointer:
 
         return self._restore(path / _DENSE, load_tables)
 
-    def commit(self, folder: str | os.PathLike[str], extra: Any = None) -> None:
+    def commit(self, folder: str | os.PathLike[str], *, extra: Any = None) -> None:
         """Commits every table under one tag, and keeps the matching dense state in `folder`."""
         self._commit(Path(folder), _LATER, extra)
 

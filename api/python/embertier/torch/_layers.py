@@ -129,9 +129,9 @@ class EmbeddingBag(Layer):
         self,
         table: Table | _config.Config,
         mode: Literal["sum", "mean", "sqrtn", "max"] = "mean",
+        *,
         include_last_offset: bool = False,
         padding_idx: int | None = None,
-        *,
         process_group: dist.ProcessGroup | None = None,
         reduction: Reduction | None = None,
     ) -> None:

@@ -27,20 +27,21 @@ class Prefetcher(Generic[_Batch]):
         self,
         loader: Iterable[_Batch],
         ids: Mapping[Any, Callable[[_Batch], Tensor]],
+        *,
         depth: int = 1,
     ) -> None:
         if not isinstance(ids, Mapping) or not all(isinstance(layer, Layer) for layer in ids):
             raise TypeError("ids must be a dict from Embertier layers to functions of a batch")
-        self.loader = loader
+        self._loader = loader
         self._ids = dict(ids)
         self._depth = _arrays.integer(depth, "depth", range(1, 2**31))
 
     def __len__(self) -> int:
-        return len(cast(Sized, self.loader))
+        return len(cast(Sized, self._loader))
 
     def __iter__(self) -> Iterator[_Batch]:
         ahead: collections.deque[_Batch] = collections.deque()
-        for batch in self.loader:
+        for batch in self._loader:
             for layer, pick in self._ids.items():
                 layer.prefetch(pick(batch))
             ahead.append(batch)
