@@ -10,13 +10,16 @@ import tensorflow as tf
 from keras_support import (
     LEGACY,
     assert_close,
+    assert_saves_load_anywhere,
     config,
     ids,
     keras,
+    lookup_model,
     only_keras_3,
     only_tf_keras,
     push,
     ratings_path,
+    save_every_way,
     sgd,
 )
 
@@ -64,14 +67,10 @@ def test_no_update_of_an_external_optimizer_is_lost():
 
 
 def test_shards_live_on_the_servers_and_saves_hold_both(tmp_path):
-    def make():
-        layer = Embedding(config())
-        return keras.Sequential([keras.Input((), dtype="int64"), layer]), layer.table
-
     keys = np.arange(40)
     rows = np.stack([keys, -keys], axis=1)
     with strategy.scope():
-        (model, table), (restored, restored_table) = make(), make()
+        model, table = lookup_model()
     table.upsert(keys, rows)
     devices = [shard.handle.device for shard in table._placement().shards]
     assert devices == [f"/job:ps/replica:0/task:{task}/device:CPU:0" for task in range(2)]
@@ -79,16 +78,8 @@ def test_shards_live_on_the_servers_and_saves_hold_both(tmp_path):
     assert min(sizes) > 0
     assert table.size() == len(keys)
 
-    path = tf.train.Checkpoint(model=model).write(str(tmp_path / "ckpt"))
-    tf.train.Checkpoint(model=restored).read(path)
-    assert_close(restored_table.lookup(keys), rows)
-    model.save_weights(str(tmp_path / "model.weights.h5"))
-    alone, _ = make()
-    alone.load_weights(str(tmp_path / "model.weights.h5"))
-    assert_close(alone(keys), rows)
-    model.export(str(tmp_path / "exported"))
-    served = tf.saved_model.load(tmp_path / "exported")
-    assert_close(served.serve(keys), rows)
+    save_every_way(model, tmp_path)
+    assert_saves_load_anywhere(tmp_path, strategy, keys, rows)
 
 
 @only_keras_3

@@ -16,15 +16,18 @@ from keras_support import (
     XLA,
     assert_close,
     assert_same_model,
+    assert_saves_load_anywhere,
     config,
     descend,
     ids,
     keras,
+    lookup_model,
     only_keras_3,
     only_tf_keras,
     push,
     rating_batches,
     ratings_path,
+    save_every_way,
     sgd,
     snapshot_contents,
 )
@@ -139,29 +142,14 @@ def test_an_external_optimizer_runs_at_the_owners():
 
 @not_with_xla
 def test_saves_hold_both_shards_and_load_anywhere(shared):
-    def make():
-        layer = Embedding(config())
-        return keras.Sequential([keras.Input((), dtype="int64"), layer]), layer.table
-
     keys = np.arange(40)
     rows = np.stack([keys, -keys], axis=1)
     with strategy.scope():
-        (model, table), (restored, restored_table) = make(), make()
+        model, table = lookup_model()
     table.upsert(keys[RANK::2], rows[RANK::2])
-    own, chiefs = shared / str(RANK), shared / "0"
-    tf.train.Checkpoint(model=model).write(str(own / "ckpt"))
-    model.save_weights(str(own / "model.weights.h5"))
-    model.export(str(own / "exported"))
+    save_every_way(model, shared / str(RANK))
     table.flush()  # Waits for the chief's files.
-
-    tf.train.Checkpoint(model=restored).read(str(chiefs / "ckpt"))
-    assert_close(restored_table.lookup(keys), rows)
-    assert restored_table.size() == len(keys)
-    alone, _ = make()
-    alone.load_weights(str(chiefs / "model.weights.h5"))
-    assert_close(alone(keys), rows)
-    served = tf.saved_model.load(chiefs / "exported")
-    assert_close(served.serve(keys), rows)
+    assert_saves_load_anywhere(shared / "0", strategy, keys, rows)
 
 
 @not_with_xla

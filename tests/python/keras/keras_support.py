@@ -89,3 +89,29 @@ def assert_same_model(model, reference, batches):
         if isinstance(layer, keras.layers.Dense):
             for weights, expected in zip(layer.get_weights(), other.get_weights(), strict=True):
                 assert_close(weights, expected)
+
+
+def lookup_model():
+    """A model that is one Embedding, and its table."""
+    layer = embertier.keras.Embedding(config())
+    return keras.Sequential([keras.Input((), dtype="int64"), layer]), layer.table
+
+
+def save_every_way(model, folder):
+    tf.train.Checkpoint(model=model).write(str(folder / "ckpt"))
+    model.save_weights(str(folder / "model.weights.h5"))
+    model.export(str(folder / "exported"))
+
+
+def assert_saves_load_anywhere(folder, strategy, keys, rows):
+    """Loads what `save_every_way` wrote of a `lookup_model`, into shards and into one process."""
+    with strategy.scope():
+        sharded, table = lookup_model()
+    tf.train.Checkpoint(model=sharded).read(str(folder / "ckpt"))
+    assert_close(table.lookup(keys), rows)
+    assert table.size() == len(keys)
+    alone, _ = lookup_model()
+    alone.load_weights(str(folder / "model.weights.h5"))
+    assert_close(alone(keys), rows)
+    served = tf.saved_model.load(folder / "exported")
+    assert_close(served.serve(keys), rows)

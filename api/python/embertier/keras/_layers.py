@@ -5,7 +5,7 @@ from typing import Any, Self
 from tensorflow.python.ops import control_flow_util
 
 from embertier import _arrays
-from embertier.keras import _anchor, _ops, _saving
+from embertier.keras import _anchor, _ops, _weight_files
 from embertier.keras._framework import LEGACY, Tensor, keras, plain_python, serializable, tf
 from embertier.keras._ops import ops
 from embertier.keras._placement import CPU, Local
@@ -32,11 +32,11 @@ class _TableLayer(keras.layers.Layer):
 
     def save_own_variables(self, store: Any) -> None:
         if not self.table._settings.read_only:
-            _saving.write_to_store(self.table._placement(), store)
+            _weight_files.write_to_store(self.table._placement(), store)
 
     def load_own_variables(self, store: Any) -> None:
         if not self.table._settings.read_only:
-            _saving.read_from_store(self.table._placement(), store, self.name)
+            _weight_files.read_from_store(self.table._placement(), store, self.name)
 
     def _placement(self) -> Local:
         if control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()):

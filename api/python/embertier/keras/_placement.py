@@ -1,17 +1,11 @@
-"""Where a table's shards live, and how keys reach their owners."""
+"""How keys reach the shards that own them: in this process, on servers or on other workers."""
 
-import contextlib
 import dataclasses
-import functools
 import itertools
-import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorflow.python.eager import context
-
 import embertier
-from embertier import _config
 from embertier.keras import _ops
 from embertier.keras._framework import Tensor, tf
 from embertier.keras._ops import ops
@@ -55,7 +49,7 @@ class Local:
         for shard in self.shards:
             with tf.device(shard.device):
                 results.append(op(shard.handle, *arguments))
-        return _wait(results)
+        return wait(results)
 
     def together(self, op: Callable[..., Tensor], *arguments: Any) -> None:
         """Like `each`, and returns when the shards of the other workers are done too."""
@@ -102,7 +96,7 @@ class Servers(Sharded):
         for shard, *owned in zip(self.shards, *parts, strict=True):
             with tf.device(shard.device):
                 results.append(write(shard, *owned))
-        _wait(results)
+        wait(results)
 
     def _fetch(self, keys: Tensor) -> tuple[Tensor, Tensor]:
         owners, places, counts = ops.embertier_route(keys, len(self.shards))
@@ -219,100 +213,7 @@ class Workers(Sharded):
         return route.exchange(rows, route.owned), route.asked
 
 
-def spans_processes(strategy: Any) -> bool:
-    return _servers(strategy) > 0 or _workers(strategy) > 1
-
-
-def local_replicas(strategy: Any) -> int:
-    return strategy.num_replicas_in_sync // _workers(strategy)
-
-
-def adopt(table: embertier.Table) -> Local:
-    """A placement that shares an open table."""
-    if spans_processes(tf.distribute.get_strategy()):
-        raise ValueError(
-            "an open embertier.Table lives in one process; under this strategy pass its config, "
-            "and each shard is opened where it belongs"
-        )
-    name = _new_name()
-    _ops.offer(name, table._c_handle())
-    with tf.device(CPU):
-        return Local([Shard(ops.embertier_table(shared_name=name, config=""))], table.dim)
-
-
-def place(config: dict[str, Any]) -> Local:
-    """Opens the table where the current strategy wants it."""
-    strategy = tf.distribute.get_strategy()
-    dim = config["dim"]
-    # A table that is only read is not sharded: each shard would look for a namespace of its own.
-    whole = config.get("read_only", False)
-
-    def open_shard(device: str, rank: int = 0, count: int = 1) -> Shard:
-        shard = {} if whole or count == 1 else {"shard": {"rank": rank, "count": count}}
-        text = _config.to_toml(config, **shard)
-        with tf.device(device):
-            handle = ops.embertier_table(shared_name=_new_name(), config=text)
-            if device == CPU:
-                return Shard(handle)
-            _wait([ops.embertier_step(handle)])
-            return Shard(handle, device, tf.CriticalSection(shared_name=_new_name()))
-
-    if count := _servers(strategy):
-        devices = [f"/job:ps/replica:0/task:{rank}{CPU}" for rank in range(count)]
-        with contextlib.ExitStack() as undo:
-            shards = []
-            for rank, device in enumerate(devices):
-                shards.append(_on_server(functools.partial(open_shard, device, rank, count)))
-                undo.callback(destroy, shards[-1])
-            undo.pop_all()
-        return Servers(shards, dim)
-    if (count := _workers(strategy)) > 1 and not whole:
-        group = Group(count, strategy.extended._communication_options.timeout_seconds or 0)
-        return Workers(open_shard(CPU, group.rank, count), dim, group)
-    return Local([open_shard(CPU)], dim)
-
-
-def destroy(shard: Shard) -> None:
-    with tf.device(shard.device):
-        tf.raw_ops.DestroyResourceOp(resource=shard.handle, ignore_lookup_error=True)
-
-
-def destroy_all(shards: Sequence[Shard]) -> None:
-    """For the garbage collector, which may come while a function is being traced."""
-    with contextlib.suppress(tf.errors.OpError), context.eager_mode():
-        for shard in shards:
-            destroy(shard)
-
-
-def _on_server(open_shard: Callable[[], Shard]) -> Shard:
-    try:
-        return open_shard()
-    except tf.errors.NotFoundError as error:
-        if "not registered" not in error.message:
-            raise
-        raise embertier.Error(
-            "a parameter server lacks Embertier's ops; import embertier.keras in every server and "
-            "worker before it starts"
-        ) from error
-
-
-def _servers(strategy: Any) -> int:
-    if not isinstance(strategy, tf.distribute.ParameterServerStrategy):
-        return 0
-    return strategy.extended._num_ps
-
-
-def _workers(strategy: Any) -> int:
-    if not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
-        return 1
-    return strategy.num_replicas_in_sync // len(strategy.extended.worker_devices)
-
-
-def _new_name() -> str:
-    return f"embertier_{uuid.uuid4().hex}"
-
-
-def _wait(results: list[Tensor]) -> list[Tensor]:
+def wait(results: list[Tensor]) -> list[Tensor]:
     """An eager op on another machine returns at once, and fails only when its result is read."""
     if tf.executing_eagerly():
         for result in tf.nest.flatten(results):

@@ -14,7 +14,7 @@ from tensorflow.python.trackable.resource import RestoredResource
 
 import embertier
 from embertier import _arrays, _config
-from embertier.keras import _configs, _placement, _saving
+from embertier.keras import _configs, _saving, _strategies
 from embertier.keras._framework import Tensor, plain_python, serializable, tf
 from embertier.keras._ops import ops
 from embertier.keras._placement import CPU, Local, Shard
@@ -67,17 +67,17 @@ class Table(RestoredResource):
             if isinstance(table, embertier.Table):
                 opened = table.config
                 written = _configs.as_written(_config.to_toml(opened))
-                self._opened_at = _placement.adopt(table)
+                self._opened_at = _strategies.adopt(table)
             else:
                 opened = _config.to_dict(table)
                 written = _configs.as_written(table)
-                self._opened_at = _placement.place(opened)
+                self._opened_at = _strategies.place(opened)
         # Held, so that `table_for` never meets another table at its address.
         self._source = table if isinstance(table, embertier.Table) else None
         self._settings = _Settings(opened, written)
         self._resource_handle = self._opened_at.shards[0].handle
         self._rows = _saving.Rows(self)
-        weakref.finalize(self, _placement.destroy_all, self._opened_at.shards).atexit = False
+        weakref.finalize(self, _strategies.destroy_all, self._opened_at.shards).atexit = False
 
     @property
     def dim(self) -> int:
@@ -206,7 +206,7 @@ class Table(RestoredResource):
         return ops.embertier_table(shared_name=name, config=text)
 
     def _destroy_resource(self) -> None:
-        _placement.destroy(Shard(self.resource_handle))
+        _strategies.destroy(Shard(self.resource_handle))
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
         children = super()._trackable_children(save_type, **kwargs)

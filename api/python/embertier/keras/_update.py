@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from embertier.keras import _anchor, _placement
+from embertier.keras import _anchor, _strategies
 from embertier.keras._framework import LEGACY, Tensor, tf
 from embertier.keras._ops import ops, sum_duplicates
 from embertier.keras._placement import CPU, Shard, Sharded
@@ -79,7 +79,7 @@ class Update:
         self.pending: list[Pending] = []
         if self._steps and self._targets:
             strategy = tf.distribute.get_strategy()
-            if strategy.num_replicas_in_sync > 1 or _placement.spans_processes(strategy):
+            if strategy.num_replicas_in_sync > 1 or _strategies.spans_processes(strategy):
                 raise ValueError("tables take gradient_accumulation_steps on one replica only")
             if inner.global_clipnorm:
                 raise ValueError(
@@ -141,7 +141,7 @@ class Update:
                 "loses its keys; change its .values alone, and look ids up before a tf.while_loop "
                 "that the gradient passes through, not inside it"
             )
-        spans = _placement.spans_processes(tf.distribute.get_strategy())
+        spans = _strategies.spans_processes(tf.distribute.get_strategy())
         if spans and not isinstance(table._placement(), Sharded):
             raise ValueError("the table is in one process; make its layer inside strategy.scope()")
 
@@ -208,7 +208,7 @@ def _clip_together(
 def _once_a_worker(apply: Callable[..., None], keys: Tensor, grads: Tensor, rate: Tensor) -> None:
     """Joins the gradients of this process's replicas, which would otherwise each make a step."""
     context = tf.distribute.get_replica_context()
-    if context is None or _placement.local_replicas(context.strategy) == 1:
+    if context is None or _strategies.local_replicas(context.strategy) == 1:
         apply(keys, grads, rate)
         return
 
