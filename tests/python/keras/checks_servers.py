@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras_support import (
     LEGACY,
     assert_close,
+    assert_each_save_is_a_run_of_its_own,
     assert_saves_load_anywhere,
     config,
     ids,
@@ -23,7 +24,7 @@ from keras_support import (
     sgd,
 )
 
-from embertier.keras import Embedding, Optimizer, PooledEmbedding, optimizer_config
+from embertier.keras import Embedding, Optimizer, PooledEmbedding, Table, optimizer_config
 
 strategy = tf.distribute.ParameterServerStrategy(
     tf.distribute.cluster_resolver.TFConfigClusterResolver(),
@@ -80,6 +81,12 @@ def test_shards_live_on_the_servers_and_saves_hold_both(tmp_path):
 
     save_every_way(model, tmp_path)
     assert_saves_load_anywhere(tmp_path, strategy, keys, rows)
+
+
+def test_each_save_is_a_run_of_its_own(tmp_path, monkeypatch):
+    with strategy.scope():
+        table = Table(config())
+    assert_each_save_is_a_run_of_its_own(table, tmp_path, monkeypatch)
 
 
 @only_keras_3

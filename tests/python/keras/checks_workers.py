@@ -15,6 +15,7 @@ from keras_support import (
     RANDOM,
     XLA,
     assert_close,
+    assert_each_save_is_a_run_of_its_own,
     assert_same_model,
     assert_saves_load_anywhere,
     config,
@@ -33,7 +34,7 @@ from keras_support import (
 )
 
 import embertier
-from embertier.keras import Embedding, Optimizer, PooledEmbedding, optimizer_config
+from embertier.keras import Embedding, Optimizer, PooledEmbedding, Table, _ops, optimizer_config
 
 strategy = tf.distribute.MultiWorkerMirroredStrategy()
 RANK = strategy.cluster_resolver.task_id
@@ -150,6 +151,25 @@ def test_saves_hold_both_shards_and_load_anywhere(shared):
     save_every_way(model, shared / str(RANK))
     table.flush()  # Waits for the chief's files.
     assert_saves_load_anywhere(shared / "0", strategy, keys, rows)
+
+
+@not_with_xla
+def test_each_save_is_a_run_of_its_own(shared, monkeypatch):
+    with strategy.scope():
+        table = Table(config())
+    assert_each_save_is_a_run_of_its_own(table, shared, monkeypatch)
+
+
+@not_with_xla
+def test_a_killed_jobs_share_does_not_complete_a_save(shared, monkeypatch):
+    with strategy.scope():
+        table = Table(config())
+    if RANK == 0:
+        embertier.Table(config(shard={"rank": 1, "count": 2})).save(shared)
+    else:  # It would otherwise replace that share at once.
+        monkeypatch.setattr(_ops.ops, "embertier_save", lambda *_: tf.constant(0))
+    table.save(shared)
+    assert not (shared / "manifest.json").exists()
 
 
 @not_with_xla

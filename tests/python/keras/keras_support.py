@@ -10,6 +10,7 @@ import pytest
 import tensorflow as tf
 
 import embertier.keras
+from embertier.keras import _ops
 
 keras = towers.keras
 LEGACY = os.environ.get("TF_USE_LEGACY_KERAS") == "1"
@@ -115,3 +116,26 @@ def assert_saves_load_anywhere(folder, strategy, keys, rows):
     assert_close(alone(keys), rows)
     served = tf.saved_model.load(folder / "exported")
     assert_close(served.serve(keys), rows)
+
+
+def assert_each_save_is_a_run_of_its_own(table, folder, monkeypatch):
+    """The library keeps runs apart. This checks the ids that it gets, with a seed set too."""
+    run_ids, save = [], _ops.ops.embertier_save
+
+    def noting(handle, path, delta, run_id):
+        run_ids.append(run_id)
+        return save(handle, path, delta, run_id)
+
+    def save_once():
+        tf.random.set_seed(0)
+        table.save(folder)
+        return run_ids[-1]
+
+    monkeypatch.setattr(_ops.ops, "embertier_save", noting)
+    traced = tf.function(save_once, autograph=False)
+    seen = []
+    for run in (save_once, save_once, traced, traced):
+        run_id = run().numpy()
+        table.flush()  # Waits for the servers.
+        seen.append((run_id, (folder / "manifest.json").read_text()))
+    assert all(len(set(column)) == 4 for column in zip(*seen, strict=True))

@@ -55,6 +55,9 @@ class Local:
         """Like `each`, and returns when the shards of the other workers are done too."""
         self.each(op, *arguments)
 
+    def save(self, folder: Tensor, delta: bool = False) -> None:
+        self.together(ops.embertier_save, folder, delta, "")
+
     def total(self, counts: Sequence[Tensor]) -> Tensor:
         """The sum over all shards of what `each` gave."""
         return tf.add_n(counts)
@@ -78,6 +81,13 @@ class Sharded(Local):
 
     def lookup_pooled(self, keys: Tensor, offsets: Tensor, combiner: str) -> Tensor:
         return _ops.pool(self.lookup(keys), offsets, combiner)
+
+    def save(self, folder: Tensor, delta: bool = False) -> None:
+        # All shards save at once, so each save can be a run of its own. Then it mixes neither with
+        # a killed job's save nor with one of this job that was cut short.
+        with tf.device(CPU):
+            run_id = self.chiefs(ops.embertier_new_run_id())
+        self.together(ops.embertier_save, folder, delta, run_id)
 
     def _fetch(self, keys: Tensor) -> tuple[Tensor, Tensor]:
         """Rows in any order, and the place of each key's row among them."""

@@ -54,7 +54,7 @@ def _save(trackables: Mapping[str, Rows], file_prefix: Tensor) -> list[Tensor]:
         placement = rows.placement()
         # Each synchronous worker saves under a prefix of its own, and only the chief's is kept.
         folder = _folder(placement.chiefs(file_prefix), name)
-        placement.together(ops.embertier_save, folder, False)
+        placement.save(folder)
     return []
 
 

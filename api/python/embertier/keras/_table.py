@@ -133,7 +133,7 @@ class Table(RestoredResource):
 
     def save(self, folder: str | os.PathLike[str], delta: bool = False) -> None:
         """Writes a snapshot, in a folder that every shard can reach."""
-        self._placement().together(ops.embertier_save, _absolute(folder), delta)
+        self._placement().save(_absolute(folder), bool(delta))
 
     def load(self, folder: str | os.PathLike[str]) -> None:
         """Reads a snapshot or a delta, whatever number of shards wrote it."""

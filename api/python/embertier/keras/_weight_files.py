@@ -23,7 +23,7 @@ def write_to_store(placement: Local, store: Any) -> None:
     """
     with _scratch_folder() as own:
         shared = placement.chiefs(own)
-        placement.together(ops.embertier_save, shared, False)
+        placement.save(shared)
         folder = Path(os.fsdecode(shared.numpy()))
         try:
             if not (folder / "manifest.json").exists():

@@ -7,6 +7,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <random>
 #include <string>
 #include <utility>
 #include <vector>
@@ -181,7 +182,7 @@ absl::Status TextInput(OpKernelContext* c, int index, std::string& text) {
   TF_RETURN_IF_ERROR(ScalarInput(c, index, value));
   text.assign(value.data(), value.size());
   if (text.find('\0') == std::string::npos) return absl::OkStatus();
-  return absl::InvalidArgumentError("a path or a tag cannot hold a NUL character");
+  return absl::InvalidArgumentError("a path, a tag or an id cannot hold a NUL character");
 }
 
 absl::Status FolderInput(OpKernelContext* c, int index, std::string& folder) {
@@ -319,7 +320,9 @@ absl::Status Save(OpKernelContext* c, embertier_table* table) {
   TF_RETURN_IF_ERROR(FolderInput(c, 1, folder));
   bool delta = false;
   TF_RETURN_IF_ERROR(ScalarInput(c, 2, delta));
-  const embertier_save_options options{sizeof options, delta ? 1 : 0, nullptr};
+  std::string run_id;
+  TF_RETURN_IF_ERROR(TextInput(c, 3, run_id));
+  const embertier_save_options options{sizeof options, delta ? 1 : 0, run_id.c_str()};
   return Finish(c, table, embertier_save(table, folder.c_str(), &options));
 }
 
@@ -385,6 +388,18 @@ class RouteKernel : public tf::OpKernel {
 
  private:
   int32_t shards_ = 1;
+};
+
+// TensorFlow's random ops would not do: once seeded, they repeat themselves after a restart.
+class NewRunIdKernel : public tf::OpKernel {
+ public:
+  using OpKernel::OpKernel;
+
+  void Compute(OpKernelContext* c) override {
+    std::random_device random;
+    const uint64_t id = std::uniform_int_distribution<uint64_t>()(random);
+    OP_REQUIRES_OK(c, ScalarOutput(c, 0, tf::tstring(std::to_string(id))));
+  }
 };
 
 // Passes input 0 through. The other inputs are there for the gradient, which _ops.py defines.
@@ -454,13 +469,20 @@ EMBERTIER_STEP_OP("EmbertierStoreStep", StoreStep)
     .Input("state: float");
 EMBERTIER_STEP_OP("EmbertierErase", Erase).Input("keys: int64");
 EMBERTIER_STEP_OP("EmbertierPrefetch", Prefetch).Input("keys: int64");
-EMBERTIER_STEP_OP("EmbertierSave", Save).Input("folder: string").Input("delta: bool");
+EMBERTIER_STEP_OP("EmbertierSave", Save)
+    .Input("folder: string")
+    .Input("delta: bool")
+    .Input("run_id: string");
 EMBERTIER_STEP_OP("EmbertierLoad", Load).Input("folder: string");
 EMBERTIER_STEP_OP("EmbertierFlush", Flush);
 EMBERTIER_STEP_OP("EmbertierCommit", Commit).Input("tag: string");
 EMBERTIER_STEP_OP("EmbertierRollback", Rollback).Input("tag: string");
 EMBERTIER_STEP_OP("EmbertierClose", Close).Input("commit: bool");
 
+EMBERTIER_OP("EmbertierNewRunId", NewRunIdKernel)
+    .Output("run_id: string")
+    .SetIsStateful()
+    .SetShapeFn(Ranks<0>);
 EMBERTIER_OP("EmbertierRoute", RouteKernel)
     .Input("keys: int64")
     .Attr("shards: int >= 1")
