@@ -24,6 +24,16 @@ class Error(RuntimeError):
         self.applied = applied
 
 
+def check_version(what: str, version: int, newest: int) -> None:
+    """Refuses what a later release stored."""
+    if version > newest:
+        raise Error(
+            f"{what} has format version {version}, and this release reads up to {newest}; upgrade "
+            "Embertier",
+            "FAILED_PRECONDITION",
+        )
+
+
 def from_status(code: str, message: bytes, applied: bytes | None) -> Exception:
     """What the extension raises for a status."""
     text = message.decode(errors="backslashreplace")

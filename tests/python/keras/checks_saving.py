@@ -19,6 +19,7 @@ from keras_support import (
     descend,
     ids,
     keras,
+    lookup_model,
     only_keras_3,
     only_tf_keras,
     push,
@@ -28,7 +29,15 @@ from keras_support import (
 )
 
 import embertier
-from embertier.keras import Embedding, Optimizer, PooledEmbedding, _configs, optimizer_config
+from embertier.keras import (
+    Embedding,
+    Optimizer,
+    PooledEmbedding,
+    _configs,
+    _ops,
+    _weight_files,
+    optimizer_config,
+)
 
 KEYS = np.arange(24).reshape(8, 3) * 2**40 - 5
 
@@ -126,6 +135,24 @@ def test_the_tables_of_deleted_checkpoints_go_with_the_next_save(tmp_path):
     assert kept == ["ckpt-3", "ckpt-4", "ckpt-5", "other-1"]
     manager.checkpoint.restore(manager.checkpoints[0])
     assert layer.table.lookup([1]).numpy().tolist() == [[-4, -4]]
+
+
+def test_what_a_later_release_saved_is_refused(tmp_path, monkeypatch):
+    model, _ = lookup_model()
+    with monkeypatch.context() as later:
+        for module in (_ops, _weight_files):
+            later.setattr(module, "FORMAT_VERSION", 2)
+        model.save(tmp_path / "model.keras")
+        model.save_weights(str(tmp_path / "model.weights.h5"))
+        model.export(str(tmp_path / "exported"))
+    for load, name in [
+        (keras.models.load_model, "model.keras"),
+        (model.load_weights, "model.weights.h5"),
+        (tf.saved_model.load, "exported"),
+    ]:
+        # Each loader wraps the error in a kind of its own.
+        with pytest.raises(Exception, match="format version 2, and this release reads up to 1"):
+            load(str(tmp_path / name))
 
 
 def test_a_url_is_not_taken_for_a_folder(tmp_path):

@@ -80,6 +80,31 @@ def test_a_state_dict_that_does_not_fit_leaves_the_table_alone(start):
         embertier.torch.Embedding({"dim": DIM}).load_state_dict(state)
 
 
+LATER = "format version 2, and this release reads up to 1"
+
+
+def test_a_state_dict_is_as_released_and_a_later_one_is_refused(start):
+    users = start("a").module.users
+    state = users.state_dict()
+    assert " ".join(state) == "keys weights steps state.accumulator step initializer version"
+    assert state["version"] == 1
+    with pytest.raises(embertier.Error, match=LATER):
+        users.load_state_dict({"version": torch.tensor(2)}, strict=False)
+
+
+def test_a_checkpoint_is_as_released_and_a_later_one_is_refused(start, tmp_path):
+    job, folder = start("a"), tmp_path / "checkpoint"
+    job.checkpoints.save(folder)
+    assert sorted(os.listdir(folder)) == ["dense.pt", "table.items", "table.users"]
+    saved = torch.load(folder / "dense.pt")
+    assert list(saved.pop("objects")) == ["model", "dense", "sparse", "schedule"]
+    dims = {"users": DIM, "items": DIM}
+    assert saved == {"format": "embertier-checkpoint", "version": 1, "dims": dims, "extra": None}
+    torch.save(saved | {"version": 2}, folder / "dense.pt")
+    with pytest.raises(embertier.Error, match=LATER):
+        job.checkpoints.load(folder)
+
+
 def test_a_torch_embeddings_state_dict_loads(tmp_path):
     theirs, ours = torch.nn.Embedding(IDS, DIM), embertier.torch.Embedding(config(tmp_path))
     ours.load_state_dict(theirs.state_dict())

@@ -14,6 +14,8 @@ from embertier.keras._framework import Tensor, tf
 
 # In the order of the C ABI's numbers.
 COMBINERS = ("sum", "mean", "sqrtn")
+# Of all that this package stores: configs, weight files and graphs. ops.cc has it too.
+FORMAT_VERSION = 1
 
 _PATH = _build.library(
     _build.TensorFlow(
@@ -30,6 +32,11 @@ except tf.errors.OpError as error:
         f"{_PATH} does not match this build of TensorFlow {tf.__version__} ({error.message}); "
         "delete it, and the next import builds it again"
     ) from error
+
+
+def table(shared_name: str, config: str = "") -> Tensor:
+    """The handle of the table of this name, which opens `config` unless it was offered one."""
+    return ops.embertier_table(shared_name=shared_name, config=config, version=FORMAT_VERSION)
 
 
 def offer(shared_name: str, address: int) -> None:

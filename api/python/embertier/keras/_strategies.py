@@ -34,7 +34,7 @@ def adopt(table: embertier.Table) -> Local:
     name = _new_name()
     _ops.offer(name, table._c_handle())
     with tf.device(CPU):
-        return Local([Shard(ops.embertier_table(shared_name=name, config=""))], table.dim)
+        return Local([Shard(_ops.table(name))], table.dim)
 
 
 def place(config: dict[str, Any]) -> Local:
@@ -48,7 +48,7 @@ def place(config: dict[str, Any]) -> Local:
         shard = {} if whole or count == 1 else {"shard": {"rank": rank, "count": count}}
         text = _config.to_toml(config, **shard)
         with tf.device(device):
-            handle = ops.embertier_table(shared_name=_new_name(), config=text)
+            handle = _ops.table(_new_name(), text)
             if device == CPU:
                 return Shard(handle)
             wait([ops.embertier_step(handle)])

@@ -14,7 +14,8 @@ from tensorflow.python.trackable.resource import RestoredResource
 
 import embertier
 from embertier import _arrays, _config
-from embertier.keras import _configs, _saving, _strategies
+from embertier._errors import check_version
+from embertier.keras import _configs, _ops, _saving, _strategies
 from embertier.keras._framework import Tensor, plain_python, serializable, tf
 from embertier.keras._ops import ops
 from embertier.keras._placement import CPU, Local, Shard
@@ -170,10 +171,12 @@ class Table(RestoredResource):
         )
 
     def get_config(self) -> dict[str, Any]:
-        return {"table": _configs.without_password(self._settings.written)}
+        written = _configs.without_password(self._settings.written)
+        return {"version": _ops.FORMAT_VERSION, "table": written}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
+        check_version("the saved table", config["version"], _ops.FORMAT_VERSION)
         return cls(config["table"])
 
     def _placement(self) -> Local:
@@ -203,7 +206,7 @@ class Table(RestoredResource):
         # The table was opened at the start, so this only ever makes the op of a SavedModel.
         text = _configs.to_text(self._serving_config())
         name = f"embertier_served_{id(self._settings):x}"
-        return ops.embertier_table(shared_name=name, config=text)
+        return _ops.table(name, text)
 
     def _destroy_resource(self) -> None:
         _strategies.destroy(Shard(self.resource_handle))

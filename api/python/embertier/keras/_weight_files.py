@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from embertier.keras._ops import ops
+from embertier._errors import check_version
+from embertier.keras._ops import FORMAT_VERSION, ops
 from embertier.keras._placement import Local
 
 _CHUNK_BYTES = 32 << 20
@@ -37,20 +38,22 @@ def write_to_store(placement: Local, store: Any) -> None:
                     _put(store, f"file{number}_{index}", chunk)
                     for index, chunk in enumerate(_chunks(path))
                 ]
-            _put(store, "files", json.dumps(chunks).encode())
+            _put(store, "index", json.dumps({"version": FORMAT_VERSION, "files": chunks}).encode())
         finally:
             # The chief's folder must outlast the other workers' reads.
             placement.together(ops.embertier_step)
 
 
 def read_from_store(placement: Local, store: Any, layer_name: str) -> None:
-    if "files" not in store.keys():  # noqa: SIM118  (not every store has __contains__)
+    if "index" not in store.keys():  # noqa: SIM118  (not every store has __contains__)
         raise ValueError(
             f"the file holds no table for layer {layer_name!r}; save as .keras or .weights.h5, or "
             "with tf.train.Checkpoint"
         )
+    index = json.loads(_get(store, "index"))
+    check_version(f"the table of layer {layer_name!r}", index["version"], FORMAT_VERSION)
     with _scratch_folder() as folder:
-        for name, chunks in json.loads(_get(store, "files")).items():
+        for name, chunks in index["files"].items():
             if Path(name).name != name:
                 raise ValueError(f"the table of layer {layer_name!r} has a file named {name!r}")
             with Path(os.fsdecode(folder), name).open("wb") as file:

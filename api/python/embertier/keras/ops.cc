@@ -28,6 +28,8 @@ using tf::OpKernelContext;
 using tf::Tensor;
 using tf::shape_inference::InferenceContext;
 
+constexpr int64_t kFormatVersion = 1;  // As in _ops.py.
+
 template <auto kFree>
 struct Deleter {
   template <typename T>
@@ -92,6 +94,13 @@ class OpenKernel : public tf::OpKernel {
   explicit OpenKernel(OpKernelConstruction* c) : OpKernel(c) {
     OP_REQUIRES_OK(c, c->GetAttr("shared_name", &shared_name_));
     OP_REQUIRES_OK(c, c->GetAttr("config", &config_));
+    int64_t version = 0;
+    OP_REQUIRES_OK(c, c->GetAttr("version", &version));
+    OP_REQUIRES(
+        c, version <= kFormatVersion,
+        absl::FailedPreconditionError("the model's table has format version " +
+                                      std::to_string(version) + ", and this release reads up to " +
+                                      std::to_string(kFormatVersion) + "; upgrade Embertier"));
   }
 
   void Compute(OpKernelContext* c) override {
@@ -431,6 +440,7 @@ absl::Status Ranks(InferenceContext* c) {
 EMBERTIER_OP("EmbertierTable", OpenKernel)
     .Attr("shared_name: string")
     .Attr("config: string")
+    .Attr("version: int >= 1")
     .Output("table: resource")
     .SetIsStateful()
     .SetShapeFn(Ranks<0>);

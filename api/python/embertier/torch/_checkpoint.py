@@ -12,14 +12,14 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from embertier._errors import Error
+from embertier._errors import Error, check_version
 from embertier.torch._layers import stores_of
 from embertier.torch._shards import position, reaching_peers
 from embertier.torch._state_dict import dense_only
 
 _T = TypeVar("_T")
 
-_FORMAT = 1
+_FORMAT, _VERSION = "embertier-checkpoint", 1
 _DENSE = "dense.pt"
 # A commit's tag, which is also the name of its dense file, starts with one of these.
 _START, _LATER = "torch-start-", "torch-step-"
@@ -161,9 +161,10 @@ class Checkpointer:
         with dense_only():
             objects = {name: each.state_dict() for name, each in self._objects.items()}
         dims = {name: table.dim for name, table in self._tables.items()}
+        header = {"format": _FORMAT, "version": _VERSION}
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as file:
-            torch.save({"format": _FORMAT, "objects": objects, "dims": dims, "extra": extra}, file)
+            torch.save({**header, "objects": objects, "dims": dims, "extra": extra}, file)
             file.flush()
             os.fsync(file.fileno())
         try:
@@ -200,7 +201,8 @@ class Checkpointer:
         except (OSError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
             raise Error(f"cannot read {path}: {error}", "DATA_LOSS") from error
         if not isinstance(saved, dict) or saved.get("format") != _FORMAT:
-            raise Error(f"{path} is not in a format that this release reads", "FAILED_PRECONDITION")
+            raise Error(f"{path} was not written by a Checkpointer", "FAILED_PRECONDITION")
+        check_version(str(path), saved["version"], _VERSION)
         absent = [name for name in self._objects if name not in saved["objects"]]
         absent += [
             f"a table of dim {table.dim} for layer {name!r}"

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from embertier._arrays import HOST
-from embertier._errors import Error
+from embertier._errors import Error, check_version
 from embertier._table import Table, shard_of
 from embertier.torch._store import Store
 
-_NAMES = ("keys", "weights", "steps", "step", "initializer")
+_VERSION = 1
+_NAMES = ("keys", "weights", "steps", "step", "initializer", "version")
 _STATE = "state."
 _dense_only = contextvars.ContextVar("dense_only", default=False)
 
@@ -66,6 +67,8 @@ def save(store: Store, destination: dict[str, Any], prefix: str, limit: int) -> 
     destination.update({prefix + name: values[order] for name, values in entries.items()})
     destination[prefix + "step"] = torch.tensor(table.step)
     destination[prefix + "initializer"] = _initializer(table)
+    # An entry, because formats such as safetensors drop a state dict's metadata.
+    destination[prefix + "version"] = torch.tensor(_VERSION)
 
 
 def load(
@@ -78,6 +81,7 @@ def load(
         return
     if "weight" in entries and "keys" not in entries:
         entries = _from_dense_layer(table, entries.pop("weight")) | entries
+    check_version(f"the state of table {table.name!r}", int(entries.get("version", 0)), _VERSION)
     unexpected += [prefix + k for k in entries if k not in _NAMES and not k.startswith(_STATE)]
     if absent := [prefix + name for name in _NAMES if name not in entries]:
         missing += absent
@@ -124,6 +128,7 @@ def _from_dense_layer(table: Table, weight: Tensor) -> dict[str, Tensor]:
         "steps": torch.zeros_like(keys),
         "step": torch.tensor(0),
         "initializer": _initializer(table),
+        "version": torch.tensor(_VERSION),
     }
 
 
