@@ -127,6 +127,17 @@ def test_the_manual_runs(page, tmp_path, monkeypatch):
     run_markdown((ROOT / page).read_text())
 
 
+def test_the_manual_reads_a_snapshot_without_embertier(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for rank in range(2):
+        shard = Table({"dim": 1, "shard": {"rank": rank, "count": 2}})
+        keys = np.flatnonzero(embertier.shard_of(range(10), 2) == rank)
+        shard.upsert(keys, keys[:, None])
+        shard.save("snap/100")
+    rows = run_markdown((ROOT / "docs/formats.md").read_text())["rows"]
+    assert {key: row.item() for key, row in rows.items()} == {key: key for key in range(10)}
+
+
 def test_a_server_follows_deltas_through_redis():
     output = run_python(ROOT / "examples/python/serve_deltas.py").stdout
     errors = [float(line.split()[-1]) for line in output.splitlines()]

@@ -84,7 +84,8 @@ def task(command, sizes, kind, index=0, **more):
 @pytest.mark.parametrize("keras", ["keras_3", "tf_keras"])
 def test_one_process_and_mirrored_replicas(keras, tmp_path):
     names = ["agreement", "layers", "optimizer", "saving", "mirrored"]
-    run(checks(*names, *(["install"] if keras == "keras_3" else [])), tmp_path, SETTINGS[keras])
+    once = ["api", "install"] if keras == "keras_3" else []
+    run(checks(*names, *once), tmp_path, SETTINGS[keras])
 
 
 def test_one_process_with_xla_auto_clustering(tmp_path):

@@ -1,0 +1,57 @@
+"""What is released stays: signatures.txt and ops.txt may grow. The manual's code runs."""
+
+from pathlib import Path
+
+import tensorflow as tf
+from keras_support import config, keras
+from public_api import public_api
+from support import ROOT, run_markdown
+
+import embertier.keras
+from embertier.keras import Optimizer, PooledEmbedding, _ops
+
+
+def pinned(name):
+    return Path(__file__).with_name(name).read_text().splitlines()
+
+
+def describe_ops():
+    def typed(arguments):
+        return ", ".join(f"{each.name}: {tf.as_dtype(each.type).name}" for each in arguments)
+
+    for name in sorted(name for name in vars(_ops.ops) if name.startswith("Embertier")):
+        op = tf.Graph().op_def_for_type(name)
+        attributes = ", ".join(f"{each.name}: {each.type}" for each in op.attr)
+        yield f"{name}[{attributes}]({typed(op.input_arg)}) -> ({typed(op.output_arg)})"
+
+
+def test_public_signatures_are_as_released():
+    assert list(public_api(embertier.keras)) == pinned("signatures.txt")
+
+
+def test_the_ops_that_saved_models_hold_are_as_released():
+    assert list(describe_ops()) == pinned("ops.txt")
+
+
+def test_the_names_in_keras_files_are_as_released():
+    def saved(thing, *keys):
+        entry = keras.utils.serialize_keras_object(thing)
+        assert set(keys) <= set(entry["config"])
+        return entry["registered_name"]
+
+    pooled = PooledEmbedding(config())
+    single = embertier.keras.Embedding(pooled.table)
+    assert saved(pooled, "table", "combiner", "padding_idx") == "embertier>PooledEmbedding"
+    assert saved(single, "table", "mask_zero") == "embertier>Embedding"
+    assert saved(pooled.table, "version", "table") == "embertier>Table"
+    assert (
+        saved(Optimizer("sgd"), "inner_optimizer", "table_learning_rate") == "embertier>Optimizer"
+    )
+
+
+def test_the_manual_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = run_markdown((ROOT / "docs/keras.md").read_text())
+    assert names["served"].serve(names["item_ids"]).shape == names["ratings"].shape
+    with embertier.Table(names["config"]) as table:
+        assert len(table) == len(set(names["item_ids"])) and table.step > 0
