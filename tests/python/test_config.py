@@ -31,6 +31,17 @@ def test_text_in_a_dict_stays_text(tmp_path):
     assert folder.is_dir()
 
 
+def test_a_name_and_a_seed_may_be_anything():
+    table = Table({"name": "a$${b}", "dim": 1, "seed": 2**64 - 1})
+    for each in (table, Table(table.config)):
+        assert (each.name, int(each.config["seed"]) % 2**64) == ("a${b}", 2**64 - 1)
+
+
+def test_an_override_replaces_a_key_however_that_is_spelled():
+    shard = {"rank": 1, "count": 2}
+    assert _config.to_dict({"dim": 1, "Shard": {"Count": 1}}, shard=shard)["shard"] == shard
+
+
 def test_overrides_merge_and_paths_become_absolute(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "conf").mkdir()

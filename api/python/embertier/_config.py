@@ -32,7 +32,7 @@ def to_toml(config: Config, **overrides: Any) -> str:
     `to_toml(config, shard={"rank": 1, "count": 4}, gpu=None)`.
     """
     if overrides:
-        config = _merge(config if isinstance(config, Mapping) else to_dict(config), overrides)
+        config = _merge(to_dict(config), overrides)  # Which spells each key in one way.
     return _native.format_config(*source(config)).decode()
 
 
@@ -77,7 +77,8 @@ def _value(key: str, value: Any) -> str:
     if isinstance(value, bool | np.bool_):
         return "true" if value else "false"
     if isinstance(value, numbers.Integral):
-        return str(int(value))
+        # TOML's integers are signed, and a seed need not be.
+        return str(int(value)) if int(value) < 2**63 else f'"{value}"'
     if isinstance(value, numbers.Real):
         return repr(float(value))
     if isinstance(value, str | os.PathLike):

@@ -71,7 +71,7 @@ class Table:
     @property
     def name(self) -> str:
         """The config's name."""
-        return str(self._config.get("name", ""))
+        return str(self._config.get("name", "")).replace("$${", "${")
 
     @property
     def dim(self) -> int:

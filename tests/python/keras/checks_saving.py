@@ -209,6 +209,30 @@ def test_a_saved_config_holds_no_password(url, has_password):
     assert saved == ("${EMBERTIER_REDIS_URL}" if has_password else url)
 
 
+def test_a_saved_config_is_the_same_however_its_file_was_written(tmp_path):
+    (tmp_path / "table.toml").write_bytes(
+        b'\xef\xbb\xbfDim = 2\r\nRead-Only = true\r\n[SSD]\r\nPath = "rows"\r\n[Redis]\r\n'
+        b'URL = "redis://:secret@127.0.0.1"\r\nTLS-CA = "~/ca.pem"\r\n'
+    )
+    assert _configs.without_password(_configs.as_written(tmp_path / "table.toml")) == {
+        "dim": 2,
+        "read_only": True,
+        "ssd": {"path": str(tmp_path / "rows")},
+        "redis": {"url": "${EMBERTIER_REDIS_URL}", "tls_ca": "~/ca.pem"},
+    }
+
+
+def test_a_serving_config_that_could_lose_the_rows_is_refused():
+    _, table = lookup_model()
+    for tiers, words in [
+        ({"read_only": "false"}, "without quotes"),
+        ({"read_only": False, "Read-Only": True}, "twice"),
+        ({"DIM": 3}, "has dim 3"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            table.serve_from(tiers)
+
+
 @pytest.fixture
 def redis_url(tmp_path_factory):
     folder = tmp_path_factory.mktemp("redis")

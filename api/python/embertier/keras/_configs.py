@@ -1,6 +1,7 @@
 """The configs that saved models hold: with `${NAME}` left for the reader, and with no password."""
 
 import copy
+import itertools
 import json
 import os
 import re
@@ -14,6 +15,7 @@ from embertier import _config
 # What decides the rows that a table reads.
 _IDENTITY = ("name", "dim", "dtype", "seed", "initializer")
 _PATHS = (("ssd", "path"), ("redis", "tls_ca"), ("redis", "tls_cert"), ("redis", "tls_key"))
+_READ_HERE = (*_IDENTITY, *itertools.chain(*_PATHS), "read_only", "url")
 _PASSWORD = re.compile(r"://(?:[^:@/]*:)?(.*)@|[?&]\w*password=([^&]*)", re.DOTALL)
 
 
@@ -21,14 +23,34 @@ def as_written(config: _config.Config) -> dict[str, Any]:
     """The config as plain values, unchecked. A file's relative paths are made absolute."""
     source, is_path = _config.source(config)
     if not is_path:
-        return tomllib.loads(source.decode())
+        return _parse(source)
     path = Path(os.fsdecode(source)).absolute()
-    written = tomllib.loads(path.read_text(encoding="utf-8"))
+    written = _parse(path.read_bytes())
     for section, key in _PATHS:
         value = written.get(section, {}).get(key)
-        if isinstance(value, str) and value and not value.startswith("${"):
+        if isinstance(value, str) and value and not value.startswith(("${", "~")):
             written[section][key] = os.path.join(str(path.parent).replace("${", "$${"), value)
     return written
+
+
+def _parse(text: bytes) -> dict[str, Any]:
+    return _respelled(tomllib.loads(text.decode("utf-8-sig")))
+
+
+def _respelled(section: dict[str, Any]) -> dict[str, Any]:
+    """The library takes keys in any case. Those that are read here get their usual spelling."""
+
+    def folded(key: str) -> str:
+        return re.sub(r"[-_ ]", "", key.lower())
+
+    usual = {folded(key): key for key in _READ_HERE}
+    respelled = {}
+    for given, value in section.items():
+        key = usual.get(folded(given), given)
+        if key in respelled:
+            raise ValueError(f"the config has {key} twice")
+        respelled[key] = _respelled(value) if isinstance(value, dict) else value
+    return respelled
 
 
 def has_password(config: Mapping[str, Any]) -> bool:
@@ -47,7 +69,10 @@ def without_password(config: Mapping[str, Any]) -> dict[str, Any]:
 def for_serving(table: Mapping[str, Any], tiers: Mapping[str, Any]) -> dict[str, Any]:
     """A config that reads the same rows as `table`, from other tiers."""
     identity = {key: table[key] for key in _IDENTITY if key in table}
-    if tiers.get("dim", table["dim"]) != table["dim"]:
+    # It decides whether the export carries the rows, so it cannot be left to the reader.
+    if not isinstance(tiers.get("read_only", False), bool):
+        raise ValueError("read_only in a serving config must be true or false, without quotes")
+    if str(tiers.get("dim", table["dim"])) != str(table["dim"]):
         raise ValueError(f"the serving config has dim {tiers['dim']}, the table {table['dim']}")
     # Through JSON, so that no list or dict is one that Keras tracks.
     return without_password(json.loads(json.dumps({**identity, **tiers})))
