@@ -89,6 +89,19 @@ def test_each_save_is_a_run_of_its_own(tmp_path, monkeypatch):
     assert_each_save_is_a_run_of_its_own(table, tmp_path, monkeypatch)
 
 
+def test_a_read_only_table_counts_each_row_once(tmp_path):
+    keys = np.arange(10)
+    source = Table(config())
+    source.upsert(keys, np.ones((10, 2)))
+    source.save(tmp_path)
+    with strategy.scope():
+        table = Table(config(read_only=True))
+    table.load(tmp_path)
+    assert_close(table.lookup(keys), np.ones((10, 2)))
+    assert table.size() == 10
+    assert sorted(table.export()[0].numpy()) == keys.tolist()
+
+
 @only_keras_3
 def test_the_example_learns(tmp_path):
     arguments = argparse.Namespace(ratings=ratings_path(), folder=tmp_path, steps=15)

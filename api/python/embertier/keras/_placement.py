@@ -51,6 +51,10 @@ class Local:
                 results.append(op(shard.handle, *arguments))
         return wait(results)
 
+    def one_copy(self) -> "Local":
+        """A placement whose shards hold each row once."""
+        return self
+
     def together(self, op: Callable[..., Tensor], *arguments: Any) -> None:
         """Like `each`, and returns when the shards of the other workers are done too."""
         self.each(op, *arguments)
@@ -116,6 +120,13 @@ class Servers(Sharded):
             with tf.device(shard.device):
                 rows.append(self._read(shard, owned))
         return tf.concat(rows, 0), tf.gather(tf.cumsum(counts, exclusive=True), owners) + places
+
+
+class Copies(Servers):
+    """The whole of a read-only table on each parameter server. They share out the lookups."""
+
+    def one_copy(self) -> Local:
+        return Local(self.shards[:1], self.dim)
 
 
 class Group:

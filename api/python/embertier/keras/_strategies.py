@@ -13,7 +13,7 @@ from embertier import _config
 from embertier.keras import _ops
 from embertier.keras._framework import tf
 from embertier.keras._ops import ops
-from embertier.keras._placement import CPU, Group, Local, Servers, Shard, Workers, wait
+from embertier.keras._placement import CPU, Copies, Group, Local, Servers, Shard, Workers, wait
 
 
 def spans_processes(strategy: Any) -> bool:
@@ -62,7 +62,7 @@ def place(config: dict[str, Any]) -> Local:
                 shards.append(_on_server(functools.partial(open_shard, device, rank, count)))
                 undo.callback(destroy, shards[-1])
             undo.pop_all()
-        return Servers(shards, dim)
+        return (Copies if whole else Servers)(shards, dim)
     if (count := _workers(strategy)) > 1 and not whole:
         group = Group(count, strategy.extended._communication_options.timeout_seconds or 0)
         return Workers(open_shard(CPU, group.rank, count), dim, group)

@@ -115,7 +115,8 @@ class Table(RestoredResource):
     @plain_python
     def size(self) -> Tensor:
         """The number of rows in all shards."""
-        return self._placement().total(self._placement().each(ops.embertier_size))
+        placement = self._placement().one_copy()
+        return placement.total(placement.each(ops.embertier_size))
 
     @plain_python
     def step(self) -> Tensor:
@@ -125,7 +126,7 @@ class Table(RestoredResource):
     @plain_python
     def export(self) -> tuple[Tensor, Tensor]:
         """All keys and their rows, in memory. A synchronous worker gets those of its own shard."""
-        keys, rows = zip(*self._placement().each(ops.embertier_export), strict=True)
+        keys, rows = zip(*self._placement().one_copy().each(ops.embertier_export), strict=True)
         return tf.concat(keys, 0), tf.concat(rows, 0)
 
     def stats(self) -> list[dict[str, Any]]:
@@ -134,7 +135,7 @@ class Table(RestoredResource):
 
     def save(self, folder: str | os.PathLike[str], delta: bool = False) -> None:
         """Writes a snapshot, in a folder that every shard can reach."""
-        self._placement().save(_absolute(folder), bool(delta))
+        self._placement().one_copy().save(_absolute(folder), bool(delta))
 
     def load(self, folder: str | os.PathLike[str]) -> None:
         """Reads a snapshot or a delta, whatever number of shards wrote it."""
