@@ -21,6 +21,19 @@ def test_importing_needs_no_framework():
     """)
 
 
+@pytest.mark.parametrize(("binding", "extra"), [("torch", "torch"), ("keras", "tensorflow")])
+def test_a_missing_framework_is_named(binding, extra):
+    code = """
+        import sys, embertier
+        sys.modules[sys.argv[2]] = None
+        try:
+            getattr(embertier, sys.argv[1])
+        except ImportError as error:
+            print(error)
+    """
+    assert f'pip install "embertier[{extra}]"' in run_code(code, binding, extra).stdout
+
+
 def test_the_package_runs_the_command_of_its_version():
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     assert embertier.__version__ == version

@@ -1,10 +1,12 @@
 """Building the ops for the installed TensorFlow, and what is said when that cannot be done."""
 
 import dataclasses
+import runpy
+import sys
 
 import pytest
 
-from embertier.keras import _build
+from embertier.keras import _build, _framework
 
 OTHER = _build.TensorFlow("2.99.0", "unknown", compile_flags=(), link_flags=())
 
@@ -19,6 +21,14 @@ def cache(tmp_path, monkeypatch):
 def test_an_unsupported_tensorflow_is_named(version):
     with pytest.raises(ImportError, match=f"{version} is installed"):
         _build.check_version(version)
+
+
+def test_a_missing_private_name_is_told_with_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow.python.trackable.resource", None)
+    with pytest.raises(ImportError, match="RestoredResource.* install TensorFlow 2.22"):
+        runpy.run_path(_framework.__file__)
+    with pytest.raises(ImportError, match="object._num_ps.* install TensorFlow 2.22"):
+        _framework.private.get(object(), "_num_ps")
 
 
 def test_a_missing_compiler_is_named(cache, monkeypatch):

@@ -1,5 +1,6 @@
 import copy
 import io
+import runpy
 import weakref
 
 import pytest
@@ -245,6 +246,12 @@ def test_bad_arguments_are_named(layer):
     ]:
         with pytest.raises(kind, match=words):
             call()
+
+
+def test_a_torch_that_lacks_a_private_name_is_told_what_to_install(monkeypatch):
+    monkeypatch.delattr(torch._C, "_current_graph_task_id")
+    with pytest.raises(ImportError, match="_current_graph_task_id.* install torch 2.16"):
+        runpy.run_path(embertier.torch._framework.__file__)
 
 
 def test_the_prefetcher_reads_ahead_and_yields_every_batch(layer, monkeypatch):

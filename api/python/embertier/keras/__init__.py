@@ -4,6 +4,7 @@ They belong to Keras 3, or to tf-keras if TF_USE_LEGACY_KERAS=1, as `tf.keras` d
 package registers the ops, which is all that a parameter server or a serving process needs.
 """
 
+from embertier.keras import _framework  # noqa: F401  (its checks come first)
 from embertier.keras._layers import Embedding, PooledEmbedding
 from embertier.keras._optimizer import Optimizer
 from embertier.keras._rules import optimizer_config

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
+from embertier._private_names import PrivateNames
 from embertier.keras import _build
 
 try:
@@ -14,7 +15,7 @@ except ModuleNotFoundError as error:
         f'embertier.keras needs TensorFlow ({error}); run: pip install "embertier[tensorflow]"'
     ) from error
 
-__all__ = ["LEGACY", "Tensor", "keras", "plain_python", "serializable", "tf"]
+__all__ = ["LEGACY", "Tensor", "keras", "plain_python", "private", "serializable", "tf"]
 
 Tensor: TypeAlias = Any
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -30,6 +31,29 @@ if keras.backend.backend() != "tensorflow":
         f"embertier.keras runs on TensorFlow, and Keras is set to {keras.backend.backend()!r}; "
         "set KERAS_BACKEND=tensorflow"
     )
+
+private = PrivateNames(
+    f"TensorFlow {tf.__version__} with {keras.__name__} {keras.__version__}",
+    tested="TensorFlow 2.22 with Keras 3.16 or tf-keras 2.22",
+)
+private.need(
+    "tensorflow.python.eager.context:eager_mode",
+    "tensorflow.python.ops.control_flow_util:GraphOrParentsInXlaContext",
+    "tensorflow.python.saved_model.registration:register_checkpoint_saver",
+    "tensorflow.python.saved_model.registration:register_serializable",
+    "tensorflow.python.saved_model.save_context:in_save_context",
+    "tensorflow:__internal__.decorator.make_decorator",
+    "tensorflow:__internal__.tracking.AutoTrackable",
+    f"{keras.__name__}:optimizers.Optimizer._use_weight_decay",
+    # Methods that are overridden here. Under other names, a save would silently lack its tables.
+    "tensorflow.python.trackable.resource:RestoredResource._create_resource",
+    "tensorflow.python.trackable.resource:RestoredResource._lookup_dependency",
+    "tensorflow.python.trackable.resource:RestoredResource._trackable_children",
+    "tensorflow:__internal__.tracking.Trackable._deserialization_dependencies",
+    "tensorflow:__internal__.tracking.Trackable._deserialize_from_proto",
+)
+if not LEGACY:
+    private.need("keras:mixed_precision.LossScaleOptimizer.check_finite")
 
 
 def plain_python(function: _Function) -> _Function:

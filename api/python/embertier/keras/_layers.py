@@ -9,7 +9,7 @@ from embertier.keras import _anchor, _ops, _weight_files
 from embertier.keras._framework import LEGACY, Tensor, keras, plain_python, serializable, tf
 from embertier.keras._ops import ops
 from embertier.keras._placement import CPU, Local
-from embertier.keras._table import Table, TableLike, as_keys, table_for
+from embertier.keras._table import TableLike, as_keys, table_for
 
 
 class _TableLayer(keras.layers.Layer):

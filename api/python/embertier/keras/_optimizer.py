@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from embertier.keras import _anchor
-from embertier.keras._framework import LEGACY, Tensor, keras, plain_python, serializable, tf
+from embertier.keras._framework import (
+    LEGACY,
+    Tensor,
+    keras,
+    plain_python,
+    private,
+    serializable,
+    tf,
+)
 from embertier.keras._update import Pair, Update, all_finite
 
 _LossScaler = keras.mixed_precision.LossScaleOptimizer
@@ -102,7 +110,7 @@ class _Keras3Wrapper(_Wrapper):
     def apply(self, grads: Sequence[Tensor], trainable_variables: Any = None) -> None:
         if trainable_variables is None and not self.built:
             raise ValueError("pass the variables, or call build(variables) first")
-        variables = list(trainable_variables or self._trainable_variables)
+        variables = list(trainable_variables or private.get(self, "_trainable_variables"))
         self.build(variables)
         pairs = list(zip(grads, variables, strict=True))
         if pairs:

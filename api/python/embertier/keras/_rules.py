@@ -7,11 +7,12 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from embertier.keras._framework import LEGACY, Tensor, keras, tf
+from embertier.keras._framework import LEGACY, Tensor, keras, private, tf
 from embertier.keras._ops import ops
 from embertier.keras._table import Table
 
 _NOT_ELEMENT_WISE = ("Adafactor", "Lamb", "Muon")
+_SET_FOR_EACH_STEP = ("_iterations", "_learning_rate")
 
 
 def optimizer_config(optimizer: Any, *, fused: bool = True) -> dict[str, Any]:
@@ -120,11 +121,13 @@ class ExternalRule:
             self._copy = type(optimizer).from_config(config)
             vars(self._copy)["add_variable_from_reference"] = self._add_slot
             self._copy.build([self._weights])
+        for name in _SET_FOR_EACH_STEP:
+            private.get(self._copy, name)
         # State that is not per element, such as Nadam's running product.
         self._scalars = [
             name
             for name, value in vars(self._copy).items()
-            if hasattr(value, "assign_add") and name not in ("_iterations", "_learning_rate")
+            if hasattr(value, "assign_add") and name not in _SET_FOR_EACH_STEP
         ]
         if self._scalars and LEGACY:
             raise ValueError(f"tf-keras's {self._name} has state that a table's rows cannot hold")

@@ -11,7 +11,7 @@ from tensorflow.python.eager import context
 import embertier
 from embertier import _config
 from embertier.keras import _ops
-from embertier.keras._framework import tf
+from embertier.keras._framework import private, tf
 from embertier.keras._ops import ops
 from embertier.keras._placement import CPU, Copies, Group, Local, Servers, Shard, Workers, wait
 
@@ -64,7 +64,8 @@ def place(config: dict[str, Any]) -> Local:
             undo.pop_all()
         return (Copies if whole else Servers)(shards, dim)
     if (count := _workers(strategy)) > 1 and not whole:
-        group = Group(count, strategy.extended._communication_options.timeout_seconds or 0)
+        options = private.get(strategy.extended, "_communication_options")
+        group = Group(count, options.timeout_seconds or 0)
         return Workers(open_shard(CPU, group.rank, count), dim, group)
     return Local([open_shard(CPU)], dim)
 
@@ -96,7 +97,7 @@ def _on_server(open_shard: Callable[[], Shard]) -> Shard:
 def _servers(strategy: Any) -> int:
     if not isinstance(strategy, tf.distribute.ParameterServerStrategy):
         return 0
-    return strategy.extended._num_ps
+    return private.get(strategy.extended, "_num_ps")
 
 
 def _workers(strategy: Any) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from embertier.keras import _anchor, _strategies
-from embertier.keras._framework import LEGACY, Tensor, tf
+from embertier.keras._framework import LEGACY, Tensor, private, tf
 from embertier.keras._ops import ops, sum_duplicates
 from embertier.keras._placement import CPU, Shard, Sharded
 from embertier.keras._rules import ExternalRule
@@ -149,7 +149,9 @@ class Update:
         rate = self._table_rate
         if rate is None:
             # tf-keras shows a schedule's value only after the step.
-            rate = self._inner._learning_rate if LEGACY else self._inner.learning_rate
+            rate = (
+                private.get(self._inner, "_learning_rate") if LEGACY else self._inner.learning_rate
+            )
         rate = rate(iterations) if callable(rate) else rate
         return tf.cast(tf.convert_to_tensor(rate), tf.float64)
 

@@ -1,5 +1,6 @@
 """PyTorch layers and an optimizer over Embertier tables, on one process or many."""
 
+from embertier.torch import _framework  # noqa: F401  (its checks come first)
 from embertier.torch._checkpoint import Checkpointer
 from embertier.torch._layers import Embedding, EmbeddingBag
 from embertier.torch._optimizer import Optimizer
