@@ -126,7 +126,7 @@ absl::Status Core::AdoptHomeState() {
 
 absl::Status Core::Refresh() {
   if (!FollowsHome(config)) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const HomeState state, home()->State());
+  ASSIGN_OR_RETURN(const HomeState state, home()->Poll());
   step = state.step;
   count.Reset(state.rows);
   return absl::OkStatus();

@@ -88,6 +88,8 @@ class Home : public Store {
   // The state of the newest commit; all zeros for a new home. A read-only Redis home asks the
   // server each time.
   virtual absl::StatusOr<HomeState> State() = 0;
+  // The same for a reader that polls: it may leave the notes out.
+  virtual absl::StatusOr<HomeState> Poll() { return State(); }
 
   // No write is in flight during the calls below; reads may be, except during Rollback and Close.
 

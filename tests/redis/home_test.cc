@@ -4,8 +4,8 @@
 #include <csignal>
 
 #include "tests/redis/helpers.h"
-#include "tests/snapshot/helpers.h"
 #include "tests/support/proxy.h"
+#include "tests/support/warnings.h"
 
 namespace embertier::test {
 namespace {
@@ -319,6 +319,17 @@ TEST_F(RedisHomeTest, KeepsNotesLongerThanAnyStringThatTheServerTakes) {
     EXPECT_TRUE(Value(reader->State()).notes == notes) << size;
   }
   EXPECT_LT(std::stoul(server_.Command({"MEMORY", "USAGE", kRecord, "SAMPLES", "0"})), 100'000);
+}
+
+TEST_F(RedisHomeTest, PollingLeavesTheNotesOnTheServer) {
+  const auto home = OpenHome(config_);
+  ASSERT_OK(home->Commit({.step = 7, .notes = std::string(1 << 20, 'n')}, ""));
+  const auto reader = OpenHome(config_, ReaderSpec());
+  server_.Command({"CONFIG", "RESETSTAT"});
+  EXPECT_EQ(Value(reader->Poll()).step, 7);
+  const std::string stats = server_.Command({"INFO", "stats"});
+  const std::string field = "total_net_output_bytes:";
+  EXPECT_LT(std::stoul(stats.substr(stats.find(field) + field.size())), 10'000);
 }
 
 TEST_F(RedisHomeTest, ReportsItsCapacityAndRows) {

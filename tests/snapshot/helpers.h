@@ -3,12 +3,12 @@
 
 #include <filesystem>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
 #include "snapshot/manifest.h"
 #include "tests/support/layouts.h"
+#include "tests/support/warnings.h"
 
 namespace embertier::test {
 
@@ -50,30 +50,6 @@ inline void FlipLastBit(const std::filesystem::path& file) {
 inline size_t CountFiles(const std::filesystem::path& folder) {
   return std::distance(std::filesystem::directory_iterator(folder), {});
 }
-
-// Collects the library's warnings while it lives.
-class Warnings {
- public:
-  Warnings() {
-    SetLogSink([this](LogLevel, std::string_view message) {
-      const std::lock_guard lock(mutex_);
-      text_.append(message) += '\n';
-    });
-  }
-  ~Warnings() { SetLogSink({}); }
-  Warnings(const Warnings&) = delete;
-  Warnings& operator=(const Warnings&) = delete;
-
-  bool Has(const std::string& words) const { return text().find(words) != std::string::npos; }
-  std::string text() const {
-    const std::lock_guard lock(mutex_);
-    return text_;
-  }
-
- private:
-  mutable std::mutex mutex_;
-  std::string text_;
-};
 
 }  // namespace embertier::test
 

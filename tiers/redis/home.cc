@@ -95,21 +95,8 @@ class RedisHome final : public Home {
 
   absl::StatusOr<std::unique_ptr<RowScan>> Scan(std::optional<std::vector<Key>> only) override;
 
-  absl::StatusOr<HomeState> State() override {
-    absl::StatusOr<HomeState> state;
-    RETURN_IF_ERROR(Explain(Retry(config_.timeout, [&] {
-      state = record_.State();
-      return state.status();
-    })));
-    if (!state->clean) {
-      const absl::StatusOr<uint64_t> rows = Count();
-      RETURN_IF_ERROR(Explain(rows.status()));
-      state->rows = *rows;
-    } else if (spec_.read_only) {
-      rows_ = static_cast<int64_t>(state->rows);
-    }
-    return state;
-  }
+  absl::StatusOr<HomeState> State() override { return ReadState(/*with_notes=*/true); }
+  absl::StatusOr<HomeState> Poll() override { return ReadState(/*with_notes=*/false); }
 
   absl::StatusOr<uint64_t> Commit(const HomeState& state, std::string_view /*tag*/) override {
     RETURN_IF_ERROR(Explain(CheckWritable()));
@@ -135,6 +122,22 @@ class RedisHome final : public Home {
   }
 
  private:
+  absl::StatusOr<HomeState> ReadState(bool with_notes) {
+    absl::StatusOr<HomeState> state;
+    RETURN_IF_ERROR(Explain(Retry(config_.timeout, [&] {
+      state = record_.State(with_notes);
+      return state.status();
+    })));
+    if (!state->clean) {
+      const absl::StatusOr<uint64_t> rows = Count();
+      RETURN_IF_ERROR(Explain(rows.status()));
+      state->rows = *rows;
+    } else if (spec_.read_only) {
+      rows_ = static_cast<int64_t>(state->rows);
+    }
+    return state;
+  }
+
   static constexpr uint64_t kUnmarked = UINT64_MAX;
 
   class ListedScan;

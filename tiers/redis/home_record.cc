@@ -256,12 +256,15 @@ absl::StatusOr<Words> HomeRecord::Get(const Words& fields) {
   return values;
 }
 
-absl::StatusOr<HomeState> HomeRecord::State() {
-  ASSIGN_OR_RETURN(Words fields, Get({"step", "rows", "notes", "clean", "notes_id", "more_notes"}));
+absl::StatusOr<HomeState> HomeRecord::State(bool with_notes) {
+  Words names = {"step", "rows", "clean"};
+  if (with_notes) names.insert(names.end(), {"notes", "notes_id", "more_notes"});
+  ASSIGN_OR_RETURN(Words fields, Get(names));
   HomeState state{.step = NumberIn(fields[0]),
                   .rows = NumberIn<uint64_t>(fields[1]),
-                  .notes = std::move(fields[2]),
-                  .clean = fields[3] == "1"};
+                  .clean = fields[2] == "1"};
+  if (!with_notes) return state;
+  state.notes = std::move(fields[3]);
   const std::string& notes_id = fields[4];
   for (size_t i = 1, more = NumberIn<size_t>(fields[5]); i <= more; ++i) {
     ASSIGN_OR_RETURN(const Words piece, Get({"notes_id", PieceField(notes_id, i)}));

@@ -43,7 +43,7 @@ class HomeRecord {
 
   // The calls below are thread-safe, and make one try each.
 
-  absl::StatusOr<HomeState> State();
+  absl::StatusOr<HomeState> State(bool with_notes);
   // What Store was last given, or nothing if the record has been marked unclean since.
   absl::StatusOr<std::optional<uint64_t>> CleanDigest();
 
