@@ -440,8 +440,9 @@ class GpuPipeline final : public Pipeline {
   std::unique_ptr<GpuWriter> writer_;  // Null if read-only.
 };
 
-absl::Status Unusable(const absl::Status& status) {
+absl::Status Unusable(const GpuConfig& config, const absl::Status& status) {
   if (absl::IsInvalidArgument(status)) return status;
+  if (config.optional) return absl::UnavailableError(status.message());
   return absl::UnavailableError(
       absl::StrCat("[gpu] ", status.message(), "; ",
                    absl::IsResourceExhausted(status) ? "lower its capacity" : "remove the section",
@@ -457,7 +458,7 @@ absl::StatusOr<std::unique_ptr<Pipeline>> OpenGpuPipeline(const Config& config, 
   ASSIGN_OR_RETURN(const gpu::Budget budget, gpu::Budget::For(settings, spec.layout));
   auto pipeline = std::make_unique<GpuPipeline>(config, spec, lower, count, stalls);
   const absl::Status status = pipeline->Open(settings.device, config, spec, budget);
-  if (!status.ok()) return Unusable(status);
+  if (!status.ok()) return Unusable(settings, status);
   return std::unique_ptr<Pipeline>(std::move(pipeline));
 }
 
@@ -470,7 +471,7 @@ absl::StatusOr<Footprint::Tier> GpuFootprint(const GpuConfig& config, const RowL
 
 absl::StatusOr<std::string> ProbeGpu(const GpuConfig& config) {
   const absl::StatusOr<std::unique_ptr<gpu::Device>> device = gpu::OpenDevice(config.device);
-  if (!device.ok()) return Unusable(device.status());
+  if (!device.ok()) return Unusable(config, device.status());
   return (*device)->name();
 }
 

@@ -7,6 +7,7 @@
 #include "base/names.h"
 #include "engine/gpu_pipeline.h"
 #include "tests/gpu/devices.h"
+#include "tests/support/warnings.h"
 #include "tiers/gpu/device.h"
 
 namespace embertier::test {
@@ -412,13 +413,11 @@ TEST(GpuOpenTest, UnusableDeviceIsAnErrorThatNamesTheFix) {
 }
 
 TEST(GpuOpenTest, OptionalDeviceWarnsAndGoesOnWithoutEmulating) {
-  std::string warnings;
-  SetLogSink([&](LogLevel, std::string_view message) { warnings += message; });
+  const Warnings warnings;
   const auto table = Table::Open(
       {.dim = 1, .gpu = GpuConfig{.rows = 8, .device = kNoSuchDevice, .optional = true}});
-  SetLogSink({});
   ASSERT_OK(table);
-  EXPECT_NE(warnings.find("no GPU"), std::string::npos) << warnings;
+  EXPECT_TRUE(warnings.Has("no GPU") && !warnings.Has("optional = true")) << warnings.text();
   EXPECT_EQ(Value((*table)->GetStats()).tier("gpu"), nullptr);
   EXPECT_EQ(Rows(**table, {1}), std::vector<float>{0});
 }
