@@ -54,8 +54,8 @@ TEST(RedisUrl, RefusesMalformedOnesWithoutQuotingThem) {
         "redis://me:secret", "redis://h:0", "redis://h:65536", "redis://h/secret", "redis://h/-1",
         "redis://[::1", "redis://::1", "redis://a b", "redis://h?secret", "unix://secret",
         "redis://h?password=a@secret", "redis+sentinel://:secret@h"}) {
-    EXPECT_TRUE(Fails(CheckRedisUrl(url), Code::kInvalidArgument, "Redis URL")) << url;
-    EXPECT_TRUE(Hides(CheckRedisUrl(url), "secret"));
+    EXPECT_TRUE(Fails(redis::ParseUrl(url).status(), Code::kInvalidArgument, "Redis URL")) << url;
+    EXPECT_TRUE(Hides(redis::ParseUrl(url).status(), "secret"));
     EXPECT_EQ(WithoutPassword(url), "***");
   }
 }

@@ -25,9 +25,6 @@ absl::StatusOr<std::unique_ptr<CopyStore>> OpenRedisCopies(const RedisConfig& co
 // The most rows that `config` allows, counting the server's overhead; 0 if it sets no bound.
 uint64_t RedisCapacityRows(const RedisConfig& config, size_t row_bytes);
 
-// Checks the syntax only.
-absl::Status CheckRedisUrl(std::string_view url);
-
 // Safe to print, even if `url` is malformed.
 std::string WithoutPassword(std::string_view url);
 

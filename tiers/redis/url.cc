@@ -164,8 +164,6 @@ absl::StatusOr<Url> ParseUrl(std::string_view text) {
 
 }  // namespace redis
 
-absl::Status CheckRedisUrl(std::string_view url) { return redis::ParseUrl(url).status(); }
-
 std::string WithoutPassword(std::string_view url) {
   const absl::StatusOr<redis::Url> parsed = redis::ParseUrl(url);
   return parsed.ok() ? parsed->printable : "***";
