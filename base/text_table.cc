@@ -135,6 +135,14 @@ std::vector<size_t> Matches(const TextTable::Column& column, const Fields& heade
   return matches;
 }
 
+// pandas heads unnamed columns ",0,1", above a first column of row numbers.
+bool NumbersTheColumns(const Fields& fields, const Fields& next) {
+  for (size_t i = 1; i < fields.size(); ++i) {
+    if (fields[i] != std::to_string(i - 1)) return false;
+  }
+  return fields.front().empty() && fields.size() == next.size() && LooksNumeric(next.front());
+}
+
 // The first rows of a file, as one separator splits them.
 struct Sample {
   struct Row {
@@ -243,6 +251,7 @@ absl::Status TextTable::Survey() {
   const bool named = header != plain_data;
   if (!named) {
     header = std::ranges::find_if(rows, [&](auto& row) { return sample.IsData(row.fields); });
+    if (rows.end() - header > 1 && NumbersTheColumns(header[0].fields, header[1].fields)) ++header;
     if (header == rows.begin()) return absl::OkStatus();
     --header;
   }

@@ -107,6 +107,13 @@ TEST(TextTableTest, OneColumnNeedsNoName) {
             "-9223372036854775808 -1 -7 ");
 }
 
+TEST(TextTableTest, ColumnNumbersFromPandasAreNoRow) {
+  const TextTable::Column second{.label = "id", .position = 1};
+  EXPECT_EQ(Value(Read(",0\n0,7\n1,0\n", second)), "7 0 ");
+  EXPECT_EQ(Value(Read("Clicks\n\t0\t1\n0\t7\t8\n1\t0\t1\n", second)), "7 0 ");
+  EXPECT_EQ(Value(Read(",0\n,7\n,0\n", second)), "0 7 0 ");
+}
+
 TEST(TextTableTest, RowsAndLineNumbersSurviveRefills) {
   // Each padding puts the end of the first 1 MiB at another place in a row.
   for (size_t padding = 0; padding < 10; ++padding) {
