@@ -269,8 +269,8 @@ absl::Status HostPipeline::Lookup(std::span<const Key> keys, std::span<float> ro
   if (options.insert) return LookupAndInsert(keys, rows, options, step);
   Reader reader(context_, keys.data(), nullptr, rows, options, step);
   if (rows.empty()) return runner_.Run({keys, Access::kRead, Use::kNone, &reader});
-  return runner_.Run(
-      {keys, Access::kRead, Use::kLookup, &reader, BytesUsed(!options.state.empty())});
+  return runner_.Run({keys, Access::kRead, Use::kLookup, &reader, BytesUsed(!options.state.empty()),
+                      Floats(rows)});
 }
 
 // Duplicates copy the first one's answer, so that all say "not found" and read the same row.
@@ -320,8 +320,8 @@ absl::Status HostPipeline::LookupPooled(const Bags& bags, std::span<float> poole
 absl::Status HostPipeline::Upsert(std::span<const Key> keys, std::span<const float> rows,
                                   const UpsertOptions& options, int64_t step) {
   Upserter upserter(context_, rows.data(), options, step);
-  return RunWrite(
-      {keys, Access::kWrite, Use::kWrite, &upserter, BytesUsed(!options.state.empty())});
+  return RunWrite({keys, Access::kWrite, Use::kWrite, &upserter, BytesUsed(!options.state.empty()),
+                   Floats(rows)});
 }
 
 absl::Status HostPipeline::Update(const UpdateBatch& batch) {
@@ -336,9 +336,10 @@ absl::Status HostPipeline::Update(const UpdateBatch& batch) {
 
   Updater updater(context_, dedup.keys().data(), scratch->sums.gradients(), batch.params);
   const Use use = batch.params.rule == Rule::kAdd ? Use::kWrite : Use::kGradient;
+  const CallerRows sums{.row_bytes = dim * sizeof(float), .gradients = scratch->sums.gradients()};
   std::vector<uint8_t> done;
   absl::Status status = runner_.Run(
-      {dedup.keys(), Access::kWrite, use, &updater, BytesUsed(use == Use::kGradient)}, &done);
+      {dedup.keys(), Access::kWrite, use, &updater, BytesUsed(use == Use::kGradient), sums}, &done);
   return WithAppliedKeys(std::move(status), dedup, done);
 }
 
@@ -359,12 +360,13 @@ absl::Status HostPipeline::Prefetch(std::span<const Key> keys) {
 absl::Status HostPipeline::ReadRows(std::span<const Key> keys, std::byte* rows, uint8_t* found) {
   std::fill_n(found, keys.size(), 0);
   RowMover mover(context_, rows, found);
-  return runner_.Run({keys, Access::kRead, Use::kLookup, &mover, BytesUsed(true)});
+  return runner_.Run({keys, Access::kRead, Use::kLookup, &mover, BytesUsed(true), WholeRows(rows)});
 }
 
 absl::Status HostPipeline::WriteRows(std::span<const Key> keys, const std::byte* rows) {
   RowMover mover(context_, rows);
-  return runner_.Run({keys, Access::kOverwrite, Use::kNone, &mover, BytesUsed(true)});
+  return runner_.Run(
+      {keys, Access::kOverwrite, Use::kNone, &mover, BytesUsed(true), WholeRows(rows)});
 }
 
 absl::Status HostPipeline::EraseRows(std::span<const Key> keys) {

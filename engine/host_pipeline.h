@@ -56,6 +56,12 @@ class HostPipeline : public Pipeline, public LowerTiers {
   size_t BytesUsed(bool with_state) const {
     return with_state ? context_.spec.layout.used_bytes() : context_.spec.layout.state_offset();
   }
+  CallerRows Floats(std::span<const float> rows) const {
+    return {rows.data(), context_.spec.layout.dim * sizeof(float)};
+  }
+  CallerRows WholeRows(const std::byte* rows) const {
+    return {rows, context_.spec.layout.row_bytes()};
+  }
 
   Context context_;
   Stores* stores_;

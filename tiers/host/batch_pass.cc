@@ -109,6 +109,7 @@ template <bool kTracked>
   const Shard::Slots slots = shard.slots();
   const size_t bytes_used = sizeof(SlotHeader) + request_.bytes_used;
   const Key* const keys = request_.keys.data();
+  const CallerRows caller_rows = request_.caller_rows;
   const bool dirties = is(Access::kWrite) || is(Access::kOverwrite);
   Entry* const entry = entries.data();
   RowRef* const hits = hits_.data();
@@ -121,6 +122,7 @@ template <bool kTracked>
       NoteUse(shard, slot, header);
     }
     if (dirties) shard.MarkDirty(slot, header);
+    caller_rows.Prefetch(wanted.at);
     hits[count++] = {header.row(), wanted.at};
     if (count == kBlock) request_.visitor->Present({hits, std::exchange(count, 0)});
     return true;

@@ -13,6 +13,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "kernels/cpu_rows.h"
+#include "kernels/prefetch.h"
 #include "tiers/host/host_cache.h"
 
 namespace embertier {
@@ -44,12 +45,27 @@ class RowVisitor {
   virtual void Erased(std::span<const Key> /*keys*/) {}
 };
 
+// The array that a visitor copies rows to or from; for prefetching. Each shard skips through it,
+// which the hardware cannot foresee.
+struct CallerRows {
+  void Prefetch(uint32_t at) const {
+    if (gradients != nullptr) return PrefetchRange(gradients[at].values, row_bytes);
+    if (first == nullptr) return;
+    PrefetchRange(static_cast<const char*>(first) + at * row_bytes, row_bytes);
+  }
+
+  const void* first = nullptr;
+  size_t row_bytes = 0;
+  const Gradient* gradients = nullptr;  // In place of `first`.
+};
+
 struct Request {
   std::span<const Key> keys;
   Access access = Access::kRead;
   Use use = Use::kNone;
   RowVisitor* visitor = nullptr;
   size_t bytes_used = 0;  // Of each row, from its start; for prefetching.
+  CallerRows caller_rows = {};
 };
 
 // Holds only scratch between calls, so a thread can keep one for all tables.
