@@ -2,6 +2,7 @@
 #ifndef EMBERTIER_TIERS_STORE_H_
 #define EMBERTIER_TIERS_STORE_H_
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -34,6 +35,9 @@ struct StoreSpec {
   bool read_only = false;
 };
 
+// In `found`: the store has the key, as far as it can tell, and cannot read its row.
+inline constexpr uint8_t kDamagedRow = 2;
+
 // Safe to call from many threads. The keys of a call are distinct, and callers never have two
 // writes or erases of one key in flight. Rows are [n, row_bytes], with no alignment promised.
 class Store {
@@ -41,6 +45,8 @@ class Store {
   virtual ~Store() = default;
 
   // Sets all of `found`, and the rows that were found. An error is never reported as a miss.
+  // Damaged rows are DataLoss, marked in `found`, and the rest is still read; no other error
+  // leaves that mark.
   virtual absl::Status Read(std::span<const Key> keys, std::byte* rows, uint8_t* found) = 0;
   // After an error each key holds its old or its new row, and the call may be repeated.
   virtual absl::Status Write(std::span<const Key> keys, const std::byte* rows) = 0;
@@ -69,6 +75,8 @@ struct HomeState {
   // False if rows may have changed since the rest was stored, as in Redis after an unclean stop.
   // `rows` is right all the same.
   bool clean = true;
+  // When the commit was made, if the home can tell. Commit ignores it.
+  std::optional<std::chrono::system_clock::time_point> time;
 };
 
 // The last tier: it has every row.
@@ -81,7 +89,7 @@ class Home : public Store {
   // The most rows that it takes, or 0. The engine refuses new keys beyond that.
   virtual uint64_t capacity_rows() const = 0;
 
-  // Scans all rows, or those of the distinct `only` that exist.
+  // Scans all rows, or those of the distinct `only` that exist. Damage is DataLoss.
   virtual absl::StatusOr<std::unique_ptr<RowScan>> Scan(
       std::optional<std::vector<Key>> only = std::nullopt) = 0;
 

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -40,6 +41,12 @@ struct TierStats {
   Latency write_latency;
 };
 
+// A commit or a save that succeeded.
+struct CheckpointStats {
+  int64_t step = 0;
+  double age_seconds = 0;
+};
+
 struct Stats {
   std::string name;
   int shard = 0;
@@ -48,6 +55,11 @@ struct Stats {
   std::vector<TierStats> tiers;  // Fastest first.
   // Time that callers waited, by cause: "read", "room", "fill" and "barrier".
   std::map<std::string, double> stall_seconds;
+  // Unset while there is none. Only commits are remembered across a reopen.
+  std::optional<CheckpointStats> last_commit;
+  std::optional<CheckpointStats> last_save;
+  // Rows that a gradient with a NaN or an infinity was applied to, once for each call.
+  uint64_t nonfinite_gradients = 0;
 
   // Null if the table has no such tier.
   const TierStats* tier(std::string_view tier_name) const {
