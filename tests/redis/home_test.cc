@@ -332,6 +332,19 @@ TEST_F(RedisHomeTest, PollingLeavesTheNotesOnTheServer) {
   EXPECT_LT(std::stoul(stats.substr(stats.find(field) + field.size())), 10'000);
 }
 
+TEST_F(RedisHomeTest, TheRevisionChangesWithEachCommitAndOnlyThen) {
+  const auto home = OpenHome(config_);
+  const auto reader = OpenHome(config_, ReaderSpec());
+  for (uint64_t version = 1; version <= 3; ++version) {
+    const uint64_t before = Value(reader->Poll()).revision;
+    ASSERT_OK(WriteVersion(*home, keys_, version));
+    EXPECT_EQ(Value(reader->Poll()).revision, before);
+    ASSERT_OK(home->Commit({}, ""));
+    EXPECT_NE(Value(reader->Poll()).revision, before);
+    EXPECT_EQ(Value(reader->Poll()).revision, Value(reader->State()).revision);
+  }
+}
+
 TEST_F(RedisHomeTest, ReportsItsCapacityAndRows) {
   config_.capacity = 1 << 20;
   const auto home = OpenHome(config_);

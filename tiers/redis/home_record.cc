@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <charconv>
 #include <csignal>
 #include <fstream>
 #include <thread>
@@ -257,15 +258,16 @@ absl::StatusOr<Words> HomeRecord::Get(const Words& fields) {
 }
 
 absl::StatusOr<HomeState> HomeRecord::State(bool with_notes) {
-  Words names = {"step", "rows", "clean"};
-  if (with_notes) names.insert(names.end(), {"notes", "notes_id", "more_notes"});
+  Words names = {"step", "rows", "clean", "notes_id"};
+  if (with_notes) names.insert(names.end(), {"notes", "more_notes"});
   ASSIGN_OR_RETURN(Words fields, Get(names));
   HomeState state{.step = NumberIn(fields[0]),
                   .rows = NumberIn<uint64_t>(fields[1]),
                   .clean = fields[2] == "1"};
+  const std::string& notes_id = fields[3];
+  std::from_chars(notes_id.data(), notes_id.data() + notes_id.size(), state.revision, 16);
   if (!with_notes) return state;
-  state.notes = std::move(fields[3]);
-  const std::string& notes_id = fields[4];
+  state.notes = std::move(fields[4]);
   for (size_t i = 1, more = NumberIn<size_t>(fields[5]); i <= more; ++i) {
     ASSIGN_OR_RETURN(const Words piece, Get({"notes_id", PieceField(notes_id, i)}));
     if (piece[0] != notes_id) return absl::AbortedError("the writer keeps changing its state");
