@@ -8,9 +8,11 @@
 #include <sys/stat.h>
 #include <sys/syscall.h>
 
+#include <algorithm>
 #include <atomic>
 #include <thread>
 
+#include "kernels/hash.h"
 #include "tests/ssd/ssd_place.h"
 #include "tests/support/faulty_files.h"
 #include "tiers/ssd/key_index.h"
@@ -50,6 +52,24 @@ TEST(KeyIndexTest, StaysWithin24BytesAKeyAsItGrowsAndShrinks) {
     ASSERT_EQ(places[0], ssd::kNowhere);
   }
   EXPECT_EQ(index.size(), 0);
+}
+
+TEST(KeyIndexTest, KeysInTheHostTiersOrderCostNoMoreThanOthers) {
+  constexpr size_t kBatch = 1000;
+  std::vector<Key> keys = KeysFrom(0, 300 * kBatch);
+  const auto probes_to_fill = [&] {
+    const uint64_t before = KeyIndex::TotalProbes();
+    KeyIndex index;
+    for (size_t first = 0; first < keys.size(); first += kBatch) {
+      std::vector<Location> places(kBatch);
+      EXPECT_OK(index.Exchange(std::span(keys).subspan(first, kBatch), places.data()));
+    }
+    return KeyIndex::TotalProbes() - before;
+  };
+  const uint64_t usual = probes_to_fill();
+  EXPECT_GT(usual, keys.size());
+  std::ranges::sort(keys, {}, IndexHash);
+  EXPECT_LT(probes_to_fill(), usual * 3 / 2);
 }
 
 class LogTest : public testing::Test, public SsdPlace {

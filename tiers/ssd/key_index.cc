@@ -1,6 +1,8 @@
 #include "tiers/ssd/key_index.h"
 
 #include <algorithm>
+#include <atomic>
+#include <chrono>
 
 #include "base/status.h"
 #include "kernels/hash.h"
@@ -16,6 +18,8 @@ constexpr uint64_t kAfterShrinking = 150;
 constexpr uint64_t kAfterGrowing = 175;
 constexpr uint64_t kMost = 190;
 constexpr size_t kSmallPartBytes = size_t{64} << 10;  // Pages come in units of this.
+
+std::atomic<uint64_t> total_probes{0};
 
 }  // namespace
 
@@ -36,20 +40,20 @@ inline size_t KeyIndex::Part::Start(uint64_t tag) const {
   return static_cast<size_t>((static_cast<__uint128_t>(tag) * capacity) >> 64);
 }
 
-inline size_t KeyIndex::Part::Probe(uint64_t tag) const {
+inline size_t KeyIndex::Part::Probe(uint64_t tag, uint64_t& probes) const {
   size_t index = Start(tag);
-  while (slots()[index].tag() != tag && !slots()[index].empty()) {
+  for (++probes; slots()[index].tag() != tag && !slots()[index].empty(); ++probes) {
     if (++index == capacity) index = 0;
   }
   return index;
 }
 
 // Pulls back the slots that were pushed past this one, so that no marker is left behind.
-void KeyIndex::Part::Vacate(size_t index) {
+void KeyIndex::Part::Vacate(size_t index, uint64_t& probes) {
   const auto distance = [&](size_t from, size_t to) {
     return to >= from ? to - from : to + capacity - from;
   };
-  for (size_t next = index;;) {
+  for (size_t next = index;; ++probes) {
     if (++next == capacity) next = 0;
     const Slot slot = slots()[next];
     if (slot.empty()) break;
@@ -68,27 +72,37 @@ absl::Status KeyIndex::Part::Resize(uint64_t least_slots) {
   ASSIGN_OR_RETURN(next.memory, Pages::Map((least_slots + 1) * sizeof(Slot)));
   next.capacity = next.memory.size() / sizeof(Slot);
   next.size = size;
+  uint64_t probes = 0;
   for (const Slot& slot : std::span(slots(), size == 0 ? 0 : capacity)) {
-    if (!slot.empty()) next.slots()[next.Probe(slot.tag())] = slot;
+    if (!slot.empty()) next.slots()[next.Probe(slot.tag(), probes)] = slot;
   }
+  total_probes.fetch_add(probes, std::memory_order_relaxed);
   *this = std::move(next);
   return absl::OkStatus();
 }
+
+uint64_t KeyIndex::TotalProbes() { return total_probes.load(std::memory_order_relaxed); }
+
+KeyIndex::KeyIndex() : salt_(Mix64(std::chrono::steady_clock::now().time_since_epoch().count())) {}
+
+inline uint64_t KeyIndex::Hash(Key key) const { return Mix64(static_cast<uint64_t>(key) ^ salt_); }
 
 template <typename Visit>
 void KeyIndex::Pipeline(std::span<const Key> keys, Visit visit) const {
   constexpr size_t kAhead = 16;
   std::array<uint64_t, kAhead> hashes = {};
+  uint64_t probes = 0;
   for (size_t i = 0; i < keys.size() + kAhead; ++i) {
     uint64_t& hash = hashes[i % kAhead];
-    if (i >= kAhead) visit(i - kAhead, hash >> (64 - kPartBits), hash << kPartBits);
+    if (i >= kAhead) visit(i - kAhead, hash >> (64 - kPartBits), hash << kPartBits, probes);
     if (i >= keys.size()) continue;
-    hash = IndexHash(keys[i]);
+    hash = Hash(keys[i]);
     const Part& part = parts_[hash >> (64 - kPartBits)];
     const auto start = reinterpret_cast<uintptr_t>(part.slots() + part.Start(hash << kPartBits));
     PrefetchLine(reinterpret_cast<const void*>(start));
     PrefetchLine(reinterpret_cast<const void*>(start + 64));
   }
+  total_probes.fetch_add(probes, std::memory_order_relaxed);
 }
 
 uint64_t KeyIndex::size() const {
@@ -104,16 +118,16 @@ uint64_t KeyIndex::bytes() const {
 }
 
 void KeyIndex::Find(std::span<const Key> keys, Location* locations) const {
-  Pipeline(keys, [&](size_t i, size_t number, uint64_t tag) {
+  Pipeline(keys, [&](size_t i, size_t number, uint64_t tag, uint64_t& probes) {
     const Part& part = parts_[number];
-    locations[i] = part.size == 0 ? kNowhere : part.slots()[part.Probe(tag)].location();
+    locations[i] = part.size == 0 ? kNowhere : part.slots()[part.Probe(tag, probes)].location();
   });
 }
 
 absl::Status KeyIndex::Exchange(std::span<const Key> keys, Location* locations) {
   // Room is made for each key as if it were new, so that nothing can fail half-way.
   std::array<uint64_t, kParts> coming = {};
-  for (const Key key : keys) ++coming[IndexHash(key) >> (64 - kPartBits)];
+  for (const Key key : keys) ++coming[Hash(key) >> (64 - kPartBits)];
   for (size_t number = 0; number < kParts; ++number) {
     Part& part = parts_[number];
     const uint64_t most = part.size + coming[number];
@@ -121,9 +135,9 @@ absl::Status KeyIndex::Exchange(std::span<const Key> keys, Location* locations) 
       RETURN_IF_ERROR(part.Resize(std::max(part.size * kAfterGrowing, most * kFewest) / 100));
     }
   }
-  Pipeline(keys, [&](size_t i, size_t number, uint64_t tag) {
+  Pipeline(keys, [&](size_t i, size_t number, uint64_t tag, uint64_t& probes) {
     Part& part = parts_[number];
-    Slot& slot = part.slots()[part.Probe(tag)];
+    Slot& slot = part.slots()[part.Probe(tag, probes)];
     const Location old = slot.location();
     part.size += slot.empty() ? 1 : 0;
     slot = Slot::Of(tag, locations[i]);
@@ -133,13 +147,13 @@ absl::Status KeyIndex::Exchange(std::span<const Key> keys, Location* locations) 
 }
 
 void KeyIndex::Erase(std::span<const Key> keys, Location* locations) {
-  Pipeline(keys, [&](size_t i, size_t number, uint64_t tag) {
+  Pipeline(keys, [&](size_t i, size_t number, uint64_t tag, uint64_t& probes) {
     Part& part = parts_[number];
     locations[i] = kNowhere;
     if (part.size == 0) return;
-    const size_t index = part.Probe(tag);
+    const size_t index = part.Probe(tag, probes);
     locations[i] = part.slots()[index].location();
-    if (locations[i] != kNowhere) part.Vacate(index);
+    if (locations[i] != kNowhere) part.Vacate(index, probes);
   });
   for (Part& part : parts_) {
     if (part.memory.size() > part.size * kMost / 100 * sizeof(Slot) + kSmallPartBytes) {

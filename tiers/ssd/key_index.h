@@ -20,10 +20,18 @@ inline constexpr Location kNowhere = ~Location{0};
 // Linear probing in 16 parts that resize one at a time, so that growing needs little more memory
 // than staying. The hash is a bijection whose top 4 bits pick the part: a slot keeps the other 60
 // in place of the key. Keys of one call are distinct. The caller locks.
+//
+// Each index salts the hash. Keys often come in the order of another hash table, and if that were
+// this one's order too, they would pile up at one end while it grows.
 class KeyIndex {
  public:
   static constexpr uint64_t kMaxBytesPerKey = 24;
   static constexpr uint64_t kFixedBytes = uint64_t{2} << 20;
+
+  // The slots that all indexes of the process have looked at, for tests of growth.
+  static uint64_t TotalProbes();
+
+  KeyIndex();
 
   uint64_t size() const;
   uint64_t bytes() const;
@@ -44,8 +52,9 @@ class KeyIndex {
   struct Part {
     Slot* slots() const { return reinterpret_cast<Slot*>(memory.data()); }
     size_t Start(uint64_t tag) const;
-    size_t Probe(uint64_t tag) const;  // The slot with `tag`, or the empty one where it would go.
-    void Vacate(size_t index);
+    // The slot with `tag`, or the empty one where it would go.
+    size_t Probe(uint64_t tag, uint64_t& probes) const;
+    void Vacate(size_t index, uint64_t& probes);
     absl::Status Resize(uint64_t least_slots);
 
     Pages memory;
@@ -53,10 +62,13 @@ class KeyIndex {
     size_t size = 0;
   };
 
-  // Calls visit(i, part, tag) for each key, with later keys' slots on their way to the cache.
+  uint64_t Hash(Key key) const;
+  // Calls visit(i, part, tag, probes) for each key, with later keys' slots on their way to the
+  // cache.
   template <typename Visit>
   void Pipeline(std::span<const Key> keys, Visit visit) const;
 
+  uint64_t salt_;
   std::array<Part, kParts> parts_;
 };
 
