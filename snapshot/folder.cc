@@ -11,6 +11,7 @@
 #include "absl/strings/str_split.h"
 #include "base/file.h"
 #include "base/log.h"
+#include "base/paths.h"
 #include "base/status.h"
 
 namespace embertier::snapshot {
@@ -32,6 +33,16 @@ std::optional<uint64_t> OwnerOf(const std::string& name) {
   }
   if (words.size() == 3 && words[0] == "manifest" && words[2] == "tmp") return FromHex(words[1]);
   return std::nullopt;
+}
+
+void RemoveParts(const fs::path& folder, uint64_t id) {
+  for (const std::string& name : ListDirectory(folder).value_or(std::vector<std::string>())) {
+    if (OwnerOf(name) == id) RemoveFile(folder / name).IgnoreError();
+  }
+}
+
+uint64_t HashOfRun(std::string_view run_id) {
+  return run_id.empty() ? 0 : XXH3_64bits(run_id.data(), run_id.size()) | 1;
 }
 
 // The parts' names are durable first, since the file will name them.
@@ -67,6 +78,7 @@ absl::Status Merge(const Manifest& record, Manifest& whole) {
   if (!same_parent) return conflict(" saved a delta of another snapshot; save a full one instead");
   whole.step = std::max(whole.step, record.step);
   whole.accumulations = std::max(whole.accumulations, record.accumulations);
+  whole.incomplete |= record.incomplete;
   whole.shares.push_back(record.shares[0]);
   return absl::OkStatus();
 }
@@ -110,14 +122,14 @@ std::string PendingSave::Marker::Name() const {
 PendingSave::PendingSave(fs::path folder, const Manifest& record, std::string_view run_id)
     : folder_(std::move(folder)),
       record_(record),
-      mine_{.run = run_id.empty() ? 0 : XXH3_64bits(run_id.data(), run_id.size()) | 1,
+      mine_{.run = HashOfRun(run_id),
             .shard = {record.shares[0].rank, record.shard_count},
             .step = record.step,
             .id = record.shares[0].id} {}
 
 PendingSave::~PendingSave() {
   if (!begun_ || finished_) return;
-  if (!visible_) RemoveParts(mine_.id);
+  if (!visible_) RemoveParts(folder_, mine_.id);
   if (mine_.shard.count == 1) return;
   Marker failed = mine_;
   failed.state = Marker::kFailed;
@@ -159,14 +171,29 @@ absl::StatusOr<std::vector<PendingSave::Marker>> PendingSave::Markers(
   return markers;
 }
 
+// The deltas in between are only warned of: a job may reuse the folders that its replicas have
+// loaded, and a job that was rolled back replaces deltas that it does not rest on.
+absl::Status PendingSave::CheckMayReplace(const Manifest& published) const {
+  if (!SameChain(published.identity(), record_.parent)) return absl::OkStatus();
+  if (!published.schema.delta || Matches(published.identity(), record_.parent)) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        folder_.native(), " holds the ", published.schema.delta ? "" : "full ",
+        "snapshot that this delta builds on; use another folder, or save a full snapshot"));
+  }
+  if (!Matches(published.parent, record_.parent)) {
+    LogWarning(absl::StrCat(
+        folder_.native(), " holds another delta of this chain; if the new one rests on it, tables ",
+        "that have not loaded it cannot follow until the next full snapshot"));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status PendingSave::Begin() {
   if (folder_.empty()) return absl::InvalidArgumentError("the snapshot's path is empty");
+  RETURN_IF_ERROR(CheckNotUrl(folder_));
   RETURN_IF_ERROR(MakeDirectories(folder_));
   ASSIGN_OR_RETURN(const std::optional<Manifest> published, Published());
-  if (published && Matches(published->identity(), record_.parent)) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        folder_.native(), " holds the snapshot that this delta builds on; use another folder"));
-  }
+  if (published) RETURN_IF_ERROR(CheckMayReplace(*published));
   if (mine_.shard.count > 1) RETURN_IF_ERROR(JoinRound(published));
   begun_ = true;
   return absl::OkStatus();
@@ -190,7 +217,7 @@ absl::Status PendingSave::JoinRound(const std::optional<Manifest>& published) {
   for (const Marker& marker : markers) {
     if (marker.shard != mine_.shard) continue;
     // A finished share stays until a manifest replaces it: another shard may be publishing it.
-    if (marker.state == Marker::kBegun) RemoveParts(marker.id);
+    if (marker.state == Marker::kBegun) RemoveParts(folder_, marker.id);
     RemoveFile(folder_ / marker.Name()).IgnoreError();
   }
   return SyncDirectory(folder_);
@@ -277,9 +304,15 @@ absl::Status PendingSave::Finish() {
 
 // What these two fail to remove is harmless, and goes with the next save.
 
-void PendingSave::RemoveParts(uint64_t id) const {
-  for (const std::string& name : ListDirectory(folder_).value_or(std::vector<std::string>())) {
-    if (OwnerOf(name) == id) RemoveFile(folder_ / name).IgnoreError();
+void PendingSave::Abandon(const fs::path& folder, std::string_view run_id) {
+  const absl::StatusOr<Manifest> published = ReadManifest(folder);
+  if (!published.ok() && !absl::IsNotFound(published.status())) return;
+  const Identity used = published.ok() ? published->identity() : Identity();
+  for (const std::string& name : ListDirectory(folder).value_or(std::vector<std::string>())) {
+    const std::optional<Marker> marker = Marker::Parse(name);
+    if (!marker || marker->run != HashOfRun(run_id)) continue;
+    if (std::ranges::count(used, marker->id) == 0) RemoveParts(folder, marker->id);
+    RemoveFile(folder / name).IgnoreError();
   }
 }
 

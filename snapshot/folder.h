@@ -34,6 +34,9 @@ class PendingSave {
   // The parts have been synced.
   absl::Status Finish();
 
+  // Removes the shares that the shards of a named run have left, unless a manifest has them.
+  static void Abandon(const std::filesystem::path& folder, std::string_view run_id);
+
  private:
   // All of this is in the file's name.
   struct Marker {
@@ -54,12 +57,12 @@ class PendingSave {
   absl::StatusOr<std::optional<Manifest>> Published() const;
   // Those of saves by this run and as many shards, which are not in `published`.
   absl::StatusOr<std::vector<Marker>> Markers(const std::optional<Manifest>& published) const;
+  absl::Status CheckMayReplace(const Manifest& published) const;
   absl::Status JoinRound(const std::optional<Manifest>& published);
   absl::Status WriteRecord();
   // Nothing while a shard is still to finish.
   absl::StatusOr<std::optional<Manifest>> Assemble() const;
   absl::Status Publish(const Manifest& manifest);
-  void RemoveParts(uint64_t id) const;
   void RemoveLeftovers(const Manifest& manifest) const;
 
   const std::filesystem::path folder_;

@@ -3,13 +3,18 @@
 #include <xxhash.h>
 
 #include <algorithm>
+#include <bit>
 #include <charconv>
 #include <nlohmann/json.hpp>
+#include <random>
 #include <set>
 #include <utility>
 
+#include "absl/strings/str_replace.h"
 #include "base/file.h"
+#include "base/log.h"
 #include "base/names.h"
+#include "base/paths.h"
 #include "base/status.h"
 
 namespace embertier::snapshot {
@@ -19,7 +24,6 @@ namespace fs = std::filesystem;
 using Json = nlohmann::json;
 
 constexpr const char* kFormat = "embertier-snapshot";
-constexpr uint64_t kMaxManifestBytes = uint64_t{64} << 20;
 // These keep every size and sum far from overflow.
 constexpr uint64_t kMaxPartRows = uint64_t{1} << 32;
 constexpr uint64_t kMaxErased = uint64_t{1} << 40;
@@ -27,6 +31,7 @@ constexpr uint64_t kMaxShards = uint64_t{1} << 20;
 // The first member with this name holds the checksum of the text, taken with zeros in its place.
 constexpr std::string_view kChecksumLead = R"("checksum": ")";
 constexpr size_t kHexDigits = 16;
+constexpr uint64_t kChainBits = ~uint64_t{UINT32_MAX};
 
 template <typename Optimizer, typename Visit>
 void ForEachOptimizerSetting(Optimizer& optimizer, const Visit& visit) {
@@ -188,6 +193,19 @@ void ParseShares(Fields& fields, const Json& root, Manifest& manifest) {
   fields.Require(!manifest.shares.empty(), "shares");
 }
 
+bool IsSealed(std::string_view text) {
+  std::string sealed(text);
+  Seal(sealed);
+  return sealed == text && text.find(kChecksumLead) != std::string_view::npos;
+}
+
+// One flipped bit can make this version read as a later one.
+bool VersionIsDamaged(std::string_view text, uint64_t version) {
+  const auto field = [](uint64_t number) { return absl::StrCat(R"("version": )", number); };
+  return std::has_single_bit(version ^ kVersion) &&
+         IsSealed(absl::StrReplaceAll(Absl(text), {{field(version), field(kVersion)}}));
+}
+
 }  // namespace
 
 bool Matches(const Identity& a, const Identity& b) {
@@ -199,6 +217,25 @@ bool Matches(const Identity& a, const Identity& b) {
     any = true;
   }
   return any;
+}
+
+uint64_t NewShareId(const Identity& parent, int rank) {
+  std::random_device random;
+  const uint64_t inherited = parent.empty() ? 0 : parent[rank % parent.size()];
+  for (;;) {
+    const uint64_t id =
+        (inherited != 0 ? inherited & kChainBits : uint64_t{random()} << 32) | random();
+    if (id != 0 && id != inherited) return id;
+  }
+}
+
+bool SameChain(const Identity& a, const Identity& b) {
+  std::set<uint64_t> chains;
+  for (const uint64_t id : a) {
+    if (id != 0) chains.insert(id & kChainBits);
+  }
+  return std::ranges::any_of(
+      b, [&](uint64_t id) { return id != 0 && chains.contains(id & kChainBits); });
 }
 
 std::string ShortName(const Identity& identity) {
@@ -276,6 +313,7 @@ std::string FormatManifest(const Manifest& manifest) {
   root["rows"] = manifest.rows();
   root["erased"] = manifest.erased();
   for (const uint64_t id : manifest.parent) root["parent"].push_back(Hex(id));
+  if (manifest.incomplete) root["incomplete"] = true;
   root["shard_count"] = manifest.shard_count;
   const std::vector<std::string> tensors = TensorNames(manifest.schema);
   for (const Share& share : manifest.shares) root["shares"].push_back(ShareToJson(share, tensors));
@@ -292,6 +330,20 @@ void Seal(std::string& text) {
   text.replace(at, kHexDigits, Hex(XXH3_64bits(text.data(), text.size())));
 }
 
+std::optional<std::string> MendOneBit(std::string text) {
+  constexpr size_t kMostBytes = size_t{256} << 10;
+  if (text.size() > kMostBytes) return std::nullopt;
+  for (char& byte : text) {
+    const char stored = byte;
+    for (int bit = 0; bit < 8; ++bit) {
+      byte = static_cast<char>(stored ^ 1 << bit);
+      if (IsSealed(text)) return text;
+    }
+    byte = stored;
+  }
+  return std::nullopt;
+}
+
 absl::StatusOr<Manifest> ParseManifest(std::string_view text) {
   if (text.size() > kMaxManifestBytes) return absl::OutOfRangeError("too many parts are listed");
   const Json root = Json::parse(text, nullptr, /*allow_exceptions=*/false);
@@ -301,16 +353,13 @@ absl::StatusOr<Manifest> ParseManifest(std::string_view text) {
     return absl::FailedPreconditionError("not the manifest of an Embertier snapshot");
   }
   Fields fields;
-  if (const uint64_t version = fields.Count(root, "version", 1, UINT64_MAX); version > kVersion) {
+  const uint64_t version = fields.Count(root, "version", 1, UINT64_MAX);
+  if (version > kVersion && !VersionIsDamaged(text, version)) {
     return absl::FailedPreconditionError(absl::StrCat("the snapshot has format version ", version,
                                                       ", and this release reads up to ", kVersion,
                                                       "; upgrade Embertier"));
   }
-  std::string sealed(text);
-  Seal(sealed);
-  if (sealed != text || text.find(kChecksumLead) == std::string_view::npos) {
-    return absl::DataLossError("damaged or edited: its checksum does not match");
-  }
+  if (!IsSealed(text)) return absl::DataLossError("damaged or edited: its checksum does not match");
   fields.Require(ours, "format");
 
   Manifest manifest;
@@ -325,6 +374,7 @@ absl::StatusOr<Manifest> ParseManifest(std::string_view text) {
     }
     fields.Require(!manifest.parent.empty(), "parent");
   }
+  manifest.incomplete = Fields::Member(root, "incomplete") == true;
   manifest.shard_count = fields.Count(root, "shard_count", 1, kMaxShards);
   ParseShares(fields, root, manifest);
   fields.Count(root, "rows", manifest.rows(), manifest.rows());
@@ -344,6 +394,7 @@ absl::StatusOr<Manifest> ReadManifestFile(const fs::path& file) {
 }
 
 absl::StatusOr<Manifest> ReadManifest(const fs::path& folder) {
+  RETURN_IF_ERROR(CheckNotUrl(folder));
   const fs::path file = folder / kManifestFile;
   absl::StatusOr<Manifest> manifest = ReadManifestFile(file);
   if (absl::IsNotFound(manifest.status())) {
@@ -355,11 +406,26 @@ absl::StatusOr<Manifest> ReadManifest(const fs::path& folder) {
         file.native(), " is missing: the folder is not a snapshot, or a shard has not finished ",
         "saving into it"));
   }
-  if (manifest.ok() && std::cmp_not_equal(manifest->shares.size(), manifest->shard_count)) {
+  if (!manifest.ok()) return WithWayOut(manifest.status());
+  if (std::cmp_not_equal(manifest->shares.size(), manifest->shard_count)) {
     return absl::DataLossError(absl::StrCat(file.native(), " lists ", manifest->shares.size(),
                                             " of ", manifest->shard_count, " shards"));
   }
   return manifest;
+}
+
+void WarnIfIncomplete(const fs::path& folder, const Manifest& manifest) {
+  if (!manifest.incomplete) return;
+  LogWarning(
+      absl::StrCat(folder.native(), " was saved past damage, so rows may be missing or wrong"));
+}
+
+absl::Status WithWayOut(const absl::Status& status) {
+  if (!absl::IsDataLoss(status) && !absl::IsNotFound(status)) return status;
+  return {
+      status.code(),
+      absl::StrCat(status.message(),
+                   "; `embertier save SNAPSHOT NEW_FOLDER --skip-damaged` copies what is intact")};
 }
 
 std::string JsonString(std::string_view text) { return Dump(std::string(text), -1); }

@@ -17,6 +17,7 @@ namespace embertier::snapshot {
 
 inline constexpr int kVersion = 1;
 inline constexpr const char* kManifestFile = "manifest.json";
+inline constexpr uint64_t kMaxManifestBytes = uint64_t{64} << 20;
 inline constexpr size_t kMaxDim = 65536;
 inline constexpr size_t kMaxSlots = 1024;
 
@@ -26,6 +27,11 @@ using Identity = std::vector<uint64_t>;
 
 // Whether the two could name one snapshot. An empty one names none.
 bool Matches(const Identity& a, const Identity& b);
+// An id for shard `rank`'s share of a snapshot. A full one draws all of it. A delta inherits the
+// upper half from `parent`, so that a chain can be recognized without a record of its members.
+uint64_t NewShareId(const Identity& parent, int rank);
+// Whether the two go back to one full snapshot, or one of them is that.
+bool SameChain(const Identity& a, const Identity& b);
 // A few characters for messages.
 std::string ShortName(const Identity& identity);
 
@@ -53,7 +59,7 @@ struct Part {
 // What one shard saved: only keys that it owns.
 struct Share {
   int rank = 0;
-  uint64_t id = 0;  // Random, and never 0.
+  uint64_t id = 0;  // From NewShareId, and never 0.
   int64_t step = 0;
   std::vector<Part> parts;
 };
@@ -69,6 +75,7 @@ struct Manifest {
   Identity parent;  // Of a delta.
   int shard_count = 1;
   std::vector<Share> shares;  // By rank. A shard's record of an unfinished save has only its own.
+  bool incomplete = false;    // It was saved past damage, so rows may be missing or wrong.
 
   Identity identity() const;
   uint64_t rows() const;
@@ -80,11 +87,18 @@ std::string FormatManifest(const Manifest& manifest);
 absl::StatusOr<Manifest> ParseManifest(std::string_view text);
 // Makes the checksum in a manifest's text agree with the rest of it.
 void Seal(std::string& text);
+// The text that agrees with its checksum and differs from `text` in one bit, if there is one. The
+// search is quadratic, so it is not made beyond 256 KiB.
+std::optional<std::string> MendOneBit(std::string text);
 
 // Errors name `file`.
 absl::StatusOr<Manifest> ReadManifestFile(const std::filesystem::path& file);
 // The manifest of a complete snapshot.
 absl::StatusOr<Manifest> ReadManifest(const std::filesystem::path& folder);
+// For whoever is about to use the rows.
+void WarnIfIncomplete(const std::filesystem::path& folder, const Manifest& manifest);
+// Adds what to do, to an error that says that a snapshot's file is damaged or gone.
+absl::Status WithWayOut(const absl::Status& status);
 
 // `text` as a JSON string, with its quotes.
 std::string JsonString(std::string_view text);

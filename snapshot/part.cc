@@ -151,10 +151,9 @@ PartReader::PartReader(const Schema& schema, const Part& part)
 absl::StatusOr<std::unique_ptr<PartReader>> PartReader::Open(const std::filesystem::path& folder,
                                                              const Schema& schema,
                                                              const Part& part) {
-  std::unique_ptr<PartReader> reader(new PartReader(schema, part));
+  ASSIGN_OR_RETURN(std::unique_ptr<PartReader> reader, OpenUnchecked(folder, schema, part));
   const PartLayout& layout = reader->layout_;
-  const std::filesystem::path path = folder / part.file;
-  ASSIGN_OR_RETURN(reader->file_, File::Open(path, File::Mode::kRead));
+  const std::filesystem::path& path = reader->file_.path();
   ASSIGN_OR_RETURN(const uint64_t size, reader->file_.Size());
   if (size != layout.file_bytes()) {
     return absl::DataLossError(absl::StrCat(path.native(), " is damaged: it has ", size,
@@ -166,7 +165,15 @@ absl::StatusOr<std::unique_ptr<PartReader>> PartReader::Open(const std::filesyst
     return absl::DataLossError(
         absl::StrCat(path.native(), " is damaged: its header does not agree with the manifest"));
   }
-  if (size >= kLargeFileBytes) {
+  return reader;
+}
+
+absl::StatusOr<std::unique_ptr<PartReader>> PartReader::OpenUnchecked(
+    const std::filesystem::path& folder, const Schema& schema, const Part& part) {
+  std::unique_ptr<PartReader> reader(new PartReader(schema, part));
+  const std::filesystem::path path = folder / part.file;
+  ASSIGN_OR_RETURN(reader->file_, File::Open(path, File::Mode::kRead));
+  if (reader->layout_.file_bytes() >= kLargeFileBytes) {
     absl::StatusOr<File> direct = File::Open(path, File::Mode::kRead, /*direct=*/true);
     if (direct.ok()) reader->direct_ = *std::move(direct);
   }

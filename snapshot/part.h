@@ -93,8 +93,12 @@ class PartReader {
   static absl::StatusOr<std::unique_ptr<PartReader>> Open(const std::filesystem::path& folder,
                                                           const Schema& schema, const Part& part);
 
+  // Checks neither: the rows are where the manifest says, and have checksums of their own.
+  static absl::StatusOr<std::unique_ptr<PartReader>> OpenUnchecked(
+      const std::filesystem::path& folder, const Schema& schema, const Part& part);
+
   // Erased keys come first. The checksums are compared before the last block is given; an empty
-  // part has one empty block.
+  // part has one empty block. If only they fail, `done` is true and `block` is filled.
   absl::Status Next(Block& block);
   bool done() const { return done_; }
 

@@ -46,7 +46,7 @@ std::span<const T> Pick(const T* column, size_t rows, size_t width,
 absl::Status CheckParts(const std::filesystem::path& folder, const Manifest& manifest) {
   for (const Share& share : manifest.shares) {
     for (const Part& part : share.parts) {
-      RETURN_IF_ERROR(PartReader::Open(folder, manifest.schema, part).status());
+      RETURN_IF_ERROR(WithWayOut(PartReader::Open(folder, manifest.schema, part).status()));
     }
   }
   return absl::OkStatus();
@@ -82,7 +82,7 @@ Reader::Reader(std::filesystem::path folder, const Manifest& manifest, ReadOptio
 }
 
 absl::StatusOr<const Batch*> Reader::Next() {
-  RETURN_IF_ERROR(background_.Wait());
+  RETURN_IF_ERROR(WithWayOut(background_.Wait()));
   const Buffer& ready = buffers_[filling_];
   if (ready.end) return nullptr;
   entries_given_ += ready.block.rows + ready.block.erased.size();

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <random>
 #include <utility>
 
 #include "base/status.h"
@@ -13,13 +12,18 @@ namespace {
 constexpr size_t kBufferBytes = size_t{2} << 20;
 
 Manifest WithShare(Manifest manifest, int rank) {
-  std::random_device random;
-  const uint64_t id = uint64_t{random()} << 32 | random();
-  manifest.shares = {{.rank = rank, .id = std::max<uint64_t>(id, 1), .step = manifest.step}};
+  manifest.shares = {
+      {.rank = rank, .id = NewShareId(manifest.parent, rank), .step = manifest.step}};
   return manifest;
 }
 
 }  // namespace
+
+absl::Status OrElsewhere(const absl::Status& status) {
+  if (!absl::IsResourceExhausted(status)) return status;
+  return {status.code(),
+          absl::StrCat(status.message(), "; make room, or name a folder on another disk")};
+}
 
 Writer::Writer(const std::filesystem::path& folder, Manifest manifest, WriteOptions options)
     : manifest_(WithShare(std::move(manifest), options.rank)),
@@ -34,7 +38,7 @@ Writer::Writer(const std::filesystem::path& folder, Manifest manifest, WriteOpti
 absl::StatusOr<std::unique_ptr<Writer>> Writer::Begin(const std::filesystem::path& folder,
                                                       Manifest manifest, WriteOptions options) {
   std::unique_ptr<Writer> writer(new Writer(folder, std::move(manifest), std::move(options)));
-  RETURN_IF_ERROR(writer->pending_.Begin());
+  RETURN_IF_ERROR(OrElsewhere(writer->pending_.Begin()));
   return writer;
 }
 
@@ -61,7 +65,7 @@ absl::Status Writer::Append(std::span<const Key> keys, const std::byte* rows) {
     buffer.rows += count;
     keys = keys.subspan(count);
     rows += count * stride;
-    if (buffer.rows == buffer_rows_) RETURN_IF_ERROR(HandOver());
+    if (buffer.rows == buffer_rows_) RETURN_IF_ERROR(OrElsewhere(HandOver()));
   }
   return absl::OkStatus();
 }
@@ -109,12 +113,16 @@ absl::Status Writer::FinishPart() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Identity> Writer::Finish() {
+absl::Status Writer::WriteRest() {
   RETURN_IF_ERROR(background_.Wait());
   RETURN_IF_ERROR(Write(buffers_[filling_]));
   if (rows_written_ == 0) RETURN_IF_ERROR(BeginPart(0));
   if (part_) RETURN_IF_ERROR(FinishPart());
-  RETURN_IF_ERROR(pending_.Finish());
+  return pending_.Finish();
+}
+
+absl::StatusOr<Identity> Writer::Finish() {
+  RETURN_IF_ERROR(OrElsewhere(WriteRest()));
   return manifest_.identity();
 }
 

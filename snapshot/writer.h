@@ -29,6 +29,9 @@ struct WriteOptions {
   uint64_t part_bytes = uint64_t{256} << 20;
 };
 
+// Adds what to do, to the error of an output that found no room.
+absl::Status OrElsewhere(const absl::Status& status);
+
 // Until the last shard's Finish, the folder reads as it did before. Destroying a writer that has
 // not finished removes its files.
 class Writer {
@@ -51,6 +54,7 @@ class Writer {
   Writer(const std::filesystem::path& folder, Manifest manifest, WriteOptions options);
 
   absl::Status HandOver();
+  absl::Status WriteRest();
   // These run in the background, or after it has been waited for.
   absl::Status Write(Buffer& buffer);
   absl::Status BeginPart(uint64_t rows_at_hand);

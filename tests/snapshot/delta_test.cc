@@ -50,6 +50,24 @@ TEST_P(Delta, AppliesInOrderAndOnce) {
   EXPECT_EQ(Rows(*table, {1, 3}), (std::vector<float>{2, 3}));
 }
 
+TEST_P(Delta, SparesItsFullSnapshotAndItsParentAfterAReopenOrALoad) {
+  auto table = Open(MakeConfig(1));
+  const Contents expected = SaveChain(*table);
+  if (has("redis") || has("ssd")) {
+    ASSERT_OK(table->Close());
+    table = Open(MakeConfig(1));
+  }
+  const auto loader = Open(InMemory(table->config()));
+  for (const fs::path& each : {base_, a_, b_}) ASSERT_OK(loader->Load(each));
+  for (Table* saver : {table.get(), loader.get()}) {
+    EXPECT_TRUE(
+        Fails(saver->Save(base_, kDelta), kRefused, "full snapshot that this delta builds"));
+    EXPECT_TRUE(Fails(saver->Save(b_, kDelta), kRefused, "builds on"));
+  }
+  ASSERT_OK(table->Save(folder() / "c", kDelta));
+  EXPECT_TRUE(Same(Loaded(table->config(), {base_, a_, b_, folder() / "c"}), expected));
+}
+
 TEST_P(Delta, IsRefusedAfterLocalWritesButNotReads) {
   SaveChain(*Open(InMemory(MakeConfig(1))));
   const auto table = Open(MakeConfig(1));
@@ -160,6 +178,33 @@ TEST_P(DeltaRules, NeedAParentAndAFolderOfTheirOwn) {
   EXPECT_TRUE(Fails(table->Save(a_, kDelta), kRefused, "cleared"));
   ASSERT_OK(table->Save(base_));
   EXPECT_OK(table->Save(a_, kDelta));
+}
+
+TEST_P(DeltaRules, MayReuseTheFoldersOfOlderDeltasWithAWarning) {
+  const auto table = Open(MakeConfig(1));
+  const auto replica = Open(MakeConfig(1));
+  SaveChain(*table);
+  for (const fs::path& each : {base_, a_, b_}) ASSERT_OK(replica->Load(each));
+  for (const fs::path& each : {a_, b_, a_}) {
+    const Warnings warnings;
+    ASSERT_OK(Put(*table, {Key(Value(table->Size())) + 10}, 4));
+    ASSERT_OK(table->Save(each, kDelta));
+    EXPECT_TRUE(warnings.Has("another delta of this chain"));
+    ASSERT_OK(replica->Load(each));
+  }
+  EXPECT_TRUE(Same(ContentsOf(*replica), ContentsOf(*table)));
+}
+
+TEST_P(DeltaRules, QuietlyReplaceWhatTheyDoNotRestOn) {
+  const auto table = Open(MakeConfig(1));
+  SaveChain(*table);
+  const Warnings warnings;
+  ASSERT_OK(table->Load(base_));
+  EXPECT_OK(table->Save(a_, kDelta));
+  ASSERT_OK(table->Save(b_));
+  EXPECT_OK(table->Save(base_, kDelta));
+  EXPECT_OK(table->Save(a_, kDelta));
+  EXPECT_EQ(warnings.text(), "");
 }
 
 TEST_P(DeltaRules, DamageIsFoundBeforeAnythingIsErased) {

@@ -90,6 +90,7 @@ TEST(SnapshotFormat, EveryFlippedByteIsNoticed) {
       ASSERT_OK(out.WriteAt(i, std::as_bytes(std::span(&flipped, 1))));
       const absl::Status status = ReadRows(dir.path()).status();
       ASSERT_NE(status.message().find(file.native()), std::string::npos) << i << ": " << status;
+      ASSERT_TRUE(Fails(status, Code::kDataLoss, "--skip-damaged")) << i;
       ASSERT_OK(out.WriteAt(i, std::as_bytes(std::span(&good[i], 1))));
     }
   }
@@ -121,6 +122,17 @@ TEST_F(EditedManifest, NewerVersionIsRefusedByName) {
   EXPECT_TRUE(Fails(WriteRows(dir_.path(), 2, 3, {}), Code::kFailedPrecondition, "version 2"));
 }
 
+TEST_F(EditedManifest, OneFlippedBitIsMendedAndNotTakenForAVersion) {
+  for (const char* field : {"\"version\": 1", "\"checksum\": \"", "\"rows\": 3", "{"}) {
+    std::string text = text_;
+    text[text.find(field) + std::strlen(field) - 1] ^= 2;
+    EXPECT_TRUE(Fails(snapshot::ParseManifest(text), Code::kDataLoss)) << field;
+    EXPECT_EQ(snapshot::MendOneBit(text), text_) << field;
+    text.back() ^= 1;
+    EXPECT_FALSE(snapshot::MendOneBit(text)) << field;
+  }
+}
+
 TEST_F(EditedManifest, ClaimsAreCheckedBeforeMemoryIsTaken) {
   EXPECT_TRUE(Fails(ReadWith("\"rows\": 3", "\"rows\": 4000000000"), Code::kDataLoss, "bytes"));
   EXPECT_TRUE(Fails(ReadWith("\"rows\": 3", "\"rows\": 1e30"), Code::kDataLoss, "\"rows\""));
@@ -138,6 +150,23 @@ TEST(SnapshotFormat, WhatCouldNotBeLoadedIsNotSaved) {
   const TempDir dir;
   EXPECT_TRUE(Fails(WriteRows(dir.path(), snapshot::kMaxDim + 1, 1, {}), Code::kOutOfRange, "dim"));
   EXPECT_EQ(CountFiles(dir.path()), 0);
+}
+
+TEST(SnapshotFormat, AUrlIsNoFolder) {
+  const TempDir dir;
+  const fs::path before = fs::current_path();
+  fs::current_path(dir.path());
+  const auto table = Open(HostOnly(2));
+  for (const char* url : {"s3://bucket/a", "s3:/bucket/a", "file:///a", "simplecache::gs://a"}) {
+    EXPECT_TRUE(Fails(table->Save(url), Code::kInvalidArgument, "is a URL"));
+    EXPECT_TRUE(Fails(table->Load(url), Code::kInvalidArgument, "is a URL"));
+  }
+  EXPECT_EQ(CountFiles(dir.path()), 0);
+  for (const char* folder : {"./s3:/bucket", "at 12:30/a", "step:", "a/b:/c"}) {
+    EXPECT_OK(table->Save(folder));
+    EXPECT_OK(table->Load(folder));
+  }
+  fs::current_path(before);
 }
 
 TEST(SnapshotFormat, SaveLeavesOtherFilesAlone) {

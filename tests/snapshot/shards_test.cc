@@ -249,6 +249,20 @@ TEST_F(Shards, SavesOfDifferentKindsAreRefused) {
   EXPECT_TRUE(Fails(workers[0].Load(snap_), Code::kNotFound, "a shard has not finished"));
 }
 
+TEST_F(Shards, EveryShardSparesTheFullSnapshotWhateverNumberSavedIt) {
+  Workers savers(2);
+  savers.Train();
+  savers.Save(snap_);
+  Workers others(5);
+  others.Load(snap_);
+  others.Save(dir_ / "a", kDelta);
+  others.Save(dir_ / "b", kDelta);
+  for (int rank = 0; rank < 5; ++rank) {
+    EXPECT_TRUE(Fails(others[rank].Save(snap_, kDelta), Code::kFailedPrecondition, "builds on"));
+  }
+  EXPECT_TRUE(Same(Saved(), savers.All()));
+}
+
 TEST_F(Shards, EveryShardRefusesADamagedDelta) {
   Workers savers(2);
   savers.Save(base_);
