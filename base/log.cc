@@ -2,30 +2,25 @@
 
 #include <cstdio>
 #include <memory>
-#include <mutex>
 #include <utility>
 
+#include "base/process_lock.h"
 #include "embertier/log.h"
 
 namespace embertier {
 namespace {
 
-struct SinkHolder {
-  std::mutex mutex;
-  std::shared_ptr<const LogSink> sink;
-};
-
-// Never destroyed: background threads may log while the process exits.
-SinkHolder& Holder() {
-  static auto* const holder = new SinkHolder;
-  return *holder;
+// Needs the ProcessLock. Never destroyed: background threads may log while the process exits.
+std::shared_ptr<const LogSink>& Sink() {
+  static auto* const sink = new std::shared_ptr<const LogSink>;
+  return *sink;
 }
 
 void Log(LogLevel level, std::string_view message) {
   std::shared_ptr<const LogSink> sink;
   {
-    const std::lock_guard lock(Holder().mutex);
-    sink = Holder().sink;
+    const ProcessLock lock;
+    sink = Sink();
   }
   if (sink) {
     (*sink)(level, message);
@@ -38,8 +33,8 @@ void Log(LogLevel level, std::string_view message) {
 
 void SetLogSink(LogSink sink) {
   auto shared = sink ? std::make_shared<const LogSink>(std::move(sink)) : nullptr;
-  const std::lock_guard lock(Holder().mutex);
-  Holder().sink.swap(shared);
+  const ProcessLock lock;
+  Sink().swap(shared);
 }
 
 void LogInfo(std::string_view message) { Log(LogLevel::kInfo, message); }

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <bit>
 #include <condition_variable>
 #include <csignal>
 #include <mutex>
@@ -13,6 +14,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "base/guarded.h"
+#include "base/process_lock.h"
 
 namespace embertier {
 
@@ -30,12 +32,11 @@ class Job::Pool {
   // A forked child gets a pool of its own: the parent's threads do not exist there.
   static std::shared_ptr<Pool> Get() {
     struct Current {
-      std::mutex mutex;
       std::weak_ptr<Pool> pool;
       pid_t owner = 0;
     };
+    const ProcessLock lock;
     static auto* const current = new Current;
-    const std::lock_guard lock(current->mutex);
     std::shared_ptr<Pool> pool = current->owner == getpid() ? current->pool.lock() : nullptr;
     if (!pool) {
       current->pool = pool = std::make_shared<Pool>();
@@ -59,6 +60,13 @@ class Job::Pool {
     for (std::thread& thread : threads_) thread.join();
   }
 
+  // Takes the memory now, so that waking a task cannot fail.
+  void Add() {
+    const std::lock_guard lock(mutex_);
+    pending_.reserve(std::bit_ceil(tasks_ + 1));
+    ++tasks_;
+  }
+
   void Schedule(Task& task, Clock::time_point due) {
     const std::lock_guard lock(mutex_);
     if (task.stopped || due >= task.due) return;
@@ -70,6 +78,7 @@ class Job::Pool {
   void Stop(Task& task) {
     std::unique_lock lock(mutex_);
     task.stopped = true;
+    --tasks_;
     std::erase(pending_, &task);
     finished_.wait(lock, [&] { return !task.running; });
   }
@@ -81,10 +90,7 @@ class Job::Pool {
   void Summon() {
     if (idle_ > 0 || threads_.size() == kMaxThreads) return wake_.notify_one();
     // At the process's limit, the task waits for a thread that we have.
-    Guarded([this] {
-      StartThread();
-      return absl::OkStatus();
-    }).IgnoreError();
+    Attempt([this] { StartThread(); });
   }
 
   void StartThread() {
@@ -123,7 +129,7 @@ class Job::Pool {
         --idle_;
         if (Earliest() != nullptr) Summon();
         lock.unlock();
-        task->work();
+        Attempt(task->work);
         lock.lock();
         ++idle_;
         task->running = false;
@@ -137,12 +143,15 @@ class Job::Pool {
   std::condition_variable finished_;
   std::vector<Task*> pending_;
   std::vector<std::thread> threads_;
+  size_t tasks_ = 0;
   size_t idle_ = 0;
   bool stopping_ = false;
 };
 
 Job::Job(std::function<void()> work)
-    : pool_(Pool::Get()), task_(std::make_unique<Task>(Task{.work = std::move(work)})) {}
+    : pool_(Pool::Get()), task_(std::make_unique<Task>(Task{.work = std::move(work)})) {
+  pool_->Add();
+}
 
 Job::~Job() { pool_->Stop(*task_); }
 

@@ -9,7 +9,8 @@
 namespace embertier {
 
 // Runs `work` in the background after each Wake, never twice at once. The pool starts a thread
-// when all are busy, so work may block; threads end with the process's last Job.
+// when all are busy, so work may block; threads end with the process's last Job. An exception
+// ends only that run.
 class Job {
  public:
   explicit Job(std::function<void()> work);

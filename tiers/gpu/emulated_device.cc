@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "base/process_lock.h"
 #include "base/status.h"
 #include "tiers/gpu/device.h"
 
@@ -23,19 +24,19 @@ constexpr uint32_t kThreadedItems = 4096;
 
 // The device memory and the streams of the process.
 struct Registry {
+  // Needs the ProcessLock.
   static Registry& Get() {
     static auto* const registry = new Registry;
     return *registry;
   }
 
-  bool Holds(const void* data, size_t bytes) {
+  static bool Holds(const void* data, size_t bytes) {
     const auto begin = reinterpret_cast<uintptr_t>(data);
-    const std::lock_guard lock(mutex);
-    const auto after = ranges.upper_bound(begin);
-    return after != ranges.begin() && begin + bytes <= std::prev(after)->second;
+    const ProcessLock lock;
+    const auto after = Get().ranges.upper_bound(begin);
+    return after != Get().ranges.begin() && begin + bytes <= std::prev(after)->second;
   }
 
-  std::mutex mutex;
   std::map<uintptr_t, uintptr_t> ranges;
   std::set<void*> streams;
 };
@@ -107,11 +108,11 @@ void SortPairs(const SortJob& job) {
 class EmulatedStream final : public Stream {
  public:
   EmulatedStream() {
-    const std::lock_guard lock(Registry::Get().mutex);
+    const ProcessLock lock;
     Registry::Get().streams.insert(this);
   }
   ~EmulatedStream() override {
-    const std::lock_guard lock(Registry::Get().mutex);
+    const ProcessLock lock;
     Registry::Get().streams.erase(this);
   }
 
@@ -143,7 +144,7 @@ class EmulatedStream final : public Stream {
   absl::Status WaitFor(void* other) override {
     if (other == nullptr) return absl::OkStatus();  // Nothing can be queued on the default stream.
     {
-      const std::lock_guard lock(Registry::Get().mutex);
+      const ProcessLock lock;
       if (!Registry::Get().streams.contains(other)) {
         return absl::InvalidArgumentError("the stream is not one of the emulated device");
       }
@@ -159,7 +160,7 @@ class EmulatedStream final : public Stream {
 
  private:
   static absl::Status CheckRange(const void* data, size_t bytes) {
-    if (Registry::Get().Holds(data, bytes)) return absl::OkStatus();
+    if (Registry::Holds(data, bytes)) return absl::OkStatus();
     return absl::InternalError("a copy leaves the memory of the emulated device");
   }
 
@@ -187,11 +188,11 @@ class EmulatedDevice final : public Device {
     memset(data, 0xa5, std::min(bytes, kPoisonedBytes));
     const auto begin = reinterpret_cast<uintptr_t>(data);
     if (space == Space::kDevice) {
-      const std::lock_guard lock(Registry::Get().mutex);
+      const ProcessLock lock;
       Registry::Get().ranges[begin] = begin + bytes;
     }
     return Memory(static_cast<std::byte*>(data), [begin](std::byte* memory) {
-      const std::lock_guard lock(Registry::Get().mutex);
+      const ProcessLock lock;
       Registry::Get().ranges.erase(begin);
       free(memory);
     });
@@ -201,9 +202,7 @@ class EmulatedDevice final : public Device {
     return std::unique_ptr<Stream>(std::make_unique<EmulatedStream>());
   }
 
-  bool Reaches(const void* data, size_t bytes) override {
-    return Registry::Get().Holds(data, bytes);
-  }
+  bool Reaches(const void* data, size_t bytes) override { return Registry::Holds(data, bytes); }
 };
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/guarded.h"
 #include "base/status.h"
 
 namespace embertier::gpu {
@@ -95,7 +96,7 @@ void WorkspacePool::Return::operator()(Workspace* workspace) const {
   std::unique_ptr<Workspace> owned(workspace);
   owned->Reset();
   const std::lock_guard lock(pool->mutex_);
-  pool->idle_.push_back(std::move(owned));
+  Attempt([&] { pool->idle_.push_back(std::move(owned)); });
 }
 
 absl::StatusOr<WorkspacePool::Lease> WorkspacePool::Borrow(Placement placement) {
