@@ -92,6 +92,25 @@ Ratings GenerateRatings() {
   return ratings;
 }
 
+// Says which device the GPU tier gets. Where an optional one is missing a table would go on without
+// the tier, so the emulated device stands in.
+absl::Status ChooseDevice(embertier::GpuConfig& gpu) {
+  const auto try_device = [&] {
+    return Table::Open({.dim = 1, .gpu = {{.rows = 1, .device = gpu.device}}, .host = {.rows = 1}});
+  };
+  absl::StatusOr<std::unique_ptr<Table>> table = try_device();
+  if (gpu.optional && absl::IsUnavailable(table.status())) {
+    std::puts("No usable GPU was found: its kernels run on the CPU.");
+    gpu.device = embertier::GpuConfig::kEmulated;
+    table = try_device();
+  }
+  RETURN_IF_ERROR(table.status());
+  gpu.optional = false;
+  ASSIGN_OR_RETURN(const embertier::Stats stats, (*table)->GetStats());
+  absl::PrintF("GPU device: %s\n", stats.tiers.front().detail);
+  return (*table)->Close();
+}
+
 // One of the two tables that `config` describes. If there is a tier below the host, the fast tiers
 // shrink to a small part of the rows, as they would be for a table of real size.
 absl::StatusOr<std::unique_ptr<Table>> OpenTable(Config config, const std::string& role,
@@ -202,7 +221,8 @@ absl::Status Finish(const char* role, Table& table) {
 }
 
 absl::Status Train(const char* config_path, const char* ratings_path) {
-  ASSIGN_OR_RETURN(const Config config, embertier::LoadConfig(config_path));
+  ASSIGN_OR_RETURN(Config config, embertier::LoadConfig(config_path));
+  if (config.gpu) RETURN_IF_ERROR(ChooseDevice(*config.gpu));
   if (ratings_path == nullptr) std::puts("No ratings file given: using generated ratings.");
   ASSIGN_OR_RETURN(const Ratings all,
                    ratings_path == nullptr ? GenerateRatings() : ReadRatings(ratings_path));

@@ -52,6 +52,7 @@ class MovieLensTest : public testing::Test {
       SCOPED_TRACE(tiers);
       const Outcome outcome = Start(tiers, ratings, redis.url());
       EXPECT_EQ(outcome.exit_code, 0) << outcome.err;
+      EXPECT_EQ(outcome.out.find("GPU device: ") != std::string::npos, tiers == "gpu");
       Printed printed(outcome.out);
       EXPECT_EQ(printed.errors, in_memory.errors);
       EXPECT_GT(printed.hits["ssd"], 0) << outcome.out;
@@ -81,11 +82,24 @@ class MovieLensTest : public testing::Test {
 TEST_F(MovieLensTest, RealRatingsGiveTheSameLowErrorOnEveryLayout) {
   const std::optional<std::filesystem::path> ratings = RatingsPath();
   if (!ratings) GTEST_SKIP() << "EMBERTIER_TEST_DATA is not set";
-  EXPECT_LE(TrainOnEveryLayout(*ratings), 0.855);
+  EXPECT_EQ(TrainOnEveryLayout(*ratings), 0.837628);
 }
 
 TEST_F(MovieLensTest, SmallRatingsGiveTheSameLowErrorOnEveryLayout) {
   EXPECT_LE(TrainOnEveryLayout(WriteRatings("::")), 0.5);  // The mean alone gives 1.15.
+}
+
+TEST_F(MovieLensTest, WithoutAGpuItSaysThatTheDeviceIsEmulated) {
+  const std::string config = folder_ / "gpu.toml";
+  const std::string ratings = WriteRatings(",");
+  const auto run = [&](const std::string& optional) {
+    WriteText(config, "dim = 4\noptimizer.kind = 'sgd'\ngpu.rows = 64\ngpu.optional = " + optional);
+    return RunProgram({"env", "CUDA_VISIBLE_DEVICES=", EMBERTIER_MOVIELENS, config, ratings});
+  };
+  const Outcome outcome = run("true");
+  EXPECT_NE(outcome.out.find("GPU device: emulated"), std::string::npos) << outcome.err;
+  EXPECT_GT(Printed(outcome.out).hits["gpu"], 0);
+  EXPECT_EQ(run("false").exit_code, 1);
 }
 
 TEST_F(MovieLensTest, ASecondRunInOneFolderStartsAfresh) {
