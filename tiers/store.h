@@ -77,8 +77,9 @@ struct HomeState {
   bool clean = true;
   // When the commit was made, if the home can tell. Commit ignores it.
   std::optional<std::chrono::system_clock::time_point> time;
-  // For a reader that polls: differs after each Commit to Redis, in no order. Commit ignores it.
-  uint64_t revision = 0;
+  // A full load has begun and not ended. Redis keeps this, and its readers then get Unavailable
+  // from a scan, and for a key that is absent.
+  bool filling = false;
 };
 
 // The last tier: it has every row.

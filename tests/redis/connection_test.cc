@@ -104,20 +104,17 @@ TEST(RedisConnection, LogsInAndNeverShowsThePassword) {
                     "sesame"));
 }
 
-// With the rights that docs/redis.md lists.
 TEST(RedisConnection, UsesItsUserAndDatabase) {
   const RedisServer server;
-  server.Command({"ACL", "SETUSER", "trainer", "on", ">p@ss", "~embertier:*", "+@all",
-                  "-@dangerous", "+info"});
-  server.Command({"ACL", "SETUSER", "server", "on", ">word", "~embertier:*", "+@read", "+info",
-                  "+select", "+cluster|slots"});
-  const std::string place = "@127.0.0.1:" + std::to_string(server.port()) + "/5";
-  ExpectWorks(Patient("redis://trainer:p%40ss" + place));
+  AddDocumentedUser(server, "trainer", "a writer");
+  AddDocumentedUser(server, "server", "a read-only table");
+  const std::string place = ":p%40ss@127.0.0.1:" + std::to_string(server.port()) + "/5";
+  ExpectWorks(Patient("redis://trainer" + place));
   EXPECT_EQ(server.Info("db0"), "");
   EXPECT_NE(server.Info("db5"), "");
-  const RedisConfig serving = Patient("redis://server:word" + place);
+  const RedisConfig serving = Patient("redis://server" + place);
   EXPECT_EQ(Value(ScanVersions(*OpenHome(serving, ReaderSpec()))).size(), 3000);
-  EXPECT_TRUE(Fails(OpenRedisHome(serving, TestStoreSpec()), Code::kPermissionDenied));
+  EXPECT_TRUE(Fails(OpenRedisHome(serving, TestStoreSpec()), Code::kPermissionDenied, "ACL rules"));
 }
 
 TEST(RedisConnection, UsesAUnixSocket) {
@@ -177,7 +174,8 @@ TEST(RedisConnection, SpeaksTlsAndChecksTheCertificate) {
     EXPECT_EQ(Value(ReadVersions(*home, KeysFrom(0, 12), kWide)), AtVersion(KeysFrom(0, 12), 1));
   }
 
-  server.Command({"CONFIG", "SET", "tls-cert-file", other, "tls-key-file", other});
+  WriteText(right, ReadText(other));
+  server.Restart();
   config.tls_ca = other;
   EXPECT_TRUE(Fails(ProbeRedis(config, true), Code::kUnauthenticated, "not for 127.0.0.1"));
   config.url = server.url();

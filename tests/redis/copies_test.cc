@@ -192,7 +192,8 @@ TEST_F(RedisCopiesTest, AFullServerLosesOnlyTheRowsThatItRefused) {
 }
 
 TEST_F(RedisCopiesTest, SurvivesAServerThatEvicts) {
-  server_.Command({"CONFIG", "SET", "maxmemory", "1gb", "maxmemory-policy", "allkeys-lru"});
+  server_.Command({"CONFIG", "SET", "maxmemory", "1gb"});
+  server_.Command({"CONFIG", "SET", "maxmemory-policy", "allkeys-lru"});
   const auto copies = OpenCopies(config_);
   ASSERT_OK(WriteVersion(*copies, keys_, 1));
   server_.Command({"DEL", server_.Command({"RANDOMKEY"})});

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "absl/strings/str_split.h"
+#include "tiers/redis/servers.h"
+
 namespace embertier::test {
 namespace {
 
@@ -74,6 +77,32 @@ absl::Status SettledWrite(Store& store, const std::vector<Key>& keys, uint64_t v
   return Settled([&] { return WriteVersion(store, keys, version); });
 }
 
+std::vector<Key> KeysInOneBucket(size_t count, uint32_t buckets) {
+  std::vector<Key> keys;
+  for (Key key = 0; keys.size() < count; ++key) {
+    if (redis::BucketOf(key, buckets) == 0) keys.push_back(key);
+  }
+  return keys;
+}
+
+Versions TakeSome(RowScan& scan, size_t count, size_t row_bytes) {
+  std::vector<Key> keys(count);
+  std::vector<std::byte> rows(row_bytes);
+  for (Key& key : keys) {
+    EXPECT_EQ(Value(scan.Next({&key, 1}, rows.data())), 1);
+    EXPECT_TRUE(rows == VersionedRows({key}, 1, row_bytes)) << key;
+  }
+  return AtVersion(keys, 1);
+}
+
+testing::AssertionResult TakesTheRest(RowScan& scan, Versions& seen, size_t row_bytes) {
+  absl::StatusOr<Versions> rest = ScanVersions(scan, row_bytes);
+  if (!rest.ok()) return IsOk(rest);
+  seen.merge(*rest);
+  if (rest->empty()) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << "key " << rest->begin()->first << " came twice";
+}
+
 bool InSync(const RedisServer& master, const RedisServer& replica) {
   // The offset stands still until a replica has attached, so it is read after that.
   if (replica.Info("master_link_status") != "up") return false;
@@ -81,23 +110,56 @@ bool InSync(const RedisServer& master, const RedisServer& replica) {
   return std::stoll(replica.Info("master_repl_offset")) >= sent;
 }
 
+void AddDocumentedUser(const RedisServer& server, const std::string& user,
+                       const std::string& role) {
+  const std::string docs = ReadText(SourcePath("docs/redis.md"));
+  const std::string label = "\n| " + role + " | `";
+  const size_t line = docs.find(label);
+  if (line == std::string::npos) throw std::runtime_error("docs/redis.md has no rules for " + role);
+  const size_t start = line + label.size();
+  std::string rules = docs.substr(start, docs.find('`', start) - start);
+  std::erase(rules, '\\');
+  std::vector<std::string> command = absl::StrSplit(rules, ' ');
+  command.insert(command.begin(), {"ACL", "SETUSER", user, "on", ">p@ss"});
+  server.Command(command);
+}
+
+std::set<std::string> SlotsInUse(const RedisServer& node) {
+  std::set<std::string> slots;
+  for (const std::string& key : node.List({"KEYS", "*"})) {
+    slots.insert(std::to_string(redis::SlotOfKey(key)));
+  }
+  return slots;
+}
+
+void RedisReplicaTest::Sync() const {
+  Await("the replica catches up", [&] { return InSync(master_, replica_); });
+}
+
+void RedisReplicaTest::Detach() const {
+  Sync();
+  replica_.Command({"REPLICAOF", "NO", "ONE"});
+}
+
 RedisCluster::RedisCluster(bool replica) {
   constexpr size_t kMasters = 3;
   for (size_t i = 0; i < kMasters + (replica ? 1 : 0); ++i) {
     // No node is ever thought dead, so only the test changes the cluster.
-    const RedisServer& added = nodes_.emplace_back(std::vector<std::string>{
-        "--cluster-enabled", "yes", "--cluster-port", buses_.emplace_back().text(),
-        "--cluster-node-timeout", "600000", "--repl-diskless-sync-delay", "0"});
+    const RedisServer& added = nodes_.emplace_back(
+        std::vector<std::string>{"--cluster-enabled", "yes", "--cluster-node-timeout", "600000",
+                                 "--repl-diskless-sync-delay", "0"});
     ids_.push_back(added.Command({"CLUSTER", "MYID"}));
     added.Command({"CLUSTER", "SET-CONFIG-EPOCH", std::to_string(i + 1)});
     if (i == kMasters) continue;
-    added.Command({"CLUSTER", "ADDSLOTSRANGE", std::to_string(16384 * i / kMasters),
-                   std::to_string(16384 * (i + 1) / kMasters - 1)});
+    std::vector<std::string> add = {"CLUSTER", "ADDSLOTS"};
+    for (size_t slot = 16384 * i / kMasters; slot < 16384 * (i + 1) / kMasters; ++slot) {
+      add.push_back(std::to_string(slot));
+    }
+    added.Command(add);
   }
   for (size_t i = 0; i < nodes_.size(); ++i) {
     for (size_t j = 0; j < i; ++j) {
-      nodes_[i].Command(
-          {"CLUSTER", "MEET", "127.0.0.1", std::to_string(nodes_[j].port()), buses_[j].text()});
+      nodes_[i].Command({"CLUSTER", "MEET", "127.0.0.1", std::to_string(nodes_[j].port())});
     }
   }
   for (const RedisServer& each : nodes_) {

@@ -4,7 +4,6 @@
 #include <csignal>
 
 #include "tests/redis/helpers.h"
-#include "tests/support/proxy.h"
 #include "tests/support/warnings.h"
 
 namespace embertier::test {
@@ -28,7 +27,8 @@ class RedisHomeTest : public testing::Test {
 };
 
 TEST_F(RedisHomeTest, RefusesAServerThatMayEvict) {
-  server_.Command({"CONFIG", "SET", "maxmemory", "1gb", "maxmemory-policy", "allkeys-lru"});
+  server_.Command({"CONFIG", "SET", "maxmemory", "1gb"});
+  server_.Command({"CONFIG", "SET", "maxmemory-policy", "allkeys-lru"});
   EXPECT_TRUE(
       Fails(OpenRedisHome(config_, TestStoreSpec()), Code::kFailedPrecondition, "allkeys-lru"));
   EXPECT_TRUE(Fails(ProbeRedis(config_, true), Code::kFailedPrecondition, "allkeys-lru"));
@@ -74,6 +74,7 @@ TEST_F(RedisHomeTest, AnEmptiedServerIsAnErrorAndNeverAMiss) {
   ExpectDataLoss(*home, keys_);
   EXPECT_TRUE(Fails(home->Clear(), Code::kDataLoss));
   EXPECT_TRUE(Fails(ReadVersions(*reader, keys_), Code::kDataLoss, "emptied"));
+  EXPECT_TRUE(Fails(reader->Poll(), Code::kDataLoss, "open each reader again"));
   EXPECT_TRUE(Fails(reader->State(), Code::kDataLoss));
 
   // A new table of the same name is not the old one.
@@ -112,13 +113,23 @@ TEST_F(RedisHomeTest, RefusesATableThatLacksABucket) {
   EXPECT_TRUE(Fails(OpenRedisHome(config_, ReaderSpec()), Code::kDataLoss));
 }
 
-TEST_F(RedisHomeTest, ARowOfAnotherSizeIsAnError) {
+TEST_F(RedisHomeTest, ARowOfAnotherSizeIsAnErrorUntilItIsOverwritten) {
   const auto home = OpenHome(config_);
+  ASSERT_OK(WriteVersion(*home, keys_, 1));
+  const std::string field(8, '\0');
   for (const std::string& hash : server_.List({"KEYS", "*:rows:*"})) {
-    server_.Command({"HSET", hash, std::string(8, '\0'), "short"});
+    if (server_.Command({"HDEL", hash, field}) == "1")
+      server_.Command({"HSET", hash, field, "short"});
   }
   EXPECT_TRUE(Fails(ReadVersions(*home, {0}), Code::kDataLoss, "5 bytes"));
   EXPECT_TRUE(Fails(ScanVersions(*home), Code::kDataLoss, "5 bytes"));
+
+  std::vector<std::byte> rows = VersionedRows(keys_, 2);
+  std::vector<uint8_t> found(keys_.size());
+  EXPECT_TRUE(Fails(home->Read(keys_, rows.data(), found.data()), Code::kDataLoss, "key 0 "));
+  for (size_t i = 0; i < keys_.size(); ++i) EXPECT_EQ(found[i], keys_[i] == 0 ? kDamagedRow : 1);
+  ASSERT_OK(WriteVersion(*home, {0}, 1));
+  EXPECT_EQ(Value(ScanVersions(*home)), AtVersion(keys_, 1));
 }
 
 TEST_F(RedisHomeTest, ASupersededWriterChangesNothing) {
@@ -296,15 +307,12 @@ TEST_F(RedisHomeTest, AScanRepeatsNoKeyWhenTheServerRestarts) {
   const std::vector<Key> steady = KeysFrom(0, 1600);
   ASSERT_OK(WriteVersion(*home, steady, 1, kWide));
   const auto scan = Value(home->Scan());
-  std::vector<Key> keys(10);
-  std::vector<std::byte> rows(keys.size() * kWide);
-  ASSERT_EQ(Value(scan->Next(keys, rows.data())), keys.size());
+  Versions seen = TakeSome(*scan, 10, kWide);
 
   // The new process hashes with another seed, so the scan's cursor is void.
   server_.Dump();
   server_.Restart(RedisServer::Data::kLastDump);
-  Versions seen = Value(ScanVersions(*scan, kWide));
-  for (const Key key : keys) EXPECT_TRUE(seen.emplace(key, 1).second) << key;
+  EXPECT_TRUE(TakesTheRest(*scan, seen, kWide));
   EXPECT_EQ(seen, AtVersion(steady, 1));
 }
 
@@ -319,6 +327,11 @@ TEST_F(RedisHomeTest, KeepsNotesLongerThanAnyStringThatTheServerTakes) {
     EXPECT_TRUE(Value(reader->State()).notes == notes) << size;
   }
   EXPECT_LT(std::stoul(server_.Command({"MEMORY", "USAGE", kRecord, "SAMPLES", "0"})), 100'000);
+
+  // Listing the pieces for each one stored would be quadratic.
+  server_.Command({"CONFIG", "RESETSTAT"});
+  ASSERT_OK(home->Commit({.notes = std::string(8 << 20, 'n')}, ""));
+  EXPECT_TRUE(server_.Info("cmdstat_hkeys").starts_with("calls=2,"));
 }
 
 TEST_F(RedisHomeTest, PollingLeavesTheNotesOnTheServer) {
@@ -332,17 +345,29 @@ TEST_F(RedisHomeTest, PollingLeavesTheNotesOnTheServer) {
   EXPECT_LT(std::stoul(stats.substr(stats.find(field) + field.size())), 10'000);
 }
 
-TEST_F(RedisHomeTest, TheRevisionChangesWithEachCommitAndOnlyThen) {
-  const auto home = OpenHome(config_);
+TEST_F(RedisHomeTest, AReaderNeverTakesHalfALoadForTheWholeTable) {
+  auto home = OpenHome(config_);
+  ASSERT_OK(WriteVersion(*home, keys_, 1));
   const auto reader = OpenHome(config_, ReaderSpec());
-  for (uint64_t version = 1; version <= 3; ++version) {
-    const uint64_t before = Value(reader->Poll()).revision;
-    ASSERT_OK(WriteVersion(*home, keys_, version));
-    EXPECT_EQ(Value(reader->Poll()).revision, before);
-    ASSERT_OK(home->Commit({}, ""));
-    EXPECT_NE(Value(reader->Poll()).revision, before);
-    EXPECT_EQ(Value(reader->Poll()).revision, Value(reader->State()).revision);
-  }
+  const auto scan = Value(reader->Scan());
+  ASSERT_OK(home->Commit({.filling = true}, ""));
+  ASSERT_OK(home->Clear());
+  ASSERT_OK(WriteVersion(*home, {1, 2}, 2));
+  home.reset();
+
+  EXPECT_TRUE(Value(reader->Poll()).filling);
+  EXPECT_EQ(Value(ReadVersions(*reader, {1, 2})), AtVersion({1, 2}, 2));
+  EXPECT_TRUE(Fails(ReadVersions(*reader, keys_), Code::kUnavailable, "load the snapshot again"));
+  EXPECT_TRUE(Fails(OpenHome(config_, ReaderSpec())->Scan(), Code::kUnavailable, "full load"));
+
+  home = OpenHome(config_);
+  EXPECT_TRUE(Value(home->State()).filling);
+  EXPECT_EQ(Value(ReadVersions(*home, keys_)), AtVersion({1, 2}, 2));
+  ASSERT_OK(home->Commit({}, ""));
+  EXPECT_FALSE(Value(reader->State()).filling);
+  EXPECT_EQ(Value(ReadVersions(*reader, keys_)), AtVersion({1, 2}, 2));
+  EXPECT_EQ(Value(ScanVersions(*reader)), AtVersion({1, 2}, 2));
+  EXPECT_TRUE(Fails(ScanVersions(*scan), Code::kUnavailable, "start it again"));
 }
 
 TEST_F(RedisHomeTest, ReportsItsCapacityAndRows) {
@@ -359,107 +384,6 @@ TEST_F(RedisHomeTest, ReportsItsCapacityAndRows) {
   }
   EXPECT_LE(bytes, config_.capacity * 11 / 10);
   EXPECT_GE(bytes, config_.capacity / 3);
-}
-
-class RedisHomeFaultTest : public RedisHomeTest {
- protected:
-  // About half of the replies to a read of all keys.
-  static constexpr size_t kHalf = 15000;
-
-  Proxy proxy_{server_.port()};
-};
-
-TEST_F(RedisHomeFaultTest, RepeatsAPipelineThatIsCutAtAnyByte) {
-  const auto home = OpenHome(Patient(proxy_.url()));
-  uint64_t version = 0;
-  for (const size_t bytes : {0, 1, 2, 3, 5, 30, 100, 200}) {
-    proxy_.BreakReplies(Proxy::Fault::kDrop, bytes, 1);
-    ASSERT_OK(WriteVersion(*home, keys_, ++version));
-    proxy_.BreakReplies(Proxy::Fault::kDrop, kHalf + bytes, 2);
-    ASSERT_EQ(Value(ReadVersions(*home, keys_)), AtVersion(keys_, version));
-  }
-  EXPECT_GE(proxy_.faults(), 8);
-  EXPECT_EQ(Value(home->State()).rows, keys_.size());
-}
-
-TEST_F(RedisHomeFaultTest, AStallOrDropHalfwayGivesRightRowsOrAnError) {
-  const auto home = OpenHome(Hasty(proxy_.url()));
-  ASSERT_OK(SettledWrite(*home, keys_, 1));
-  for (const Proxy::Fault fault : {Proxy::Fault::kStall, Proxy::Fault::kDrop}) {
-    const int faults = proxy_.faults();
-    proxy_.BreakReplies(fault, kHalf, 1);
-    EXPECT_TRUE(Eventually([&] {
-      EXPECT_EQ(Value(SettledRead(*home, keys_)), AtVersion(keys_, 1));
-      return proxy_.faults() > faults;
-    }));
-
-    proxy_.BreakReplies(fault, 100, 1 << 20);
-    const absl::Status status = ReadVersions(*home, keys_).status();
-    EXPECT_TRUE(absl::IsDeadlineExceeded(status) || absl::IsUnavailable(status)) << status;
-    proxy_.Heal();
-    EXPECT_EQ(Value(SettledRead(*home, keys_)), AtVersion(keys_, 1));
-  }
-}
-
-TEST_F(RedisHomeFaultTest, WhatTimedOutCannotLandAfterItsSuccessor) {
-  const auto home = OpenHome(Hasty(proxy_.url()));
-  const std::vector<Key> keys = {7};
-  const std::vector<std::pair<std::string, std::function<absl::Status()>>> calls = {
-      {"$4\r\nHSET\r\n", [&] { return WriteVersion(*home, keys, 1); }},
-      {"$4\r\nHDEL\r\n", [&] { return home->Erase(keys); }},
-      {"'RENAME'", [&] { return home->Clear(); }},
-      {"stale notes", [&] { return home->Commit({.notes = "stale notes"}, "").status(); }}};
-  uint64_t version = 1;
-  for (const auto& [text, call] : calls) {
-    proxy_.HoldRequest(text);
-    ASSERT_OK(Settled(call));
-    ASSERT_OK(SettledWrite(*home, keys, ++version));
-    ASSERT_OK(Settled([&] { return home->Commit({.rows = 1, .notes = "new"}, "").status(); }));
-    ASSERT_TRUE(Eventually([&] { return proxy_.DeliverHeld(); })) << text;
-    EXPECT_EQ(Value(SettledRead(*home, keys)), AtVersion(keys, version)) << text;
-    EXPECT_EQ(server_.Command({"HGET", kRecord, "notes"}), "new");
-  }
-}
-
-TEST_F(RedisHomeFaultTest, LongNotesChangeInOneStep) {
-  const auto home = OpenHome(Patient(proxy_.url()));
-  const auto reader = OpenHome(config_, ReaderSpec());
-  const std::string before(2 << 20, 'a');
-  const std::string after = "last piece" + std::string(2 << 20, 'b');
-  ASSERT_OK(home->Commit({.notes = before}, ""));
-  const std::string fields = server_.Command({"HLEN", kRecord});
-  proxy_.HoldRequest("last piece");
-  {
-    const std::jthread flush([&] { EXPECT_OK(home->Commit({.notes = after}, "")); });
-    EXPECT_TRUE(Eventually([&] {
-      return std::stoi(server_.Command({"HLEN", kRecord})) == std::stoi(fields) + 4;
-    }));
-    EXPECT_TRUE(Value(reader->State()).notes == before);
-    EXPECT_TRUE(Eventually([&] { return proxy_.DeliverHeld(); }));
-  }
-  EXPECT_TRUE(Value(reader->State()).notes == after);
-}
-
-TEST(RedisConcurrency, ThreadsKeepTheirRowsInAHomeWhileConnectionsDrop) {
-  const RedisServer server;
-  Proxy proxy(server.port());
-  const auto home = OpenHome(Patient(proxy.url()));
-  {
-    std::vector<std::jthread> threads(4);
-    for (size_t i = 0; i < threads.size(); ++i) {
-      threads[i] = std::jthread([&, keys = KeysFrom(static_cast<Key>(i) * 1000, 100)] {
-        for (uint64_t version = 1; version <= 40; ++version) {
-          if (version % 8 == 0) proxy.BreakReplies(Proxy::Fault::kDrop, 50, 1);
-          ASSERT_OK(WriteVersion(*home, keys, version));
-          const auto read = ReadVersions(*home, keys);
-          ASSERT_OK(read);
-          ASSERT_EQ(*read, AtVersion(keys, version));
-        }
-      });
-    }
-  }
-  EXPECT_GT(proxy.faults(), 0);
-  EXPECT_EQ(Value(home->State()).rows, 400);
 }
 
 }  // namespace

@@ -6,15 +6,6 @@
 namespace embertier::test {
 namespace {
 
-// The slots in which `node` has keys.
-std::set<std::string> SlotsInUse(const RedisServer& node) {
-  std::set<std::string> slots;
-  for (const std::string& key : node.List({"KEYS", "*"})) {
-    slots.insert(std::to_string(redis::SlotOfKey(key)));
-  }
-  return slots;
-}
-
 TEST(RedisClusterTest, SpreadsRowsOverAllMasters) {
   RedisCluster cluster;
   const ReservedPort dead;
@@ -38,15 +29,23 @@ TEST(RedisClusterTest, SpreadsRowsOverAllMasters) {
   ASSERT_OK(DestroyRedisTable(config, spec));
   for (size_t i = 0; i < 3; ++i) EXPECT_EQ(cluster.node(i).Command({"DBSIZE"}), "0");
 
-  cluster.node(2).Command({"CONFIG", "SET", "maxmemory", "1gb", "maxmemory-policy", "allkeys-lfu"});
+  cluster.node(2).Command({"CONFIG", "SET", "maxmemory", "1gb"});
+  cluster.node(2).Command({"CONFIG", "SET", "maxmemory-policy", "allkeys-lfu"});
   EXPECT_TRUE(Fails(OpenRedisHome(config, spec), Code::kFailedPrecondition, "allkeys-lfu"));
 }
 
-TEST(RedisClusterTest, RowsAreRightAtEachStepOfAMigration) {
+TEST(RedisClusterTest, RowsAreRightAtEachStepOfAMigrationWithTheDocumentedAcls) {
   RedisCluster cluster;
-  const RedisConfig config = Patient(cluster.url());
+  for (size_t i = 0; i < 3; ++i) {
+    AddDocumentedUser(cluster.node(i), "trainer", "a writer");
+    AddDocumentedUser(cluster.node(i), "server", "a read-only table");
+  }
+  const std::string place = ":p%40ss@127.0.0.1:" + std::to_string(cluster.node(0).port());
+  const RedisConfig config = Patient("redis://trainer" + place);
+  const RedisConfig serving = Patient("redis://server" + place);
   const std::vector<Key> keys = KeysFrom(0, 2000);
-  const auto home = OpenHome(config);
+  auto home = OpenHome(config);
+  const auto reader = OpenHome(serving, ReaderSpec());
   const auto copies = OpenCopies(config);
   uint64_t version = 1;
   ASSERT_OK(WriteVersion(*home, keys, version));
@@ -57,7 +56,12 @@ TEST(RedisClusterTest, RowsAreRightAtEachStepOfAMigration) {
     ASSERT_OK(home->Erase(keys));
     ASSERT_OK(WriteVersion(*home, keys, ++version));
     ASSERT_OK(SettledWrite(*copies, keys, version));
+    ASSERT_OK(home->Commit({.rows = keys.size()}, ""));
+    ASSERT_OK(home->Close());
+    home = OpenHome(config);
     EXPECT_EQ(Value(ReadVersions(*home, keys)), AtVersion(keys, version));
+    EXPECT_EQ(Value(ReadVersions(*reader, keys)), AtVersion(keys, version));
+    EXPECT_EQ(Value(ScanVersions(*OpenHome(serving, ReaderSpec()))), AtVersion(keys, version));
   };
 
   std::set<std::string> slots = SlotsInUse(cluster.node(0));
@@ -70,6 +74,8 @@ TEST(RedisClusterTest, RowsAreRightAtEachStepOfAMigration) {
   for (const std::string& slot : slots) cluster.EndMigration(slot, 1);
   check();
   EXPECT_NE(cluster.node(0).Info("errorstat_MOVED"), "");
+  ASSERT_OK(home->Clear());
+  for (size_t i = 0; i < 3; ++i) EXPECT_TRUE(cluster.node(i).List({"ACL", "LOG"}).empty());
 }
 
 TEST(RedisClusterTest, RowsAreRightAfterTheSeedFailsOver) {
@@ -91,7 +97,7 @@ TEST(RedisClusterTest, RowsAreRightAfterTheSeedFailsOver) {
 TEST(RedisClusterTest, AWriteThatANodeLosesBeforeItsBatchEndsIsMadeAgain) {
   RedisCluster cluster;
   const redis::Keyspace keyspace("items", 0);
-  const auto node_of = [](int slot) { return (3 * slot + 2) / redis::kSlots; };
+  const auto node_of = RedisCluster::NodeOf;
   // The record stays on a node that works throughout.
   const int steady = node_of(redis::SlotOf(keyspace.HomeKey()));
   const int forgetful = (steady + 1) % 3;
@@ -121,77 +127,79 @@ TEST(RedisClusterTest, AWriteThatANodeLosesBeforeItsBatchEndsIsMadeAgain) {
   EXPECT_EQ(Value(ScanVersions(*home)), AtVersion({lost, waiting, beside}, 2));
 }
 
-class RedisReplicaTest : public testing::Test {
- protected:
-  RedisServer master_{{"--repl-diskless-sync-delay", "0"}};
-  RedisServer replica_{{"--replicaof", "127.0.0.1", std::to_string(master_.port())}};
-  std::vector<Key> keys_ = KeysFrom(0, 500);
-};
+TEST(RedisClusterTest, AScanGivesEveryRowThoughItsSlotsMove) {
+  constexpr size_t kWide = 128 << 10;  // A page then has 7 rows.
+  RedisCluster cluster;
+  const std::vector<Key> keys = KeysInOneBucket(80, 256);
+  const auto home = OpenHome(Patient(cluster.url()), TestStoreSpec(kWide));
+  ASSERT_OK(WriteVersion(*home, keys, 1, kWide));
+  const int number = redis::Keyspace("items", 0).BucketSlot(0, 256);
+  const std::string slot = std::to_string(number);
+  const size_t from = RedisCluster::NodeOf(number);
+  for (const size_t to : {(from + 1) % 3, from}) {
+    const size_t owner = to == from ? (from + 1) % 3 : from;
+    const auto scan = Value(home->Scan());
+    Versions seen = TakeSome(*scan, 30, kWide);
+    cluster.BeginMigration(slot, owner, to);
+    cluster.MoveKeys(slot, owner, to);
+    // The first scan goes on by ASK, and the second by MOVED.
+    if (to == from) cluster.EndMigration(slot, to);
+    EXPECT_TRUE(TakesTheRest(*scan, seen, kWide));
+    EXPECT_EQ(seen, AtVersion(keys, 1));
+    if (to != from) cluster.EndMigration(slot, to);
+  }
+}
+
+TEST(RedisClusterTest, AWriterOpensAndFencesWhileSlotsMove) {
+  RedisCluster cluster;
+  const RedisConfig config = Hasty(cluster.url());
+  const std::vector<Key> keys = KeysFrom(0, 2000);
+  const auto write = [&](uint64_t version, bool flush) {
+    const auto home = OpenHome(config);
+    EXPECT_EQ(Value(SettledRead(*home, keys)).size(), version == 1 ? 0 : keys.size());
+    ASSERT_OK(SettledWrite(*home, keys, version));
+    if (!flush) return;
+    ASSERT_OK(Settled([&] { return home->Commit({}, "").status(); }));
+  };
+  const int first = redis::Keyspace("items", 0).BucketSlot(0, 256);
+  const std::string slot = std::to_string(first);
+  const size_t from = RedisCluster::NodeOf(first);
+  const size_t to = (from + 1) % 3;
+  const auto names = [&] { return cluster.node(to).List({"CLUSTER", "GETKEYSINSLOT", slot, "9"}); };
+
+  // A new table's keys are made on the slot's next node.
+  cluster.BeginMigration(slot, from, to);
+  write(1, /*flush=*/false);
+  const std::vector<std::string> before = names();
+  write(2, /*flush=*/true);
+  EXPECT_NE(names(), before);
+  cluster.EndMigration(slot, to);
+
+  // Keys that have not left yet cannot be renamed. After a flush they need not be.
+  cluster.BeginMigration(slot, to, from);
+  write(3, /*flush=*/false);
+  EXPECT_TRUE(Eventually([&] {
+    const absl::Status status = OpenRedisHome(config, TestStoreSpec()).status();
+    EXPECT_FALSE(status.ok());
+    return Fails(status, Code::kUnavailable, "--cluster fix");
+  }));
+
+  cluster.MoveKeys(slot, to, from);
+  const auto home = OpenHome(config);
+  EXPECT_EQ(Value(SettledRead(*home, keys)), AtVersion(keys, 3));
+  ASSERT_OK(Settled([&] { return home->Clear(); }));
+  cluster.EndMigration(slot, from);
+  EXPECT_EQ(Value(SettledRead(*home, keys)), Versions());
+}
 
 TEST_F(RedisReplicaTest, ServesReadersButNoWriter) {
   ASSERT_OK(WriteVersion(*OpenHome(Patient(master_.url())), keys_, 1));
-  ASSERT_TRUE(Eventually([&] { return InSync(master_, replica_); }));
+  Sync();
   const RedisConfig config = Patient(replica_.url());
   EXPECT_EQ(Value(ReadVersions(*OpenHome(config, ReaderSpec()), keys_)), AtVersion(keys_, 1));
   EXPECT_TRUE(Fails(OpenRedisHome(config, TestStoreSpec()), Code::kFailedPrecondition, "replica"));
   EXPECT_TRUE(
       Fails(OpenRedisCopies(config, TestStoreSpec()), Code::kFailedPrecondition, "replica"));
-}
-
-class RedisSentinelTest : public RedisReplicaTest {
- protected:
-  void SetUp() override {
-    ASSERT_TRUE(Eventually([&] { return InSync(master_, replica_); }));
-    Monitor(master_);
-  }
-
-  void Monitor(const RedisServer& master) {
-    sentinel_.Command(
-        {"SENTINEL", "MONITOR", "main", "127.0.0.1", std::to_string(master.port()), "1"});
-    sentinel_.Command({"SENTINEL", "SET", "main", "down-after-milliseconds", "600000"});
-  }
-
-  std::string Url(const std::string& name) const {
-    return "redis+sentinel://127.0.0.1:" + dead_.text() +
-           ",127.0.0.1:" + std::to_string(sentinel_.port()) + "/" + name;
-  }
-
-  // What a failover comes to, without the sentinel's own timers.
-  void Promote() {
-    master_.Kill();
-    sentinel_.Command({"SENTINEL", "REMOVE", "main"});
-    replica_.Command({"REPLICAOF", "NO", "ONE"});
-    Monitor(replica_);
-  }
-
-  ReservedPort dead_;
-  RedisServer sentinel_{{"--sentinel"}};
-};
-
-TEST_F(RedisSentinelTest, FollowsAFailover) {
-  EXPECT_TRUE(Fails(ProbeRedis(Patient(Url("other")), true), Code::kNotFound, "other"));
-  EXPECT_TRUE(Fails(ProbeRedis(Patient(sentinel_.url()), true), Code::kInvalidArgument,
-                    "redis+sentinel://"));
-  const auto home = OpenHome(Patient(Url("main")));
-  ASSERT_OK(WriteVersion(*home, keys_, 1));
-  ASSERT_TRUE(Eventually([&] { return InSync(master_, replica_); }));
-  Promote();
-  EXPECT_EQ(Value(ReadVersions(*home, keys_)), AtVersion(keys_, 1));
-  ASSERT_OK(WriteVersion(*home, keys_, 2));
-  EXPECT_EQ(Value(ScanVersions(*home)), AtVersion(keys_, 2));
-}
-
-TEST_F(RedisSentinelTest, NoticesAFailoverThatLostWrites) {
-  const auto home = OpenHome(Patient(Url("main")));
-  ASSERT_OK(WriteVersion(*home, keys_, 1));
-  ASSERT_TRUE(Eventually([&] { return InSync(master_, replica_); }));
-  // So that the sentinel cannot attach the replica again.
-  sentinel_.Command({"SENTINEL", "REMOVE", "main"});
-  replica_.Command({"REPLICAOF", "NO", "ONE"});
-  Monitor(master_);
-  ASSERT_OK(WriteVersion(*home, keys_, 2));
-  Promote();
-  EXPECT_TRUE(Fails(ReadVersions(*home, keys_), Code::kDataLoss, "lost writes"));
 }
 
 }  // namespace

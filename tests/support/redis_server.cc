@@ -55,22 +55,43 @@ std::vector<std::string> Exchange(redisContext& context, const std::vector<std::
   return items;
 }
 
-}  // namespace
-
-ReservedPort::ReservedPort() : socket_(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)) {
-  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+// A socket bound to `port`, or -1. A `port` of 0 becomes a free one.
+int Reserve(int& port) {
+  const int reserved = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  sockaddr_in address{.sin_family = AF_INET,
+                      .sin_port = htons(static_cast<uint16_t>(port)),
+                      .sin_addr = {htonl(INADDR_LOOPBACK)}};
   socklen_t size = sizeof(address);
   const int on = 1;
-  if (bind(socket_, reinterpret_cast<sockaddr*>(&address), size) != 0 ||
-      getsockname(socket_, reinterpret_cast<sockaddr*>(&address), &size) != 0 ||
-      setsockopt(socket_, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)) != 0) {
-    close(socket_);
-    throw std::runtime_error("no free loopback port");
+  if (port > UINT16_MAX || bind(reserved, reinterpret_cast<sockaddr*>(&address), size) != 0 ||
+      getsockname(reserved, reinterpret_cast<sockaddr*>(&address), &size) != 0 ||
+      setsockopt(reserved, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)) != 0) {
+    close(reserved);
+    return -1;
   }
-  number_ = ntohs(address.sin_port);
+  port = ntohs(address.sin_port);
+  return reserved;
 }
 
-ReservedPort::~ReservedPort() { close(socket_); }
+}  // namespace
+
+ReservedPort::ReservedPort(bool with_bus) {
+  for (int tries = 0; tries < 1000; ++tries) {
+    number_ = 0;
+    socket_ = Reserve(number_);
+    if (socket_ < 0) break;
+    int bus = number_ + 10000;
+    if (with_bus) bus_socket_ = Reserve(bus);
+    if (!with_bus || bus_socket_ >= 0) return;
+    close(socket_);
+  }
+  throw std::runtime_error("no free loopback port");
+}
+
+ReservedPort::~ReservedPort() {
+  close(socket_);
+  if (bus_socket_ >= 0) close(bus_socket_);
+}
 
 RedisServer::RedisServer(std::vector<std::string> arguments) : arguments_(std::move(arguments)) {
   Start();

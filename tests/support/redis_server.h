@@ -19,7 +19,8 @@ namespace embertier::test {
 // listens on it with SO_REUSEADDR.
 class ReservedPort {
  public:
-  ReservedPort();
+  // `with_bus` also reserves the port 10,000 above, on which a cluster's node listens too.
+  explicit ReservedPort(bool with_bus = false);
   ~ReservedPort();
   ReservedPort(const ReservedPort&) = delete;
   ReservedPort& operator=(const ReservedPort&) = delete;
@@ -28,7 +29,8 @@ class ReservedPort {
   std::string text() const { return std::to_string(number_); }
 
  private:
-  int socket_;
+  int socket_ = -1;
+  int bus_socket_ = -1;
   int number_ = 0;
 };
 
@@ -66,7 +68,7 @@ class RedisServer {
 
   std::vector<std::string> arguments_;
   TempDir folder_;
-  ReservedPort port_;
+  ReservedPort port_{/*with_bus=*/true};
   pid_t owner_ = getpid();
   pid_t server_ = 0;
   std::thread parent_;

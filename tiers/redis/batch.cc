@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <deque>
+#include <functional>
 #include <utility>
+
+#include "tiers/redis/errors.h"
 
 namespace embertier::redis {
 namespace {
@@ -24,7 +27,7 @@ std::optional<Request::Redirect> RedirectIn(std::string_view error) {
 
 class Flow {
  public:
-  Flow(Batch& batch, const Lane& lane, Duration timeout)
+  Flow(Batch& batch, Lane& lane, Duration timeout)
       : batch_(batch), lane_(lane), timeout_(timeout), deadline_(Clock::now() + timeout) {}
 
   bool finished() const { return next_request_ == lane_.requests.size() && in_flight_.empty(); }
@@ -52,6 +55,7 @@ class Flow {
 
  private:
   static constexpr size_t kAsking = SIZE_MAX;
+  static constexpr size_t kWhichServer = SIZE_MAX - 1;
 
   struct Sent {
     size_t request;
@@ -75,9 +79,11 @@ class Flow {
       }
       batch_.Encode(index, next_command_, output);
       in_flight_.push_back({index, next_command_});
-      if (++next_command_ == request.commands) {
-        next_command_ = 0;
-        ++next_request_;
+      if (++next_command_ < request.commands) continue;
+      next_command_ = 0;
+      if (++next_request_ == lane_.requests.size() && batch_.watched) {
+        output.AddCommand({"INFO", "server"});
+        in_flight_.push_back({index, kWhichServer});
       }
     }
   }
@@ -91,7 +97,9 @@ class Flow {
       if (request.status.ok()) request.redirect = RedirectIn(reply.text(0));
       request.status.Update(reply.ToStatus());
       // A demoted master: its name may lead to the new one by now.
-      if (reply.text(0).starts_with("READONLY")) lane_.connection->Spoil();
+      if (KindOfError(reply.text(0)) == "READONLY") lane_.connection->Spoil();
+    } else if (command == kWhichServer) {
+      lane_.server = ServerId(reply.text(0));
     } else if (command != kAsking) {
       request.status.Update(batch_.Decode(index, command, reply));
     }
@@ -112,7 +120,7 @@ class Flow {
   }
 
   Batch& batch_;
-  const Lane& lane_;
+  Lane& lane_;
   Duration timeout_;
   Clock::time_point deadline_;
   size_t next_request_ = 0;
@@ -141,10 +149,14 @@ absl::Status Commands::Decode(size_t request, size_t /*command*/, const Reply& r
   return {};
 }
 
-void Pump(Batch& batch, std::span<const Lane> lanes, Duration timeout) {
+uint64_t ServerId(std::string_view info) {
+  return std::hash<std::string>()(InfoField(info, "run_id")) | 1;
+}
+
+void Pump(Batch& batch, std::span<Lane> lanes, Duration timeout) {
   std::vector<Flow> flows;
   flows.reserve(lanes.size());
-  for (const Lane& lane : lanes) flows.emplace_back(batch, lane, timeout);
+  for (Lane& lane : lanes) flows.emplace_back(batch, lane, timeout);
 
   std::vector<pollfd> sockets;
   while (true) {

@@ -2,9 +2,11 @@
 #ifndef EMBERTIER_TIERS_REDIS_BATCH_H_
 #define EMBERTIER_TIERS_REDIS_BATCH_H_
 
+#include <cstdint>
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -28,6 +30,8 @@ struct Request {
   absl::Status status;
   bool unanswered = false;  // It was sent, so it may have run, or may run yet.
   size_t node = 0;
+  // In a watched batch, the ServerId of the process that ran it; 0 if that changed on the way.
+  uint64_t server = 0;
   std::optional<Redirect> redirect;
 };
 
@@ -41,6 +45,9 @@ class Batch {
   virtual absl::Status Decode(size_t request, size_t command, const Reply& reply) = 0;
 
   std::vector<Request> requests;
+  // A proxy may keep a connection open while it turns to another server. A watched batch ends by
+  // asking each connection which server it has reached.
+  bool watched = false;
 };
 
 // Requests of one command each, with their replies as text.
@@ -58,15 +65,19 @@ class Commands : public Batch {
   std::vector<Words> replies_;
 };
 
+// Tells server processes apart, by their reply to INFO.
+uint64_t ServerId(std::string_view info);
+
 // The requests that go to one server.
 struct Lane {
   Connection* connection = nullptr;
   std::vector<size_t> requests;
+  uint64_t server = 0;  // The one that answered last in a watched batch, if it got that far.
 };
 
 // Drives all lanes together until each request has its status. A lane fails after `timeout` of
 // silence. A request that carries a redirect that is not permanent is sent with ASKING.
-void Pump(Batch& batch, std::span<const Lane> lanes, Duration timeout);
+void Pump(Batch& batch, std::span<Lane> lanes, Duration timeout);
 
 }  // namespace embertier::redis
 

@@ -7,15 +7,17 @@
 #include <functional>
 #include <utility>
 
+#include "base/guarded.h"
 #include "base/workers.h"
 
 namespace embertier::redis {
 
-// A Job that can be stopped before its owner's members go, and that a forked child leaves alone:
-// the thread that it would wait for does not exist there.
+// A Job that is run again if it throws, that can be stopped before its owner's members go, and
+// that a forked child leaves alone: the thread that it would wait for does not exist there.
 class Chore {
  public:
-  explicit Chore(std::function<void()> work) : job_(new Job(std::move(work))) {}
+  explicit Chore(std::function<void()> work)
+      : work_(std::move(work)), job_(new Job([this] { Run(); })) {}
   ~Chore() { Stop(); }
   Chore(const Chore&) = delete;
   Chore& operator=(const Chore&) = delete;
@@ -32,7 +34,14 @@ class Chore {
   }
 
  private:
+  static constexpr std::chrono::milliseconds kPause{100};
+
+  void Run() {
+    if (!Attempt(work_)) WakeAfter(kPause);
+  }
+
   const pid_t owner_ = getpid();
+  const std::function<void()> work_;
   Job* job_;
 };
 

@@ -1,13 +1,14 @@
 #include "tiers/redis/client.h"
 
-#include <pthread.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <exception>
 #include <map>
 #include <thread>
 #include <utility>
 
+#include "base/process_lock.h"
 #include "base/status.h"
 
 namespace embertier::redis {
@@ -18,29 +19,21 @@ constexpr size_t kConnectionsPerNode = 16;
 constexpr int kMostRedirects = 5;
 constexpr int kMostQuickRetries = 8;
 
-struct Registry {
-  std::mutex mutex;
-  std::map<Words, std::weak_ptr<Client>> clients;
-
-  // A forked child starts with no clients, and never with the mutex held.
-  static Registry& Get() {
-    static Registry* const registry = [] {
-      pthread_atfork([] { Get().mutex.lock(); }, [] { Get().mutex.unlock(); },
-                     [] {
-                       Get().clients.clear();
-                       Get().mutex.unlock();
-                     });
-      return new Registry;
-    }();
-    return *registry;
-  }
-};
+// The client that this process has for `config`; if there is none, `made` becomes it.
+std::shared_ptr<Client> Share(const RedisConfig& config, const std::shared_ptr<Client>& made) {
+  // A forked child finds none of its parent's.
+  const Words key = {std::to_string(getpid()), config.url, config.tls_ca, config.tls_cert,
+                     config.tls_key};
+  const ProcessLock lock;
+  static auto* const clients = new std::map<Words, std::weak_ptr<Client>>;
+  std::erase_if(*clients, [](const auto& entry) { return entry.second.expired(); });
+  std::weak_ptr<Client>& entry = (*clients)[key];
+  if (std::shared_ptr<Client> known = entry.lock()) return known;
+  entry = made;
+  return made;
+}
 
 }  // namespace
-
-bool MayPass(const absl::Status& status) {
-  return absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status);
-}
 
 absl::Status Replaced() { return absl::AbortedError("a server was restarted or replaced"); }
 
@@ -65,7 +58,9 @@ class Client::Loan {
   Loan& operator=(const Loan&) = delete;
 
   ~Loan() {
-    const bool good = connection && !connection->spoiled();
+    // An exception may have left commands unsent, or replies unread.
+    const bool good =
+        connection && !connection->spoiled() && std::uncaught_exceptions() == exceptions_;
     if (good) connection->Trim();
     if (!good) client_.stale_ = true;
     const std::lock_guard lock(client_.mutex_);
@@ -74,7 +69,7 @@ class Client::Loan {
     if (good) {
       ++node_.answers;
       // The address may have led to another server meanwhile.
-      if (run_id == node_.run_id) node_.idle.push_back(std::move(connection));
+      if (server == node_.server) node_.idle.push_back(std::move(connection));
     } else {
       // The others would most likely each cost a time-out of their own.
       node_.idle.clear();
@@ -82,44 +77,52 @@ class Client::Loan {
     client_.returned_.notify_all();
   }
 
+  // Notes which server is at the connection's other end.
+  void Meet(uint64_t met) {
+    server = met;
+    const std::lock_guard lock(client_.mutex_);
+    if (node_.server != 0 && node_.server != met) {
+      ++client_.incarnation_;
+      node_.idle.clear();
+    }
+    node_.server = met;
+  }
+
   std::unique_ptr<Connection> connection;
-  std::string run_id;  // Of the server at its other end.
+  uint64_t server = 0;
 
  private:
   Client& client_;
   Node& node_;
+  const int exceptions_ = std::uncaught_exceptions();
 };
 
 Client::Client(Url url, Tls tls)
-    : url_(std::move(url)), tls_(std::move(tls)), owner_(getpid()), owners_(kSlots, kNoOwner) {}
+    : url_(std::move(url)), tls_(std::move(tls)), owner_(getpid()), owners_(kSlots, kNoOwner) {
+  if (url_.master.empty()) return;
+  sentinels_.emplace(url_, tls_, [this](const Address& master) { FollowMaster(master); });
+}
 
 absl::StatusOr<std::shared_ptr<Client>> Client::Get(const RedisConfig& config) {
   ASSIGN_OR_RETURN(Url url, ParseUrl(config.url));
   if (config.timeout <= Duration(0) || config.timeout > std::chrono::hours(24 * 365)) {
     return absl::InvalidArgumentError("the Redis timeout must be between 1 ms and a year");
   }
-  std::shared_ptr<Client> client;
-  {
-    Registry& registry = Registry::Get();
-    const std::lock_guard lock(registry.mutex);
-    std::erase_if(registry.clients, [](const auto& entry) { return entry.second.expired(); });
-    std::weak_ptr<Client>& entry =
-        registry.clients[{config.url, config.tls_ca, config.tls_cert, config.tls_key}];
-    client = entry.lock();
-    if (!client) {
-      ASSIGN_OR_RETURN(Tls tls, MakeTls(config, url));
-      client.reset(new Client(std::move(url), std::move(tls)));
-      entry = client;
-    }
+  std::shared_ptr<Client> client = Share(config, nullptr);
+  if (!client) {
+    ASSIGN_OR_RETURN(Tls tls, MakeTls(config, url));
+    const std::shared_ptr<Client> made(new Client(std::move(url), std::move(tls)));
+    client = Share(config, made);
   }
   if (!client->discovered_) RETURN_IF_ERROR(client->Explain(client->Discover(config.timeout)));
+  client->discovered_ = true;
   return client;
 }
 
 bool Client::inherited() const { return getpid() != owner_; }
 
 std::string Client::Detail() const {
-  const char* kind = cluster_ ? "cluster" : url_.master.empty() ? "standalone" : "sentinel";
+  const char* kind = cluster_ ? "cluster" : sentinels_ ? "sentinel" : "standalone";
   return absl::StrCat(kind, url_.tls ? ", TLS" : "");
 }
 
@@ -130,7 +133,9 @@ absl::Status Client::Explain(const absl::Status& status) const {
 size_t Client::NodeAt(const Address& address) {
   const auto node = std::ranges::find(nodes_, address, &Node::address);
   if (node != nodes_.end()) return node - nodes_.begin();
-  nodes_.push_back({.address = address});
+  Node added{.address = address};
+  added.idle.reserve(kConnectionsPerNode);
+  nodes_.push_back(std::move(added));
   return nodes_.size() - 1;
 }
 
@@ -142,12 +147,24 @@ Address Client::AddressOf(size_t node) {
 void Client::SetOwners(std::vector<uint16_t> owners) {
   const std::lock_guard lock(mutex_);
   bool changed = false;
+  std::vector<bool> serves(nodes_.size());
   for (int slot = 0; slot < kSlots; ++slot) {
     if (owners[slot] == kNoOwner) owners[slot] = owners_[slot];
+    if (owners[slot] != kNoOwner) serves[owners[slot]] = true;
     changed |= owners_[slot] != kNoOwner && owners_[slot] != owners[slot];
   }
   if (changed) ++incarnation_;
   owners_ = std::move(owners);
+  for (size_t node = 0; node < nodes_.size(); ++node) {
+    if (!serves[node]) nodes_[node].idle.clear();
+  }
+}
+
+void Client::FollowMaster(const Address& master) {
+  std::unique_lock lock(mutex_);
+  const size_t node = NodeAt(master);
+  lock.unlock();
+  SetOwners(std::vector<uint16_t>(kSlots, node));
 }
 
 std::vector<int> Client::SlotOfEachMaster() {
@@ -164,61 +181,26 @@ std::vector<int> Client::SlotOfEachMaster() {
 
 absl::Status Client::Discover(Duration timeout) {
   absl::Status status;
-  if (url_.master.empty()) {
-    std::unique_lock lock(mutex_);
-    for (const Address& seed : url_.seeds) NodeAt(seed);
-    for (const Address& seed : url_.seeds) {
-      const size_t node = NodeAt(seed);
-      lock.unlock();
-      status = Borrow(node, timeout).status();
-      if (status.ok()) break;
-      lock.lock();
-    }
-    RETURN_IF_ERROR(status);
-    if (!cluster_) {
-      if (url_.seeds.size() > 1) {
-        return absl::InvalidArgumentError("the URL has several hosts, but they are not a cluster");
-      }
-      SetOwners(std::vector<uint16_t>(kSlots, 0));
-    }
+  if (sentinels_) {
+    status = sentinels_->Ask(std::min(timeout, Sentinels::kShortTimeout));
+    return absl::IsDeadlineExceeded(status) ? sentinels_->Ask(timeout) : status;
   }
-  RETURN_IF_ERROR(Refresh(timeout));
-  discovered_ = true;
-  return {};
-}
-
-absl::Status Client::Refresh(Duration timeout) {
-  if (!url_.master.empty()) return AskSentinels(timeout);
-  return cluster_ ? AskCluster(timeout) : absl::OkStatus();
-}
-
-absl::Status Client::AskSentinels(Duration timeout) {
-  const auto ask = [&](const Address& sentinel) -> absl::Status {
-    ASSIGN_OR_RETURN(auto connection,
-                     Connection::Open(sentinel, tls_, url_.sentinel_login, timeout));
-    ASSIGN_OR_RETURN(
-        const Words master,
-        connection->Call({"SENTINEL", "get-master-addr-by-name", url_.master}, timeout));
-    if (master.size() != 2 || NumberIn<int>(master[1]) <= 0) {
-      return absl::NotFoundError("it knows no master \"" + url_.master + "\"");
-    }
-    std::unique_lock lock(mutex_);
-    const size_t node = NodeAt({master[0], NumberIn<int>(master[1])});
+  std::unique_lock lock(mutex_);
+  for (const Address& seed : url_.seeds) NodeAt(seed);
+  for (const Address& seed : url_.seeds) {
+    const size_t node = NodeAt(seed);
     lock.unlock();
-    SetOwners(std::vector<uint16_t>(kSlots, node));
-    return {};
-  };
-  // Each refresh starts with another sentinel, in case one is cut off with an old answer.
-  const size_t first = first_sentinel_++;
-  absl::Status status;
-  for (size_t i = 0; i < url_.seeds.size(); ++i) {
-    const Address& sentinel = url_.seeds[(first + i) % url_.seeds.size()];
-    const absl::Status answer = ask(sentinel);
-    if (answer.ok()) return {};
-    // A refusal tells more than silence.
-    if (status.ok() || !MayPass(answer)) status = Within("sentinel " + sentinel.Text(), answer);
+    status = Borrow(node, timeout).status();
+    if (status.ok()) break;
+    lock.lock();
   }
-  return status;
+  RETURN_IF_ERROR(status);
+  if (cluster_) return AskCluster(timeout);
+  if (url_.seeds.size() > 1) {
+    return absl::InvalidArgumentError("the URL has several hosts, but they are not a cluster");
+  }
+  SetOwners(std::vector<uint16_t>(kSlots, 0));
+  return {};
 }
 
 absl::Status Client::AskCluster(Duration timeout) {
@@ -288,18 +270,19 @@ absl::StatusOr<std::unique_ptr<Client::Loan>> Client::Borrow(size_t node, Durati
   while (!lender.idle.empty()) {
     loan->connection = std::move(lender.idle.back());
     lender.idle.pop_back();
-    loan->run_id = lender.run_id;
+    loan->server = lender.server;
     lock.unlock();
     if (loan->connection->Alive()) return loan;
     loan->connection.reset();
     lock.lock();
   }
   lock.unlock();
-  RETURN_IF_ERROR(Connect(node, *loan, timeout));
+  RETURN_IF_ERROR(sentinels_ ? ConnectToMaster(node, *loan, timeout)
+                             : Connect(node, *loan, timeout));
   return loan;
 }
 
-absl::Status Client::Connect(size_t node, Loan& loan, Duration timeout) {
+absl::Status Client::Connect(size_t node, Loan& loan, Duration timeout, uint64_t only_server) {
   ASSIGN_OR_RETURN(auto connection, Connection::Open(AddressOf(node), tls_, url_.login, timeout));
   ASSIGN_OR_RETURN(const Words info, connection->Call({"INFO"}, timeout));
   // Valkey has a name of its own for this field.
@@ -308,21 +291,31 @@ absl::Status Client::Connect(size_t node, Loan& loan, Duration timeout) {
     return absl::InvalidArgumentError(
         "this is a sentinel; write the URL as in redis+sentinel://host:26379/mymaster");
   }
-  if (!url_.master.empty() && InfoField(info[0], "role") != "master") {
+  // ROLE would say the same, but counts as @dangerous.
+  if (sentinels_ && InfoField(info[0], "role") != "master") {
     return absl::UnavailableError("the server that the sentinels name is not a master yet");
   }
+  if (only_server != 0 && only_server != ServerId(info[0])) return Replaced();
   if (InfoField(info[0], "cluster_enabled") == "1") cluster_ = true;
 
   loan.connection = std::move(connection);
-  loan.run_id = InfoField(info[0], "run_id");
-  const std::lock_guard lock(mutex_);
-  Node& known = nodes_[node];
-  if (!known.run_id.empty() && known.run_id != loan.run_id) {
-    ++incarnation_;
-    known.idle.clear();
-  }
-  known.run_id = loan.run_id;
+  loan.Meet(ServerId(info[0]));
   return {};
+}
+
+// Each new connection starts with the sentinels: an old master that has restarted says that it is
+// a master, until they tell it otherwise.
+absl::Status Client::ConnectToMaster(size_t node, Loan& loan, Duration timeout) {
+  absl::Status asked = sentinels_->Ask(std::min(timeout, Sentinels::kShortTimeout));
+  std::unique_lock lock(mutex_);
+  if (owners_[0] != node) return Replaced();
+  const uint64_t known = nodes_[node].server;
+  lock.unlock();
+  // With no word from them, only the very process that they last named will do.
+  const absl::Status status = Connect(node, loan, timeout, asked.ok() ? 0 : known);
+  if (status.ok()) return {};
+  sentinels_->Doubt();
+  return asked.ok() ? status : absl::UnavailableError(asked.message());
 }
 
 void Client::Route(Batch& batch, const std::vector<size_t>& requests) {
@@ -374,6 +367,13 @@ void Client::Round(Batch& batch, const std::vector<size_t>& requests, Duration t
     return;
   }
   Pump(batch, lanes, timeout);
+  if (!batch.watched) return;
+  for (size_t i = 0; i < lanes.size(); ++i) {
+    const uint64_t server = lanes[i].server;
+    const bool same = server == loans[i]->server;
+    for (const size_t index : lanes[i].requests) batch.requests[index].server = same ? server : 0;
+    if (!same && server != 0) loans[i]->Meet(server);
+  }
 }
 
 absl::Status Client::Run(Batch& batch, Duration timeout, std::optional<uint64_t> incarnation) {
@@ -392,7 +392,7 @@ absl::Status Client::Run(Batch& batch, Duration timeout, std::optional<uint64_t>
     return status;
   }
   // If this fails, the requests themselves will show whether it matters.
-  if (stale_.exchange(false)) Refresh(timeout).IgnoreError();
+  if (cluster_ && stale_.exchange(false)) AskCluster(timeout).IgnoreError();
 
   for (int round = 0; round <= kMostRedirects && !pending.empty(); ++round) {
     Round(batch, pending, timeout, incarnation);
@@ -402,7 +402,7 @@ absl::Status Client::Run(Batch& batch, Duration timeout, std::optional<uint64_t>
   for (Request& request : batch.requests) {
     if (request.done || request.status.ok()) continue;
     if (MayPass(request.status)) stale_ = true;
-    if ((cluster_ || !url_.master.empty()) && request.node != kNoOwner) {
+    if ((cluster_ || sentinels_) && request.node != kNoOwner) {
       request.status = Within("node " + AddressOf(request.node).Text(), request.status);
     }
     first.Update(request.status);

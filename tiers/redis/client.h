@@ -19,13 +19,12 @@
 #include "embertier/config.h"
 #include "tiers/redis/batch.h"
 #include "tiers/redis/connection.h"
+#include "tiers/redis/errors.h"
 #include "tiers/redis/keyspace.h"
+#include "tiers/redis/sentinels.h"
 #include "tiers/redis/url.h"
 
 namespace embertier::redis {
-
-// Whether an error is of the kind that time may cure.
-bool MayPass(const absl::Status& status);
 
 // The error of a request whose incarnation has passed.
 absl::Status Replaced();
@@ -64,8 +63,8 @@ class Client {
 
   struct Node {
     Address address;
-    std::string run_id;
-    std::vector<std::unique_ptr<Connection>> idle;
+    uint64_t server = 0;                            // The ServerId last met at that address.
+    std::vector<std::unique_ptr<Connection>> idle;  // Has room for all, so that a Loan can end.
     size_t lent = 0;
     uint64_t answers = 0;  // Connections that came back in good order.
     bool failed = false;   // Asked last about the cluster.
@@ -75,8 +74,7 @@ class Client {
   Client(Url url, Tls tls);
 
   absl::Status Discover(Duration timeout);
-  absl::Status Refresh(Duration timeout);
-  absl::Status AskSentinels(Duration timeout);
+  void FollowMaster(const Address& master);
   absl::Status AskCluster(Duration timeout);
   absl::Status TakeSlots(const Reply& reply, const Address& source);
   void SetOwners(std::vector<uint16_t> owners);
@@ -85,7 +83,8 @@ class Client {
   Address AddressOf(size_t node);
 
   absl::StatusOr<std::unique_ptr<Loan>> Borrow(size_t node, Duration timeout);
-  absl::Status Connect(size_t node, Loan& loan, Duration timeout);
+  absl::Status Connect(size_t node, Loan& loan, Duration timeout, uint64_t only_server = 0);
+  absl::Status ConnectToMaster(size_t node, Loan& loan, Duration timeout);
   void Route(Batch& batch, const std::vector<size_t>& requests);
   void Round(Batch& batch, const std::vector<size_t>& requests, Duration timeout,
              std::optional<uint64_t> incarnation);
@@ -95,14 +94,15 @@ class Client {
   const pid_t owner_;
   std::atomic<bool> discovered_{false};
   std::atomic<bool> cluster_{false};
-  std::atomic<bool> stale_{false};  // The owners are worth asking for again.
-  std::atomic<size_t> first_sentinel_{0};
+  std::atomic<bool> stale_{false};  // The cluster's owners are worth asking for again.
   std::atomic<uint64_t> incarnation_{0};
 
   std::mutex mutex_;
   std::condition_variable returned_;
   std::deque<Node> nodes_;
   std::vector<uint16_t> owners_;  // The node of each slot.
+
+  std::optional<Sentinels> sentinels_;  // Last, since its polling uses the rest.
 };
 
 }  // namespace embertier::redis

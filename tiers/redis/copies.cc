@@ -10,6 +10,8 @@
 #include <mutex>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
+#include "base/guarded.h"
 #include "base/log.h"
 #include "base/status.h"
 #include "tiers/redis/chore.h"
@@ -61,12 +63,12 @@ class RedisCopies final : public CopyStore {
     sweeper_.Stop();
     prober_.Stop();
     if (away_ || client_->inherited()) return;
-    Commands removals;
-    for (const Bucket& bucket : buckets_) {
-      if (bucket.used) retired_.push_back(bucket.hash);
-    }
-    for (const std::string& hash : retired_) removals.Add(SlotOfKey(hash), {"UNLINK", hash});
-    client_->Run(removals, timeout_).IgnoreError();
+    Attempt([this] {
+      for (const Bucket& bucket : buckets_) {
+        if (bucket.used) retired_.push_back(bucket.hash);
+      }
+      Remove(retired_).IgnoreError();
+    });
   }
 
   absl::Status Read(std::span<const Key> keys, std::byte* rows, uint8_t* found) override {
@@ -75,6 +77,7 @@ class RedisCopies final : public CopyStore {
   }
 
   absl::Status Write(std::span<const Key> keys, const std::byte* rows) override {
+    absl::Cleanup distrust = [this] { distrusted_ = true; };
     absl::Status status;
     if (capacity_ != 0 && keys.size() > capacity_) {
       status = Erase(keys.subspan(capacity_));
@@ -85,18 +88,22 @@ class RedisCopies final : public CopyStore {
     status.Update(Run(batch, OnFailure::kRetireUnlessFull));
     // A full server still erases, which spares the other rows of these buckets.
     if (std::ranges::any_of(batch.requests, IsFull)) Erase(keys).IgnoreError();
+    std::move(distrust).Cancel();
     status.Update(Evict());
     return status;
   }
 
   absl::Status Erase(std::span<const Key> keys) override {
+    absl::Cleanup distrust = [this] { distrusted_ = true; };
     EraseBatch batch(keys, count_);
-    return Run(batch, OnFailure::kRetire);
+    absl::Status status = Run(batch, OnFailure::kRetire);
+    std::move(distrust).Cancel();
+    return status;
   }
 
   absl::Status Clear() override {
     const std::lock_guard lock(mutex_);
-    for (Bucket& bucket : buckets_) Retire(bucket);
+    RetireAll();
     return {};
   }
 
@@ -122,21 +129,35 @@ class RedisCopies final : public CopyStore {
 
   static bool IsFull(const Request& request) { return absl::IsResourceExhausted(request.status); }
 
-  // These three need the mutex.
+  // These four need the mutex.
   Bucket Fresh(int slot) {
     return {.slot = slot, .hash = keyspace_.KeyIn(slot, absl::StrCat(session_, ++generations_))};
   }
 
   void Retire(Bucket& bucket) {
     if (!bucket.used) return;
+    // What may throw comes first: a hash that is swept must not stay in use.
+    Bucket fresh = Fresh(bucket.slot);
     Discard(bucket.hash);
     rows_ -= bucket.rows;
-    bucket = Fresh(bucket.slot);
+    bucket = std::move(fresh);
+  }
+
+  void RetireAll() {
+    absl::Cleanup distrust = [this] { distrusted_ = true; };
+    for (Bucket& bucket : buckets_) Retire(bucket);
+    std::move(distrust).Cancel();
   }
 
   void Discard(const std::string& hash) {
     retired_.push_back(hash);
     sweeper_.WakeAfter(kSweepDelay);
+  }
+
+  absl::Status Remove(const Words& hashes) {
+    Commands removals;
+    for (const std::string& hash : hashes) removals.Add(SlotOfKey(hash), {"UNLINK", hash});
+    return client_->Run(removals, timeout_);
   }
 
   absl::Status Run(BucketBatch& batch, OnFailure on_failure) {
@@ -170,7 +191,7 @@ class RedisCopies final : public CopyStore {
       const Request& request = batch.requests[i];
       const BucketBatch::Part& part = batch.parts[i];
       Bucket& bucket = buckets_[part.bucket];
-      const bool behind = request.status.ok() && !batch.Current(i);
+      const bool behind = request.status.ok() && (!batch.Current(i) || part.damaged);
       if (behind) status.Update(absl::AbortedError("the server keeps dropping the copies"));
       if (bucket.hash != part.hash) {
         // The hash may have been swept already, and brought back by this call.
@@ -181,7 +202,7 @@ class RedisCopies final : public CopyStore {
       rows_ += part.added;
       if (request.status.ok() && !behind) {
         bucket.writes = std::max(bucket.writes, part.writes);
-      } else if (behind || absl::IsDataLoss(request.status) || on_failure == OnFailure::kRetire ||
+      } else if (behind || on_failure == OnFailure::kRetire ||
                  (on_failure == OnFailure::kRetireUnlessFull && !IsFull(request))) {
         if (request.unanswered) search_due_ = std::min(search_due_, Clock::now() + kSecondSweep);
         Retire(bucket);
@@ -193,12 +214,13 @@ class RedisCopies final : public CopyStore {
   // Aims the batch at the current generations, and gives the incarnation that they are good for.
   uint64_t Aim(BucketBatch& batch) {
     const std::lock_guard lock(mutex_);
-    if (const uint64_t now = client_->incarnation(); now != incarnation_) {
-      incarnation_ = now;
-      for (Bucket& bucket : buckets_) Retire(bucket);
+    if (const uint64_t now = client_->incarnation(); now != incarnation_ || distrusted_) {
       // A dump may have brought back any generation.
       search_due_ = Clock::time_point::min();
       sweeper_.WakeAfter(kSweepDelay);
+      incarnation_ = now;
+      distrusted_ = false;
+      RetireAll();
     }
     for (size_t i = 0; i < batch.parts.size(); ++i) {
       BucketBatch::Part& part = batch.parts[i];
@@ -280,18 +302,20 @@ class RedisCopies final : public CopyStore {
     if (search) search_due_ = Clock::time_point::max();
     lock.unlock();
 
-    Commands removals;
-    for (const std::string& hash : hashes) removals.Add(SlotOfKey(hash), {"UNLINK", hash});
-    absl::Status status = client_->Run(removals, timeout_);
-    if (status.ok() && search) {
-      status = RemoveKeys(
-          *client_, keyspace_.prefix() + "{*}:copies:*", timeout_,
-          [this](const std::string& key) { return !IsCurrent(key); },
-          [this] { return !stopping_; });
-    }
+    bool swept = false;
+    Attempt([&] {
+      absl::Status status = Remove(hashes);
+      if (status.ok() && search) {
+        status = RemoveKeys(
+            *client_, keyspace_.prefix() + "{*}:copies:*", timeout_,
+            [this](const std::string& key) { return !IsCurrent(key); },
+            [this] { return !stopping_; });
+      }
+      swept = status.ok();
+    });
 
     lock.lock();
-    if (!status.ok()) search_due_ = Clock::time_point::min();
+    if (!swept) search_due_ = Clock::time_point::min();
     if (search_due_ != Clock::time_point::max()) sweeper_.WakeAfter(kSlowestProbe);
   }
 
@@ -308,6 +332,7 @@ class RedisCopies final : public CopyStore {
   const uint32_t count_;
   const std::string session_ = "copies:" + UniqueId() + ".";
   std::atomic<bool> away_{false};
+  std::atomic<bool> distrusted_{false};  // An exception cut a change short: any copy may be stale.
   std::atomic<bool> stopping_{false};
   std::atomic<uint64_t> evictions_{0};
   std::atomic<Clock::time_point> next_warning_{Clock::time_point::min()};

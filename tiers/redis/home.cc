@@ -5,19 +5,25 @@
 #include <optional>
 #include <utility>
 
-#include "absl/container/flat_hash_set.h"
 #include "absl/strings/escaping.h"
+#include "base/guarded.h"
 #include "base/log.h"
 #include "base/status.h"
 #include "tiers/redis/chore.h"
 #include "tiers/redis/home_buckets.h"
 #include "tiers/redis/home_record.h"
+#include "tiers/redis/home_scan.h"
 #include "tiers/redis/redis.h"
 #include "tiers/redis/servers.h"
 
 namespace embertier {
 namespace redis {
 namespace {
+
+absl::Status Filling() {
+  return absl::UnavailableError(
+      "a full load is running or stopped part-way; wait, or load the snapshot again");
+}
 
 class RedisHome final : public Home {
  public:
@@ -29,27 +35,34 @@ class RedisHome final : public Home {
 
   ~RedisHome() override {
     renewal_.Stop();
-    if (leased_) record_.Release().IgnoreError();
+    if (leased_) Attempt([this] { record_.Release().IgnoreError(); });
   }
 
   absl::Status Open() {
     const Needs needs{.keeps_keys = true, .takes_writes = !spec_.read_only};
     RETURN_IF_ERROR(CheckServers(*client_, needs, config_.timeout).status());
+    // A writer must mark the record before its next change, which the new term no longer allows.
+    // So if the record is clean, earlier writers are done.
+    std::optional<uint64_t> clean_digest;
     if (spec_.read_only) {
       RETURN_IF_ERROR(record_.OpenToRead());
     } else {
       RETURN_IF_ERROR(record_.OpenToWrite(BucketsFor(*client_, config_, spec_.row_bytes)));
       leased_ = true;
       renewal_.WakeAfter(HomeRecord::kRenewEvery);
+      RETURN_IF_ERROR(Retry(config_.timeout, [&]() -> absl::Status {
+        ASSIGN_OR_RETURN(clean_digest, record_.CleanDigest());
+        return {};
+      }));
     }
     buckets_ = std::make_unique<HomeBuckets>(*client_, Keyspace(spec_.name, spec_.shard.rank),
                                              identity(), config_.timeout);
-    RETURN_IF_ERROR(buckets_->Open());
+    RETURN_IF_ERROR(buckets_->Open(/*quiet=*/clean_digest.has_value()));
     if (!identity().ready) {
       RETURN_IF_ERROR(Retry(config_.timeout, [&] { return record_.MarkReady(); }));
     }
     RETURN_IF_ERROR(Count().status());
-    return spec_.read_only ? absl::OkStatus() : CheckLastStop();
+    return spec_.read_only ? absl::OkStatus() : CheckLastStop(clean_digest);
   }
 
   absl::Status Explain(const absl::Status& status) const {
@@ -59,8 +72,18 @@ class RedisHome final : public Home {
   }
 
   absl::Status Read(std::span<const Key> keys, std::byte* rows, uint8_t* found) override {
-    ReadBatch batch(keys, identity().buckets, identity().row_bytes, spec_.row_bytes, rows, found);
-    return Explain(buckets_->Run(batch));
+    for (int tries = 0; tries < kMostReads; ++tries) {
+      const uint64_t load = last_load_;
+      ReadBatch batch(keys, identity().buckets, identity().row_bytes, spec_.row_bytes, rows, found);
+      RETURN_IF_ERROR(Explain(buckets_->Run(batch)));
+      // A reader trusts an absence only if no full load was under way at any time during the read.
+      if (spec_.read_only && std::find(found, found + keys.size(), 0) != found + keys.size()) {
+        ASSIGN_OR_RETURN(const uint64_t load_now, LastLoad());
+        if (load_now != load) continue;
+      }
+      return Explain(batch.MarkDamage());
+    }
+    return Explain(Filling());
   }
 
   absl::Status Write(std::span<const Key> keys, const std::byte* rows) override {
@@ -116,6 +139,8 @@ class RedisHome final : public Home {
 
   absl::Status Close() override {
     if (!leased_) return {};
+    // The last chance to notice a failover that lost the last flush.
+    RETURN_IF_ERROR(Explain(Count().status()));
     RETURN_IF_ERROR(Explain(Retry(config_.timeout, [&] { return record_.Release(); })));
     leased_ = false;
     return {};
@@ -138,6 +163,19 @@ class RedisHome final : public Home {
     return state;
   }
 
+  // Fails in a reader while a full load has not ended. A writer knows its own loads.
+  absl::StatusOr<uint64_t> LastLoad() {
+    if (!spec_.read_only) return 0;
+    std::optional<uint64_t> load;
+    RETURN_IF_ERROR(Explain(Retry(config_.timeout, [&]() -> absl::Status {
+      ASSIGN_OR_RETURN(load, record_.LastLoad());
+      return {};
+    })));
+    if (!load) return Explain(Filling());
+    return last_load_ = *load;
+  }
+
+  static constexpr int kMostReads = 4;
   static constexpr uint64_t kUnmarked = UINT64_MAX;
 
   class ListedScan;
@@ -160,16 +198,11 @@ class RedisHome final : public Home {
 
   // The mark alone cannot be trusted: each node of a cluster goes back to a dump, or to a replica,
   // of its own age.
-  absl::Status CheckLastStop() {
-    absl::StatusOr<std::optional<uint64_t>> digest;
-    RETURN_IF_ERROR(Retry(config_.timeout, [&] {
-      digest = record_.CleanDigest();
-      return digest.status();
-    }));
-    if (*digest == buckets_->Digest()) return {};
+  absl::Status CheckLastStop(std::optional<uint64_t> clean_digest) {
+    if (clean_digest == buckets_->Digest()) return {};
     const absl::Status warning = Explain(absl::DataLossError(absl::StrCat(
-        digest->has_value() ? "a server has lost writes since the table was last flushed"
-                            : "a writer stopped without closing it",
+        clean_digest ? "a server has lost writes since the table was last flushed"
+                     : "a writer stopped without closing it",
         ". Redis cannot roll back, so rows may be of different steps; load a snapshot to be "
         "exact")));
     LogWarning(std::string(warning.message()));
@@ -209,6 +242,7 @@ class RedisHome final : public Home {
   std::unique_ptr<HomeBuckets> buckets_;
   std::atomic<bool> leased_{false};
   std::atomic<uint64_t> marked_at_{kUnmarked};  // The incarnation that has the unclean mark.
+  std::atomic<uint64_t> last_load_{0};          // One that was seen to have ended.
   std::atomic<int64_t> rows_{0};  // For the stats: a lost reply leaves it off until a Count.
   Chore renewal_{[this] { Renew(); }};
 };
@@ -241,83 +275,30 @@ class RedisHome::ListedScan final : public RowScan {
   size_t next_ = 0;
 };
 
-// HSCAN repeats keys when a hash shrinks, so the scan remembers those of the bucket that it is in.
 class RedisHome::FullScan final : public RowScan {
  public:
-  explicit FullScan(RedisHome& home) : home_(home) {}
+  FullScan(RedisHome& home, uint64_t load)
+      : home_(home), load_(load), scan_(*home.buckets_, home.identity(), home.spec_.row_bytes) {}
 
   absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows) override {
-    const size_t row_bytes = home_.spec_.row_bytes;
-    const size_t stored_bytes = home_.identity().row_bytes;
-    size_t count = 0;
-    while (count < keys.size()) {
-      if (next_ + 1 >= page_.size()) {
-        // Rows already taken go out first, so that an error loses none.
-        if (count != 0 || bucket_ == home_.identity().buckets) break;
-        RETURN_IF_ERROR(home_.Explain(FetchPage()));
-        continue;
-      }
-      const std::string& field = page_[next_];
-      const std::string& row = page_[next_ + 1];
-      if (field.size() == sizeof(Key)) {
-        const Key key = KeyOfField(field);
-        if (row.size() != stored_bytes) {
-          return home_.Explain(WrongRowSize(key, row.size(), stored_bytes));
-        }
-        if (seen_.insert(key).second) {
-          std::memcpy(rows + count * row_bytes, row.data(), row_bytes);
-          keys[count++] = key;
-        }
-      }
-      next_ += 2;
-    }
-    return count;
+    absl::StatusOr<size_t> count = scan_.Next(keys, rows);
+    RETURN_IF_ERROR(home_.Explain(count.status()));
+    if (*count != 0) return count;
+    ASSIGN_OR_RETURN(const uint64_t load_now, home_.LastLoad());
+    if (load_now == load_) return 0;
+    return home_.Explain(absl::UnavailableError("a full load ran during the scan; start it again"));
   }
 
  private:
-  static constexpr size_t kPageBytes = size_t{1} << 20;
-
-  struct KeyHash {
-    size_t operator()(Key key) const { return IndexHash(key); }
-  };
-
-  absl::Status FetchPage() {
-    if (std::exchange(bucket_ended_, false)) seen_.clear();
-    const size_t page_rows =
-        std::clamp<size_t>(kPageBytes / (home_.identity().row_bytes + 1), 1, 4096);
-    QueryBatch batch;
-    batch.Add(bucket_, {"HSCAN", cursor_, "COUNT", std::to_string(page_rows)});
-    const uint64_t incarnation = home_.client_->incarnation();
-    RETURN_IF_ERROR(home_.buckets_->Run(batch));
-
-    // A cursor means nothing to another server process: start the bucket again.
-    const size_t node = batch.requests[0].node;
-    if (cursor_ == "0") source_ = {node, incarnation};
-    if (source_ != std::pair(node, home_.client_->incarnation())) {
-      cursor_ = "0";
-      return {};
-    }
-    page_ = std::move(batch.reply(0));
-    cursor_ = page_[0];
-    next_ = 1;
-    bucket_ended_ = cursor_ == "0";
-    if (bucket_ended_) ++bucket_;
-    return {};
-  }
-
   RedisHome& home_;
-  uint32_t bucket_ = 0;
-  bool bucket_ended_ = false;
-  std::string cursor_ = "0";
-  std::pair<size_t, uint64_t> source_;  // The node and the incarnation that gave the cursor.
-  Words page_;                          // A cursor, then fields and rows in turn.
-  size_t next_ = 0;
-  absl::flat_hash_set<Key, KeyHash> seen_;
+  const uint64_t load_;
+  HomeScan scan_;
 };
 
 absl::StatusOr<std::unique_ptr<RowScan>> RedisHome::Scan(std::optional<std::vector<Key>> only) {
+  ASSIGN_OR_RETURN(const uint64_t load, LastLoad());
   if (only) return std::make_unique<ListedScan>(*this, *std::move(only));
-  return std::make_unique<FullScan>(*this);
+  return std::make_unique<FullScan>(*this, load);
 }
 
 }  // namespace

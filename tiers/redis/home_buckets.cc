@@ -4,6 +4,7 @@
 #include <numeric>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "base/status.h"
 
 namespace embertier::redis {
@@ -12,31 +13,42 @@ namespace {
 // A real hash's count starts here. One that a stray HSET brought into being stays far below.
 constexpr int64_t kFirstCount = 1'000'000'000'000;
 
-// KEYS: the pointer, the hash, its next name. ARGV: the epoch that the caller knows, the next one,
-// 1 to drop the rows (which counts as a write) or 0, the first count. The string left under the old
+// Takes the pointer, the hash, its next name, the epoch that the caller knows, the next one, 1 to
+// drop the rows (which counts as a write) or 0, and the first count. The string left under the old
 // name makes late writes fail, where they would leave a hash that nobody reads. The HDEL of no
 // field lets the rest run on a server that is out of memory.
+//
+// While a slot moves, a command with several keys runs only where all of them exist. So the caller
+// may declare just those that do, and the next name is made before the RENAME. That works on the
+// slot's new node. On the old one no key can be made, and the script stops at the HDEL.
 constexpr const char* kFence = R"(
-local epoch = redis.call('GET', KEYS[1]) or ''
-if epoch ~= ARGV[1] then return {'elsewhere', epoch} end
-redis.call('HDEL', KEYS[3], '')
-local writes = ARGV[4]
+local words = {unpack(KEYS)}
+for _, word in ipairs(ARGV) do table.insert(words, word) end
+local pointer, hash, next_hash, known, next_epoch, drop, first = unpack(words)
+local epoch = redis.call('GET', pointer) or ''
+if epoch ~= known then return {'elsewhere', epoch} end
+redis.call('HDEL', next_hash, '')
+local writes = first
 if epoch ~= '' then
-  writes = redis.call('HGET', KEYS[2], 'writes')
-  if tonumber(writes or 0) < tonumber(ARGV[4]) then return {'elsewhere', ''} end
-  if ARGV[3] == '1' then
-    redis.call('UNLINK', KEYS[2])
-  else
-    redis.call('RENAME', KEYS[2], KEYS[3])
-  end
-  redis.call('SET', KEYS[2], 'fenced', 'EX', 3600)
+  writes = redis.call('HGET', hash, 'writes')
+  if tonumber(writes or 0) < tonumber(first) then return {'elsewhere', ''} end
 end
-redis.call('HSET', KEYS[3], 'writes', writes)
-redis.call('HINCRBY', KEYS[3], 'writes', ARGV[3])
-redis.call('SET', KEYS[1], ARGV[2])
-return {'fenced', ARGV[2]})";
+redis.call('HSET', next_hash, 'writes', writes)
+if epoch ~= '' then
+  if drop == '1' then
+    redis.call('UNLINK', hash)
+  else
+    redis.call('RENAME', hash, next_hash)
+  end
+  redis.call('SET', hash, 'fenced', 'EX', 3600)
+end
+redis.call('HINCRBY', next_hash, 'writes', drop)
+redis.call('SET', pointer, next_epoch)
+return {'fenced', next_epoch})";
 
-absl::Status Renamed() { return absl::AbortedError("the table's hashes keep being renamed"); }
+absl::Status Renamed() {
+  return absl::AbortedError("the table's hashes keep being renamed; try again");
+}
 
 }  // namespace
 
@@ -67,7 +79,7 @@ std::vector<uint32_t> HomeBuckets::All() const {
   return all;
 }
 
-absl::Status HomeBuckets::Open() {
+absl::Status HomeBuckets::Open(bool quiet) {
   std::vector<uint32_t> left = All();
   // The buckets of a finished table must be found; Fence would create them.
   if (identity_.ready) {
@@ -76,7 +88,13 @@ absl::Status HomeBuckets::Open() {
     for (const uint32_t bucket : left) unknown.push_back({bucket, {}});
     RETURN_IF_ERROR(Retry(timeout_, [&] { return Locate(unknown); }));
   }
-  return writer() ? Retry(timeout_, [&] { return Fence(left, false); }) : absl::OkStatus();
+  if (!writer()) return {};
+  return Retry(timeout_, [&] {
+    absl::Status status = Fence(left, false);
+    if (!quiet || !identity_.ready || !IsSlotMoving(status)) return status;
+    std::erase_if(left, [&](uint32_t bucket) { return buckets_[bucket].moving; });
+    return left.empty() ? absl::OkStatus() : status;
+  });
 }
 
 absl::Status HomeBuckets::Run(BucketBatch& batch) {
@@ -117,6 +135,10 @@ absl::Status HomeBuckets::Try(BucketBatch& batch) {
     }
   }
 
+  // After an exception nobody knows what was sent.
+  absl::Cleanup doubt = [&] {
+    if (batch.changes()) DoubtAll(sightings);
+  };
   client_.Run(batch, timeout_, incarnation).IgnoreError();
 
   absl::Status status;
@@ -127,8 +149,10 @@ absl::Status HomeBuckets::Try(BucketBatch& batch) {
     if (request.done) continue;
     if (request.status.ok() && batch.Current(i)) {
       // A reader serves whatever the home holds, older or not.
-      request.done = !writer() || Acknowledge(part, incarnation);
-      if (!request.done) status.Update(Replaced());
+      const absl::Status noted =
+          writer() ? Acknowledge(request, part, incarnation) : absl::OkStatus();
+      request.done = noted.ok();
+      status.Update(noted);
     } else if (request.status.ok() && part.writes >= kFirstCount) {
       if (batch.changes()) set_back_ = true;
       status = SetBack();
@@ -139,6 +163,7 @@ absl::Status HomeBuckets::Try(BucketBatch& batch) {
       status.Update(request.status);
     }
   }
+  std::move(doubt).Cancel();
   if (missing.empty()) return status;
   RETURN_IF_ERROR(Locate(missing));
   return status.ok() ? Renamed() : status;
@@ -146,17 +171,33 @@ absl::Status HomeBuckets::Try(BucketBatch& batch) {
 
 // If a server was replaced since the change was sent, it may be lost, and another thread may have
 // checked the counts without knowing of it, and raised them since. So it is made again.
-bool HomeBuckets::Acknowledge(const BucketBatch::Part& part, std::optional<uint64_t> incarnation) {
+absl::Status HomeBuckets::Acknowledge(const Request& request, const BucketBatch::Part& part,
+                                      std::optional<uint64_t> incarnation) {
   const std::lock_guard lock(mutex_);
-  if (incarnation && *incarnation != client_.incarnation()) return false;
-  buckets_[part.bucket].writes = std::max(buckets_[part.bucket].writes, part.writes);
-  return true;
+  Bucket& bucket = buckets_[part.bucket];
+  if (incarnation) {
+    int64_t& given = bucket.given[part.writes % bucket.given.size()];
+    const bool replaced = *incarnation != client_.incarnation();
+    // If the old server answered it, this change is itself the one that was lost.
+    if (given == part.writes && (!replaced || request.server == 0)) {
+      set_back_ = true;
+      return SetBack();
+    }
+    if (replaced) return Replaced();
+    given = part.writes;
+  }
+  bucket.writes = std::max(bucket.writes, part.writes);
+  return {};
 }
 
 void HomeBuckets::Doubt(const Sighting& sighting) {
   const std::lock_guard lock(mutex_);
   Bucket& bucket = buckets_[sighting.bucket];
   if (bucket.epoch == sighting.epoch) bucket.in_doubt = true;
+}
+
+void HomeBuckets::DoubtAll(const std::vector<Sighting>& sightings) {
+  for (const Sighting& sighting : sightings) Doubt(sighting);
 }
 
 absl::Status HomeBuckets::Locate(const std::vector<Sighting>& sightings) {
@@ -184,9 +225,9 @@ absl::Status HomeBuckets::Follow(const Sighting& sighting, const std::string& po
   const std::lock_guard lock(mutex_);
   Bucket& bucket = buckets_[sighting.bucket];
   if (bucket.epoch == sighting.epoch || bucket.epoch < epoch) {
-    bucket.epoch = epoch;
     bucket.hash = HashOf(bucket.slot, epoch);
-    bucket.in_doubt = false;
+    bucket.epoch = epoch;
+    bucket.in_doubt = bucket.moving = false;
   }
   return {};
 }
@@ -195,31 +236,36 @@ absl::Status HomeBuckets::Follow(const Sighting& sighting, const std::string& po
 // race to fence, and a fence or a Clear that arrives late is harmless.
 absl::Status HomeBuckets::Fence(std::vector<uint32_t>& buckets, bool drop_rows) {
   std::vector<Sighting> sightings;
-  {
-    const std::lock_guard lock(mutex_);
-    for (const uint32_t bucket : buckets) sightings.push_back({bucket, buckets_[bucket].epoch});
-  }
-
   Commands fences;
-  for (const auto& [bucket, epoch] : sightings) {
+  for (const uint32_t bucket : buckets) {
+    const std::lock_guard lock(mutex_);
     const int slot = buckets_[bucket].slot;
+    const Epoch epoch = buckets_[bucket].epoch;
     const Epoch next{identity_.term, epoch.term == identity_.term ? epoch.fences + 1 : 0};
-    fences.Add(slot, {"EVAL", kFence, "3", keyspace_.KeyIn(slot, "epoch"), HashOf(slot, epoch),
-                      HashOf(slot, next), TextOf(epoch), TextOf(next), drop_rows ? "1" : "0",
-                      std::to_string(kFirstCount)});
+    const char* existing = epoch.term == 0 ? "1" : "2";
+    sightings.push_back({bucket, epoch});
+    fences.Add(slot,
+               {"EVAL", kFence, buckets_[bucket].moving ? existing : "3",
+                keyspace_.KeyIn(slot, "epoch"), HashOf(slot, epoch), HashOf(slot, next),
+                TextOf(epoch), TextOf(next), drop_rows ? "1" : "0", std::to_string(kFirstCount)});
   }
+  absl::Cleanup doubt = [&] { DoubtAll(sightings); };
   absl::Status status = client_.Run(fences, timeout_);
 
   buckets.clear();
   for (size_t i = 0; i < sightings.size(); ++i) {
+    const Request& request = fences.requests[i];
     const Words& answer = fences.reply(i);
-    if (fences.requests[i].unanswered) Doubt(sightings[i]);
-    if (fences.requests[i].status.ok()) {
+    if (request.unanswered) Doubt(sightings[i]);
+    if (request.status.ok()) {
       status.Update(Follow(sightings[i], answer.back()));
       if (answer[0] == "fenced") continue;
     }
     buckets.push_back(sightings[i].bucket);
+    const std::lock_guard lock(mutex_);
+    buckets_[sightings[i].bucket].moving = IsSlotMoving(request.status);
   }
+  std::move(doubt).Cancel();
   return status.ok() && !buckets.empty() ? Renamed() : status;
 }
 

@@ -7,6 +7,7 @@
 #ifndef EMBERTIER_TIERS_REDIS_HOME_BUCKETS_H_
 #define EMBERTIER_TIERS_REDIS_HOME_BUCKETS_H_
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <mutex>
@@ -27,8 +28,9 @@ class HomeBuckets {
  public:
   HomeBuckets(Client& client, Keyspace keyspace, HomeIdentity identity, Duration timeout);
 
-  // Finds the hashes. A writer creates those of a new table, and fences all.
-  absl::Status Open();
+  // Finds the hashes. A writer creates those of a new table, and fences all. With `quiet`, no
+  // earlier writer can change a row any more, so a bucket whose slot is moving may go unfenced.
+  absl::Status Open(bool quiet);
 
   // Succeeds only if every request met the bucket's current hash, with all acknowledged writes.
   absl::Status Run(BucketBatch& batch);
@@ -56,6 +58,10 @@ class HomeBuckets {
     std::string hash;
     int64_t writes = 0;     // The highest count acknowledged.
     bool in_doubt = false;  // Something sent to `hash` may still arrive.
+    bool moving = false;    // The last fence found its slot on the move.
+    // Counts that changes were acknowledged with, each at its remainder. One that is given twice
+    // shows a loss, though the second change was sent before the first was acknowledged.
+    std::array<int64_t, 16> given = {};
   };
 
   // A bucket, and the epoch that the caller last knew it to have.
@@ -78,9 +84,11 @@ class HomeBuckets {
   // Removes from `buckets` those that it has fenced.
   absl::Status Fence(std::vector<uint32_t>& buckets, bool drop_rows);
   absl::Status FenceThoseInDoubt(std::vector<uint32_t> buckets);
-  // Notes the count that a request brought back. False if the request must be repeated.
-  bool Acknowledge(const BucketBatch::Part& part, std::optional<uint64_t> incarnation);
+  // Notes the count that a request brought back. Only a change has an `incarnation`.
+  absl::Status Acknowledge(const Request& request, const BucketBatch::Part& part,
+                           std::optional<uint64_t> incarnation);
   void Doubt(const Sighting& sighting);
+  void DoubtAll(const std::vector<Sighting>& sightings);
 
   Client& client_;
   const Keyspace keyspace_;

@@ -42,8 +42,8 @@ redis.call('HSET', KEYS[1], 'expires', string.format('%.0f', now + ARGV[3]), 'up
            'term', term, unpack(ARGV, 5))
 return {'ok', term})";
 
-// ARGV: the id, the term, the lease's length, the update's number, the id of the notes that it
-// stores or '', then fields to set. Pieces of other notes, but for the current ones, are removed.
+// ARGV: the id, the term, the lease's length, the update's number, the id of some notes or '',
+// then fields to set. With an id, pieces of other notes than those and the current ones go.
 constexpr const char* kUpdate = R"(
 local id, term, update = unpack(redis.call('HMGET', KEYS[1], 'id', 'term', 'update'))
 if id ~= ARGV[1] then return 'emptied' end
@@ -68,7 +68,9 @@ std::string PieceField(const std::string& notes_id, size_t piece) {
 }
 
 absl::Status Damaged(const std::string& key) {
-  return absl::DataLossError("the hash " + key + " is damaged");
+  return absl::DataLossError(
+      "the hash " + key +
+      " is damaged; restore the server, or remove the table and load a snapshot");
 }
 
 // Processes with the same answer see the same process ids. Empty if that cannot be known.
@@ -100,7 +102,7 @@ bool HasExited(const std::string& holder) {
 absl::Status Emptied() {
   return absl::DataLossError(
       "the table's keys are gone: the server was emptied, or came back without its data; restore "
-      "it, or remove what is left of the table and load a snapshot");
+      "it, or remove what is left of the table, load a snapshot and open each reader again");
 }
 
 absl::Status SetBack() {
@@ -111,7 +113,8 @@ absl::Status SetBack() {
 
 absl::Status Superseded() {
   return absl::FailedPreconditionError(
-      "another writer has taken the table over, because this one did not renew its lease");
+      "another writer has taken the table over, because this one did not renew its lease; close "
+      "this one");
 }
 
 struct HomeRecord::Stored {
@@ -258,23 +261,33 @@ absl::StatusOr<Words> HomeRecord::Get(const Words& fields) {
 }
 
 absl::StatusOr<HomeState> HomeRecord::State(bool with_notes) {
-  Words names = {"step", "rows", "clean", "notes_id"};
+  Words names = {"step", "rows", "clean", "notes_id", "load"};
   if (with_notes) names.insert(names.end(), {"notes", "more_notes"});
   ASSIGN_OR_RETURN(Words fields, Get(names));
   HomeState state{.step = NumberIn(fields[0]),
                   .rows = NumberIn<uint64_t>(fields[1]),
-                  .clean = fields[2] == "1"};
+                  .clean = fields[2] == "1",
+                  .filling = !fields[4].empty() && fields[4] == fields[3]};
   const std::string& notes_id = fields[3];
-  std::from_chars(notes_id.data(), notes_id.data() + notes_id.size(), state.revision, 16);
   if (!with_notes) return state;
-  state.notes = std::move(fields[4]);
-  for (size_t i = 1, more = NumberIn<size_t>(fields[5]); i <= more; ++i) {
+  state.notes = std::move(fields[5]);
+  for (size_t i = 1, more = NumberIn<size_t>(fields[6]); i <= more; ++i) {
     ASSIGN_OR_RETURN(const Words piece, Get({"notes_id", PieceField(notes_id, i)}));
-    if (piece[0] != notes_id) return absl::AbortedError("the writer keeps changing its state");
+    if (piece[0] != notes_id)
+      return absl::AbortedError("the writer keeps changing its state; try again");
     if (piece[1].empty()) return Damaged(key_);
     state.notes += piece[1];
   }
   return state;
+}
+
+absl::StatusOr<std::optional<uint64_t>> HomeRecord::LastLoad() {
+  ASSIGN_OR_RETURN(const Words fields, Get({"load", "notes_id"}));
+  const std::string& load = fields[0];
+  if (!load.empty() && load == fields[1]) return std::optional<uint64_t>();
+  uint64_t number = 0;
+  std::from_chars(load.data(), load.data() + load.size(), number, 16);
+  return std::optional(number);
 }
 
 absl::StatusOr<std::optional<uint64_t>> HomeRecord::CleanDigest() {
@@ -309,12 +322,19 @@ absl::Status HomeRecord::Store(const HomeState& state, uint64_t digest) {
   const auto piece = [&](size_t i) { return state.notes.substr(i * kPieceBytes, kPieceBytes); };
   const size_t more = state.notes.empty() ? 0 : (state.notes.size() - 1) / kPieceBytes;
   for (size_t i = 1; i <= more; ++i) {
-    RETURN_IF_ERROR(Update({PieceField(notes_id, i), piece(i)}, notes_id));
+    // Looking for old pieces takes time for each piece there is, so only the first does it.
+    RETURN_IF_ERROR(Update({PieceField(notes_id, i), piece(i)}, i == 1 ? notes_id : ""));
   }
-  return Update({"step", std::to_string(state.step), "rows", std::to_string(state.rows), "notes",
-                 piece(0), "notes_id", notes_id, "more_notes", std::to_string(more), "digest",
-                 std::to_string(digest), "clean", "1"},
-                notes_id);
+  Words fields = {"step",       std::to_string(state.step),
+                  "rows",       std::to_string(state.rows),
+                  "notes",      piece(0),
+                  "notes_id",   notes_id,
+                  "more_notes", std::to_string(more),
+                  "digest",     std::to_string(digest),
+                  "clean",      "1"};
+  // The next Store ends the load by changing the id, and leaves readers a trace of it.
+  if (state.filling) fields.insert(fields.end(), {"load", notes_id});
+  return Update(fields, notes_id);
 }
 
 absl::Status HomeRecord::Renew() { return Update({}); }

@@ -44,6 +44,8 @@ class HomeRecord {
   // The calls below are thread-safe, and make one try each.
 
   absl::StatusOr<HomeState> State(bool with_notes);
+  // A number that each full load changes, or nothing while one has not ended.
+  absl::StatusOr<std::optional<uint64_t>> LastLoad();
   // What Store was last given, or nothing if the record has been marked unclean since.
   absl::StatusOr<std::optional<uint64_t>> CleanDigest();
 

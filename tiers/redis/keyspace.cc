@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "absl/strings/ascii.h"
+#include "base/process_lock.h"
 #include "base/status.h"
 
 namespace embertier::redis {
@@ -11,6 +12,8 @@ namespace {
 
 // The smallest number whose decimal digits hash to `slot`.
 uint32_t TagOf(int slot) {
+  // The table takes a while to make, and a child forked meanwhile would wait for it forever.
+  const ProcessLock lock;
   static const auto* const tags = [] {
     auto* found = new std::vector<uint32_t>(kSlots, UINT32_MAX);
     for (uint32_t tag = 0, left = kSlots; left > 0; ++tag) {

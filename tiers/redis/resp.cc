@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "absl/strings/match.h"
 #include "base/status.h"
+#include "tiers/redis/errors.h"
 
 namespace embertier::redis {
 namespace {
@@ -111,25 +111,7 @@ void Reply::Flatten(Words& words) const {
 }
 
 absl::Status Reply::ToStatus() const {
-  if (type(0) != Type::kError) return {};
-  const std::string_view error = text(0).substr(0, 300);
-  const std::string_view kind = error.substr(0, error.find(' '));
-  const std::string message = absl::StrCat("the server said \"", Absl(error), "\"");
-  if (kind == "NOPERM") return absl::PermissionDeniedError(message);
-  if (kind == "NOAUTH") {
-    return absl::UnauthenticatedError(
-        "the server wants a password; give it as in redis://user:password@host");
-  }
-  if (kind == "OOM") {
-    return absl::ResourceExhaustedError(
-        "the server is out of memory; raise its maxmemory, or erase rows");
-  }
-  for (const char* passing : {"ASK", "BUSY", "CLUSTERDOWN", "LOADING", "MASTERDOWN", "MISCONF",
-                              "MOVED", "NOREPLICAS", "READONLY", "TRYAGAIN"}) {
-    if (kind == passing) return absl::UnavailableError(message);
-  }
-  if (error.starts_with("ERR max number of clients")) return absl::UnavailableError(message);
-  return absl::FailedPreconditionError(message);
+  return type(0) == Type::kError ? StatusOfError(text(0)) : absl::OkStatus();
 }
 
 std::string InfoField(std::string_view info, std::string_view field) {
@@ -137,10 +119,6 @@ std::string InfoField(std::string_view info, std::string_view field) {
   if (line == std::string_view::npos) return "";
   info.remove_prefix(line + field.size() + 2);
   return std::string(info.substr(0, info.find('\r')));
-}
-
-bool IsWrongType(const absl::Status& status) {
-  return absl::IsFailedPrecondition(status) && absl::StrContains(status.message(), "WRONGTYPE");
 }
 
 absl::Status UnexpectedReply(std::string_view command) {

@@ -98,9 +98,6 @@ Number NumberIn(std::string_view text, Number otherwise = 0) {
 // One field of INFO's text; empty if there is none.
 std::string InfoField(std::string_view info, std::string_view field);
 
-// Whether the server refused a command because its key holds another type.
-bool IsWrongType(const absl::Status& status);
-
 absl::Status UnexpectedReply(std::string_view command);
 
 }  // namespace embertier::redis

@@ -7,6 +7,7 @@
 
 #include "base/status.h"
 #include "tiers/redis/keyspace.h"
+#include "tiers/store.h"
 
 namespace embertier::redis {
 namespace {
@@ -52,8 +53,9 @@ Key KeyOfField(std::string_view field) {
 }
 
 absl::Status WrongRowSize(Key key, size_t size, size_t expected) {
-  return absl::DataLossError(absl::StrCat("the row of key ", key, " has ", size, " bytes, not ",
-                                          expected, "; something else has written to this table"));
+  return absl::DataLossError(
+      absl::StrCat("the row of key ", key, " has ", size, " bytes, not ", expected,
+                   "; something else has written to this table, so erase or overwrite that key"));
 }
 
 KeyedBatch::KeyedBatch(std::span<const Key> keys, uint32_t buckets, size_t keys_per_command,
@@ -114,10 +116,25 @@ absl::Status ReadBatch::Decode(size_t request, size_t command, const Reply& repl
     found_[i] = reply.type(value) != Reply::Type::kNil;
     const std::string_view row = reply.text(value++);
     if (found_[i] == 0) continue;
-    if (row.size() != stored_bytes_) return WrongRowSize(keys_[i], row.size(), stored_bytes_);
-    std::memcpy(rows_ + i * row_bytes_, row.data(), row_bytes_);
+    if (row.size() == stored_bytes_) {
+      std::memcpy(rows_ + i * row_bytes_, row.data(), row_bytes_);
+    } else {
+      found_[i] = 0;
+      part.damaged = true;
+      wrong_sizes_[i] = row.size();
+    }
   }
   return {};
+}
+
+absl::Status ReadBatch::MarkDamage() {
+  absl::Status status;
+  for (const auto& [i, size] : wrong_sizes_) {
+    if (found_[i] != 0) continue;  // A later run found it whole.
+    found_[i] = kDamagedRow;
+    if (status.ok()) status = WrongRowSize(keys_[i], size, stored_bytes_);
+  }
+  return status;
 }
 
 WriteBatch::WriteBatch(std::span<const Key> keys, uint32_t buckets, size_t row_bytes,
@@ -125,7 +142,9 @@ WriteBatch::WriteBatch(std::span<const Key> keys, uint32_t buckets, size_t row_b
     : KeyedBatch(keys, buckets, KeysPerCommand(kKeysPerWrite, row_bytes), 1),
       row_bytes_(row_bytes),
       rows_(rows),
-      row_header_(absl::StrCat("$", row_bytes, "\r\n")) {}
+      row_header_(absl::StrCat("$", row_bytes, "\r\n")) {
+  watched = true;
+}
 
 void WriteBatch::Encode(size_t request, size_t command, Buffer& output) {
   const std::span<const size_t> chunk = Chunk(request, command);
@@ -154,7 +173,9 @@ absl::Status WriteBatch::Decode(size_t request, size_t command, const Reply& rep
 }
 
 EraseBatch::EraseBatch(std::span<const Key> keys, uint32_t buckets)
-    : KeyedBatch(keys, buckets, kKeysPerErase, 1) {}
+    : KeyedBatch(keys, buckets, kKeysPerErase, 1) {
+  watched = true;
+}
 
 void EraseBatch::Encode(size_t request, size_t command, Buffer& output) {
   const std::span<const size_t> chunk = Chunk(request, command);

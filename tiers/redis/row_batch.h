@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <span>
 #include <string>
 #include <vector>
@@ -23,8 +24,9 @@ class BucketBatch : public Batch {
     std::string hash;
     int64_t known_writes = 0;  // The highest count that had been acknowledged by then.
     // Set by a run.
-    int64_t writes = 0;  // 0 if the hash has none.
-    int64_t added = 0;   // Rows added less rows removed, over all runs.
+    int64_t writes = 0;    // 0 if the hash has none.
+    int64_t added = 0;     // Rows added less rows removed, over all runs.
+    bool damaged = false;  // It met a row of another size.
   };
 
   // Whether it changes rows, and so adds 1 to the count.
@@ -62,6 +64,10 @@ class ReadBatch : public KeyedBatch {
   ReadBatch(std::span<const Key> keys, uint32_t buckets, size_t stored_bytes, size_t row_bytes,
             std::byte* rows, uint8_t* found);
 
+  // A row of another size is left as absent. After a run that succeeded, this marks such rows in
+  // `found`, and names the first.
+  absl::Status MarkDamage();
+
   void Encode(size_t request, size_t command, Buffer& output) override;
   absl::Status Decode(size_t request, size_t command, const Reply& reply) override;
 
@@ -70,6 +76,7 @@ class ReadBatch : public KeyedBatch {
   size_t row_bytes_;
   std::byte* rows_;
   uint8_t* found_;
+  std::map<size_t, size_t> wrong_sizes_;  // By index into `keys_`.
 };
 
 class WriteBatch : public KeyedBatch {

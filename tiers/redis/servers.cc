@@ -28,6 +28,11 @@ absl::Status CheckServer(std::string_view info, Needs needs) {
         "the server has maxmemory-policy " + policy +
         ", so it may evict the only copy of a row; set it to noeviction, or add an [ssd] tier");
   }
+  if (needs.keeps_keys && InfoField(info, "cache_mode") == "cache") {
+    return absl::FailedPreconditionError(
+        "the server is Dragonfly in cache_mode, so it may evict the only copy of a row; start it "
+        "without that flag, or add an [ssd] tier");
+  }
   if (needs.takes_writes && InfoField(info, "role") != "master") {
     return absl::FailedPreconditionError("the server is a replica; use its master");
   }
@@ -91,11 +96,17 @@ absl::Status RemoveKeys(Client& client, const std::string& pattern, Duration tim
                         absl::FunctionRef<bool()> go_on) {
   for (const int slot : client.SlotOfEachMaster()) {
     std::string cursor = "0";
+    uint64_t source = 0;
     do {
       if (!go_on()) return absl::CancelledError("the sweep was stopped");
-      ASSIGN_OR_RETURN(
-          const Words page,
-          client.Call(slot, {"SCAN", cursor, "MATCH", pattern, "COUNT", "1000"}, timeout));
+      Commands scan;
+      scan.watched = true;
+      scan.Add(slot, {"SCAN", cursor, "MATCH", pattern, "COUNT", "1000"});
+      RETURN_IF_ERROR(client.Run(scan, timeout));
+      // A cursor means nothing to another server process.
+      if (cursor == "0") source = scan.requests[0].server;
+      if (source == 0 || source != scan.requests[0].server) return Replaced();
+      const Words& page = scan.reply(0);
       cursor = page[0];
       Commands removals;
       for (const std::string& key : std::span(page).subspan(1)) {

@@ -1,0 +1,71 @@
+// Walks all rows of a home, one bucket at a time.
+#ifndef EMBERTIER_TIERS_REDIS_HOME_SCAN_H_
+#define EMBERTIER_TIERS_REDIS_HOME_SCAN_H_
+
+#include <cstdint>
+#include <string>
+#include <utility>
+
+#include "absl/container/flat_hash_set.h"
+#include "tiers/redis/home_buckets.h"
+#include "tiers/store.h"
+
+namespace embertier::redis {
+
+// HSCAN gives every key that stays only if one server process answers all of a pass: another one
+// takes the cursor without complaint, and skips keys. So a pass starts again when the process
+// changes. A proxy may hide even that, so the keys met are also held against the hash's length.
+class HomeScan final : public RowScan {
+ public:
+  // Gives the first `row_bytes` of each row.
+  HomeScan(HomeBuckets& buckets, const HomeIdentity& identity, size_t row_bytes)
+      : buckets_(buckets), identity_(identity), row_bytes_(row_bytes) {}
+
+  absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows) override;
+
+ private:
+  struct KeyHash {
+    size_t operator()(Key key) const { return IndexHash(key); }
+  };
+  using KeySet = absl::flat_hash_set<Key, KeyHash>;
+
+  // A bucket's hash at one moment.
+  struct Sample {
+    size_t rows = 0;
+    int64_t writes = 0;
+
+    bool operator==(const Sample&) const = default;
+  };
+
+  struct Pass {
+    std::string cursor = "0";
+    size_t pages = 0;
+    size_t strangers = 0;  // Fields that are no rows, and that something else has put there.
+    std::pair<size_t, uint64_t> source;  // The node and the server that gave the cursor.
+    Sample first;
+    Sample last;
+  };
+
+  // Each of these is one step towards the next page.
+  absl::Status Advance();
+  absl::Status FetchPage();
+  absl::Status StartAgain();
+  // For a pass that has ended: whether it can have missed no key.
+  bool Whole() const;
+
+  HomeBuckets& buckets_;
+  const HomeIdentity& identity_;
+  const size_t row_bytes_;
+
+  uint32_t bucket_ = 0;
+  KeySet seen_;  // In this bucket. HSCAN repeats keys when a hash shrinks, and so does a new pass.
+  int restarts_ = 0;
+  bool ended_before_ = false;  // An earlier pass over this bucket came to its end.
+  Pass pass_;
+  Words page_;  // A cursor, then fields and rows in turn.
+  size_t next_ = 0;
+};
+
+}  // namespace embertier::redis
+
+#endif  // EMBERTIER_TIERS_REDIS_HOME_SCAN_H_
