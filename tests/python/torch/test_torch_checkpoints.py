@@ -1,5 +1,8 @@
 import io
 import os
+import tempfile
+import warnings
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -171,3 +174,80 @@ def test_resuming_with_one_half_missing_is_refused(start, tmp_path):
         job.checkpoints.resume(tmp_path / "elsewhere")
     with pytest.raises(embertier.Error, match="no commit in common"):
         start("b").checkpoints.resume(tmp_path / "dense")
+
+
+def test_resume_warns_before_it_drops_another_programs_commit(start, tmp_path):
+    job, folder = start("a"), tmp_path / "dense"
+    job.train(range(3))
+    job.checkpoints.commit(folder)
+    job.module.close()
+    job = start("a")
+    users = job.module.users.table
+    rows = len(users)
+    with warnings.catch_warnings(action="error"):
+        job.checkpoints.resume(folder)
+        assert users.erase_older_than(3) > 0
+        users.commit("expiry")
+        with pytest.raises(UserWarning, match="goes back past .*expiry"):
+            job.checkpoints.resume(folder)
+    assert users.commits()[-1].tag == "expiry"
+    with pytest.warns(UserWarning, match="goes back past"):
+        job.checkpoints.resume(folder)
+    assert len(users) == rows
+
+
+@pytest.mark.parametrize("folder", ["s3://bucket/run", Path("gs://bucket/run")])
+def test_a_url_is_refused_before_anything_is_made(start, tmp_path, monkeypatch, folder):
+    checkpoints = start("a").checkpoints
+    monkeypatch.chdir(tmp_path)
+    for call in (checkpoints.save, checkpoints.load, checkpoints.commit, checkpoints.resume):
+        with pytest.raises(ValueError, match="URL"):
+            call(folder)
+    assert os.listdir() == ["a"]
+
+
+def save_inside_a_private_parent():
+    checkpoints = embertier.torch.Checkpointer(embertier.torch.Embedding({"dim": 1}))
+    with tempfile.TemporaryDirectory() as parent:
+        checkpoints.save(f"{parent}/first")  # Imports all that it needs, while it may.
+        os.chmod(parent, 0o333)
+        user = os.geteuid()
+        os.seteuid(user or 65534)  # Root may read anything.
+        try:
+            with pytest.raises(PermissionError):
+                os.listdir(parent)
+            checkpoints.save(f"{parent}/second", extra=2)
+        finally:
+            os.seteuid(user)
+            os.chmod(parent, 0o700)
+        return checkpoints.load(f"{parent}/second")
+
+
+def test_the_folders_parent_need_not_be_readable():
+    assert in_processes(1, save_inside_a_private_parent) == [2]
+
+
+def constant_layer(name, value):
+    initializer = {"kind": "constant", "value": value}
+    config = {"name": name, "dim": 1, "initializer": initializer, "optimizer": {"kind": "sgd"}}
+    return embertier.torch.Embedding(config)
+
+
+def run_exported_graphs(folder):
+    ids = torch.tensor([7])
+    named, unnamed = (torch.export.load(folder / f"{n}_.pt2").module() for n in ("users", ""))
+    with pytest.raises(embertier.Error, match="Embertier table 'users' .* not open"):
+        named(ids)
+    layers = [constant_layer("", 5), constant_layer("items", 2), constant_layer("users", 1)]
+    with pytest.raises(embertier.Error, match="give the table a name"):
+        unnamed(ids)
+    with pytest.warns(UserWarning, match="does not train"):
+        named(ids).sum().backward()
+    assert named(ids).item() == layers[2](ids).item() == 1
+
+
+def test_an_exported_graph_finds_its_table_by_name_or_not_at_all(tmp_path):
+    for name in ("users", ""):
+        program = torch.export.export(constant_layer(name, 1), (torch.tensor([7]),))
+        torch.export.save(program, tmp_path / f"{name}_.pt2")
+    in_processes(1, run_exported_graphs, tmp_path)

@@ -7,12 +7,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import ROOT, contents, run_markdown, run_python
-from torch_support import ADAGRAD, Job, assert_agree, assert_same, in_processes, together
+from torch_support import ADAGRAD, ZEROS, Job, assert_agree, assert_same, in_processes, together
 
 import embertier
 from embertier.torch import Embedding, EmbeddingBag, Optimizer
 
-SCALAR = {"dim": 1, "optimizer": ADAGRAD}
+SCALAR = {"dim": 1, "optimizer": ADAGRAD} | ZEROS
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +99,7 @@ def test_gradients_from_all_ranks_are_applied_once():
 
 
 def train_with_an_idle_rank():
-    layer = EmbeddingBag({"dim": 1, "optimizer": {"kind": "sgd", "lr": 1}}, "sum")
+    layer = EmbeddingBag(SCALAR | {"optimizer": {"kind": "sgd", "lr": 1}}, "sum")
     optimizer, busy = Optimizer(layer), dist.get_rank() == 0
     ids = torch.arange(8 if busy else 0).view(-1, 4)
     layer(ids).sum().backward()  # An empty batch.

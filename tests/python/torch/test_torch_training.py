@@ -1,25 +1,27 @@
 import copy
 import io
 import runpy
+import sys
 import weakref
 
 import pytest
 import torch
 from support import ROOT, contents, numbered_rows, run_markdown, tiny
 from torch.utils.checkpoint import checkpoint
-from torch_support import ADAGRAD, IDS, Job, assert_same, in_processes
+from torch_support import ADAGRAD, IDS, ZEROS, Job, assert_same, in_processes
 
 import embertier
 from embertier.torch import Embedding, EmbeddingBag, Optimizer, Prefetcher
 
-pytestmark = pytest.mark.filterwarnings("error:table ")
+pytestmark = pytest.mark.filterwarnings("error:Embertier table ")
 
 ONE = torch.tensor([1])
+SCALAR = {"dim": 1, "optimizer": ADAGRAD} | ZEROS
 
 
 @pytest.fixture
 def layer():
-    return Embedding({"dim": 1, "optimizer": ADAGRAD})
+    return Embedding(SCALAR)
 
 
 @pytest.fixture
@@ -67,6 +69,44 @@ def test_a_gradient_that_is_lost_or_never_applied_warns(layer):
         optimizer.step()
 
 
+def test_a_trainable_table_without_an_initializer_warns(tmp_path):
+    bare, file = {"dim": 1, "optimizer": ADAGRAD}, tmp_path / "table.toml"
+    file.write_text('dim = 1\n[optimizer]\nkind = "sgd"\n')
+    for config in (bare, file, file.read_text(), embertier.Table(bare)):
+        with pytest.warns(UserWarning, match="start as zeros"):
+            Embedding(config)
+    for config in (SCALAR, {"dim": 1}, file.read_text() + '[initializer]\nkind = "zeros"\n'):
+        Embedding(config)
+
+
+def test_thawing_a_table_that_cannot_train_warns():
+    with pytest.warns(UserWarning, match="cannot train"):
+        backward(Embedding({"dim": 1}).requires_grad_(), 1)
+
+
+@pytest.mark.parametrize("kind", ["sgd", "adam"])
+def test_a_cyclic_scheduler_sets_the_rate_and_warns_once_of_the_momentum(kind):
+    def train(**options):
+        layer = Embedding(SCALAR | {"optimizer": {"kind": kind}})
+        optimizer = Optimizer(layer)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1, 10, **options)
+        for _ in range(5):
+            optimizer.step(lambda: backward(layer, 1))
+            schedule.step()
+        return layer(ONE).item()
+
+    with pytest.warns(UserWarning, match="cycle_momentum=False") as said:
+        row = train()
+    assert len(said) == 1
+    assert row == train(cycle_momentum=False) < -1
+
+
+def test_an_anchor_leaves_a_dense_optimizer_on_its_fast_path(layer, monkeypatch):
+    module = sys.modules["torch.optim.optimizer"]
+    monkeypatch.setattr(module, "_get_foreach_kernels_supported_devices", lambda: ["cpu"])
+    assert module._default_to_fused_or_foreach([layer.anchor], False) == (False, True)
+
+
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("unscale_first", [False, True])
 def test_the_scaler_unscales_once_and_skips_an_overflow(layer, optimizer, fused, unscale_first):
@@ -98,7 +138,7 @@ def test_a_check_for_nan_sees_the_tables_gradient(layer, optimizer):
 
 
 def test_a_scheduler_sets_the_rate():
-    layer = Embedding({"dim": 1, "optimizer": {"kind": "sgd", "lr": 8}})
+    layer = Embedding(SCALAR | {"optimizer": {"kind": "sgd", "lr": 8}})
     optimizer = Optimizer(layer)
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma=0.5)
     for _ in range(3):
@@ -143,7 +183,7 @@ def test_buffers_may_be_reused_before_the_step(layer, optimizer):
 def test_strides_make_no_difference(make):
     results = []
     for arrange in (lambda tensor: tensor, lambda tensor: tensor.contiguous()):
-        layer = make({"dim": 4, "optimizer": ADAGRAD})
+        layer = make(SCALAR | {"dim": 4})
         optimizer = Optimizer(layer)
         rows = torch.from_numpy(numbered_rows(4, 6)).T
         layer.table.upsert(arrange(torch.arange(12)[::2]), arrange(rows))
@@ -196,7 +236,7 @@ def test_the_output_follows_the_modules_dtype(layer, optimizer):
 
 
 def test_a_failed_step_can_be_completed():
-    layer = Embedding({"dim": 1, "optimizer": ADAGRAD, "host": {"rows": 64}})
+    layer = Embedding(SCALAR | {"host": {"rows": 64}})
     optimizer, table = Optimizer(layer), layer.table
     ids, others = torch.arange(40), torch.arange(100, 150)
     table.lookup(torch.cat([ids[:5], others]), insert=True)
@@ -212,17 +252,19 @@ def test_a_failed_step_can_be_completed():
 
 
 def test_dropping_the_model_releases_its_table():
-    layer = Embedding({"dim": 1, "optimizer": ADAGRAD})
+    layer = Embedding(SCALAR)
     backward(layer, 1)
     table = weakref.ref(layer.table)
     del layer
     assert table() is None
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
 def test_bad_arguments_are_named(layer):
     bag, ids = EmbeddingBag(layer.table), torch.arange(3)
     padded, largest = EmbeddingBag(layer.table, padding_idx=0), EmbeddingBag(layer.table, "max")
     one_shard = {"dim": 1, "shard": {"rank": 1, "count": 2}}
+    jagged = torch.nested.nested_tensor_from_jagged
     replaced = Embedding(layer.table)
     replaced.anchor = torch.nn.Parameter(torch.zeros(1))
     for kind, words, call in [
@@ -234,6 +276,8 @@ def test_bad_arguments_are_named(layer):
         (ValueError, "offsets", lambda: padded(ids, torch.tensor([0, 4]))),
         (ValueError, "offsets", lambda: largest(ids, torch.tensor([0, 2, 1]))),
         (ValueError, "per_sample_weights", lambda: bag(ids[None], None, torch.ones(3))),
+        (TypeError, "jagged", lambda: layer(torch.nested.nested_tensor([ids]))),
+        (ValueError, "gaps", lambda: bag(jagged(ids, torch.tensor([0, 3]), ONE))),
         (ValueError, "mode", lambda: EmbeddingBag(layer.table, "median")),
         (ValueError, "reduction", lambda: Embedding(layer.table, reduction="max")),
         (ValueError, "shard 1 of 2", lambda: Embedding(one_shard)),
@@ -274,7 +318,7 @@ def test_tiers_make_no_difference(tmp_path):
     gpu = {"gpu": {"device": "emulated", "rows": 128}}
     for config in ({"dim": 4}, tiny(tmp_path / "a"), tiny(tmp_path / "b", **gpu)):
         torch.manual_seed(0)
-        layer = EmbeddingBag(config | {"optimizer": {"kind": "adam", "lr": 0.1}})
+        layer = EmbeddingBag(config | ZEROS | {"optimizer": {"kind": "adam", "lr": 0.1}})
         optimizer = Optimizer(layer)
         for ids in torch.randint(500, (10, 20, 3)):
             (layer(ids) - torch.randn(20, 4)).square().sum().backward()

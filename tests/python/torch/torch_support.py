@@ -16,6 +16,7 @@ import embertier
 
 IDS, DIM = 120, 5
 NORMAL = {"initializer": {"kind": "normal", "stddev": 0.5}, "seed": 3}
+ZEROS = {"initializer": {"kind": "constant", "value": 0}}
 ADAGRAD = {"kind": "adagrad", "lr": 1, "eps": 0}
 
 # With a tiny eps, a gradient near zero would turn rounding into a whole step.
@@ -133,7 +134,7 @@ def in_processes(count, work, *arguments):
 def _run(folder, rank, count, work, arguments):
     try:
         torch.set_num_threads(1)
-        warnings.filterwarnings("error", "table ")
+        warnings.filterwarnings("error", "Embertier table ")
         if count > 1:
             os.environ["GLOO_SOCKET_IFNAME"] = "lo"
             timeout = datetime.timedelta(seconds=DEADLINE * 2)

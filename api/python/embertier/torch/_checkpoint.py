@@ -1,7 +1,9 @@
 """Checkpoints in which the dense weights and every table are from the same step."""
 
+import contextlib
 import os
 import pickle
+import re
 import shutil
 import urllib.parse
 import uuid
@@ -13,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from embertier._errors import Error, check_version
+from embertier.torch import _notices
 from embertier.torch._layers import stores_of
 from embertier.torch._shards import position, reaching_peers
 from embertier.torch._state_dict import dense_only
@@ -74,7 +77,7 @@ class Checkpointer:
             extra: Plain values and tensors for `load` to return, such as the place in the data.
             delta: Writes only the rows changed since the last `save` or `load`.
         """
-        path = Path(folder)
+        path = _local(folder)
         if delta and not self._has_parent:
             raise Error("the last save failed, so the next must be full", "FAILED_PRECONDITION")
 
@@ -98,7 +101,7 @@ class Checkpointer:
 
     def load(self, folder: str | os.PathLike[str]) -> Any:
         """Restores a checkpoint and returns its `extra`. Load deltas in order, after their base."""
-        path = Path(folder)
+        path = _local(folder)
 
         def load_tables() -> None:
             for name, table in self._tables.items():
@@ -108,18 +111,19 @@ class Checkpointer:
 
     def commit(self, folder: str | os.PathLike[str], *, extra: Any = None) -> None:
         """Commits every table under one tag, and keeps the matching dense state in `folder`."""
-        self._commit(Path(folder), _LATER, extra)
+        self._commit(_local(folder), _LATER, extra)
 
     def resume(self, folder: str | os.PathLike[str]) -> Any:
         """Returns to the newest commit that all tables on all ranks have, and returns its `extra`.
 
         A new job has none: it commits its starting point, and gets None.
         """
-        path = Path(folder)
+        path = _local(folder)
         held = [tags for of_rank in self._on_all(self._tags) for tags in of_rank]
         files = self._on_first(lambda: _dense_files(path))
         common = [tag for tag in held[0] if tag in files and all(tag in tags for tags in held)]
         if common:
+            self._on_all(lambda: self._warn_of_later_commits(common[-1], files))
             return self._restore(path / f"{common[-1]}.pt", lambda: self._roll_back(common[-1]))
         if any(tag.startswith(_LATER) for tags in [files, *held] for tag in tags):
             raise Error(
@@ -153,6 +157,19 @@ class Checkpointer:
             raise ValueError("the model has no table to commit; use save() and load()")
         return [[c.tag for c in table.commits() if c.tag] for table in self._tables.values()]
 
+    def _warn_of_later_commits(self, tag: str, ours: list[str]) -> None:
+        """Comes before any rollback, so that a warning made an error keeps those commits."""
+        for table in self._tables.values():
+            commits = table.commits()
+            resumed = max(commit.id for commit in commits if commit.tag == tag)
+            if later := [c for c in commits if c.id > resumed and c.tag not in ours]:
+                _notices.warn(
+                    table.name,
+                    f"goes back past {', '.join(map(str, later))}, made by close() or by another "
+                    "program, and loses those changes; to keep changes to a table, make them "
+                    "after resume(), and then call Checkpointer.commit()",
+                )
+
     def _roll_back(self, tag: str) -> None:
         for table in self._tables.values():
             table.rollback(max(commit.id for commit in table.commits() if commit.tag == tag))
@@ -185,7 +202,7 @@ class Checkpointer:
                 for name, each in self._objects.items():
                     each.load_state_dict(saved["objects"][name])
             for store in self._stores.values():
-                store.zero_grad()
+                store.collector.reset()
 
         self._on_all(lambda: saved.update(self._read_dense(dense_file)))
         self._on_all(restore_tables)
@@ -247,6 +264,17 @@ def _unwrap(model: torch.nn.Module) -> torch.nn.Module:
     return _unwrap(model._orig_mod) if hasattr(model, "_orig_mod") else model
 
 
+def _local(folder: str | os.PathLike[str]) -> Path:
+    # One slash is enough, since Path has already dropped the other.
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", os.fspath(folder)):
+        scheme = os.fspath(folder).partition(":")[0]
+        raise ValueError(
+            f"the folder is a URL ({scheme}://...), and a Checkpointer takes only paths; use a "
+            "local or mounted folder, and copy it from there"
+        )
+    return Path(folder)
+
+
 def _snapshot(folder: Path, layer: str) -> Path:
     return folder / (f"table.{urllib.parse.quote(layer, safe='')}" if layer else "table")
 
@@ -257,9 +285,15 @@ def _dense_files(folder: Path) -> list[str]:
 
 def _publish(partial: Path, final: Path) -> None:
     partial.replace(final)
-    for folder in (final.parent, final.absolute().parent.parent):  # The first may be new.
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    _sync(final.parent)
+    # The folder may be new. One that was handed out inside a private parent is not.
+    with contextlib.suppress(PermissionError):
+        _sync(final.absolute().parent.parent)
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

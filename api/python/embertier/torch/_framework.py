@@ -12,10 +12,15 @@ except ModuleNotFoundError as error:
 PrivateNames(f"torch {torch.__version__}", tested="torch 2.16").need(
     "torch._library.custom_ops:CustomOpDef.register_effect",
     "torch._library.effects:EffectType.ORDERED",
-    "torch.autograd:Variable._execution_engine.queue_callback",
+    "torch.nested._internal.nested_tensor:NestedTensor._maybe_max_seqlen",
+    "torch.nested._internal.nested_tensor:nested_view_from_values_offsets_lengths",
+    "torch.optim.optimizer:_foreach_supported_types",
     "torch.utils.hooks:unserializable_hook",
     "torch:_C.DisableTorchFunctionSubclass",
+    "torch:_C.TensorBase.grad",
+    "torch:_C._EnableTorchFunction",
     "torch:_C._current_graph_task_id",
-    # _pending.py knows it by name. Under another, gradients would silently stay scaled.
+    "torch:_disable_dynamo",
+    # _gradient.py knows it by name. Under another, gradients would silently stay scaled.
     "torch:_amp_foreach_non_finite_check_and_unscale_",
 )

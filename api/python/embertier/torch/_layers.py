@@ -1,20 +1,24 @@
 """Embedding and EmbeddingBag."""
 
-from typing import Any, Literal, NoReturn
+from collections.abc import Callable
+from typing import Any, Literal, NoReturn, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nested._internal.nested_tensor import nested_view_from_values_offsets_lengths
 from torch.nn import functional
 
 from embertier import _arrays, _config
 from embertier._table import Table
-from embertier.torch import _ops, _state_dict
+from embertier.torch import _join, _notices, _ops, _state_dict
 from embertier.torch._bags import Bags
 from embertier.torch._shards import Reduction
 from embertier.torch._store import Store
 
 _MODES = ("sum", "mean", "sqrtn", "max")
+# What torch's layers have, and what torch.distributed.checkpoint looks for by a state dict's keys.
+_ROW_ATTRIBUTES = ("weight", "num_embeddings", "keys")
 
 
 class Layer(torch.nn.Module):
@@ -37,7 +41,10 @@ class Layer(torch.nn.Module):
         self._store = Store.of(table, process_group, reduction)
         self._handle = self._store.handle
         self.embedding_dim = self.table.dim
-        self.anchor = self._store.anchor
+        # Not through register_parameter, which Accelerate patches to make a copy on "meta".
+        self._parameters["anchor"] = self._store.anchor
+        if self._store.shards is not None:
+            _join.watch_wrappers(stores_of)
 
     @property
     def table(self) -> Table:
@@ -53,19 +60,51 @@ class Layer(torch.nn.Module):
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
         return f"{self.table!r}{padding}"
 
+    def __getattr__(self, name: str) -> Any:
+        if name in _ROW_ATTRIBUTES and name not in self._parameters | self._buffers | self._modules:
+            raise AttributeError(
+                _notices.about(
+                    self.table.name,
+                    f"has no {name!r} in its layer; read rows with layer(ids), write them with "
+                    "layer.table.upsert(), and save them with embertier.torch.Checkpointer",
+                )
+            )
+        return super().__getattr__(name)
+
     def __reduce__(self) -> NoReturn:
         raise TypeError(
-            f"a layer over table {self.table.name!r} cannot be pickled or copied; use state_dict() "
-            "or embertier.torch.Checkpointer"
+            _notices.about(
+                self.table.name,
+                "cannot be pickled or copied with its layer; use state_dict() or "
+                "embertier.torch.Checkpointer, or build a second model over layer.table",
+            )
         )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Moves or casts the anchor, where torch might replace it. It never goes to "meta"."""
+        anchor = self._store.anchor
+        if self._parameters["anchor"] is not anchor:
+            return super()._apply(fn, recurse)
+        self._parameters["anchor"] = None
+        try:
+            super()._apply(fn, recurse)
+        finally:
+            self._parameters["anchor"] = anchor
+        with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
+            if not (moved := fn(anchor.detach())).is_meta:
+                grad, anchor.data = anchor.grad, moved.zero_()
+                if grad is not None:
+                    grad.data = torch.zeros_like(moved)
+        return self
 
     def _lookup(
         self, keys: Tensor, offsets: Tensor | None, weights: Tensor | None, mode: str
     ) -> Tensor:
         if not torch.compiler.is_compiling() and self.anchor is not self._store.anchor:
-            raise RuntimeError(
-                f"the anchor parameter of table {self.table.name!r} was replaced, so the table "
-                "would not train; keep this layer out of FSDP and DataParallel"
+            raise _notices.refusal(
+                self.table.name,
+                "would not train, since its anchor parameter was replaced; keep this layer out of "
+                "FSDP, DataParallel and the parameters given to torch.func",
             )
         dim, padding = self.embedding_dim, self.padding_idx
         return _ops.lookup(self.anchor, keys, offsets, weights, self._handle, dim, mode, padding)
@@ -86,7 +125,9 @@ class Layer(torch.nn.Module):
         try:
             _state_dict.load(self._store, state_dict, prefix, missing_keys, unexpected_keys)
         except (TypeError, ValueError) as error:
-            error_msgs.append(f"{prefix}: {error}")
+            way = "load a state dict as it was saved, or write rows with layer.table.upsert()"
+            text = _notices.about(self.table.name, f"cannot take this state ({error}); {way}")
+            error_msgs.append(f"{prefix}: {text}")
 
 
 class Embedding(Layer):
@@ -112,7 +153,28 @@ class Embedding(Layer):
 
     def forward(self, input: Tensor) -> Tensor:
         rows = self._lookup(_flat_integers(input, "input"), None, None, _ops.UNPOOLED)
-        return rows.view(*input.shape, self.embedding_dim).to(self.anchor.dtype)
+        rows = rows.to(self.anchor.dtype)
+        if not input.is_nested:
+            return rows.view(*input.shape, self.embedding_dim)
+        return nested_view_from_values_offsets_lengths(
+            rows.view(*input.values().shape, self.embedding_dim),
+            input.offsets(),
+            input.lengths(),
+            input._ragged_idx,
+            input._maybe_min_seqlen,
+            input._maybe_max_seqlen,
+        )
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+        weight, padding = state_dict.get(prefix + "weight"), self.padding_idx
+        has_row = weight is not None and padding is not None and 0 <= padding < len(weight)
+        if has_row and state_dict[prefix + "weight"][padding].any():
+            _notices.warn(
+                self.table.name,
+                f"reads padding_idx {padding} as zeros, and the loaded weight has another row "
+                "there; to read that row, make the layer without padding_idx",
+            )
 
 
 class EmbeddingBag(Layer):
@@ -155,7 +217,7 @@ class EmbeddingBag(Layer):
                     f"per_sample_weights has shape {tuple(per_sample_weights.shape)}; it must "
                     f"have the shape of input, {tuple(input.shape)}"
                 )
-            weights = per_sample_weights.reshape(-1).to(input.device, torch.float32)
+            weights = _flat(per_sample_weights).to(input.device, torch.float32)
         if self.mode == "max" or (weights is not None and weights.requires_grad):
             pooled = self._pool_in_torch(keys, offsets, weights)
         else:
@@ -167,6 +229,10 @@ class EmbeddingBag(Layer):
 
     def _all_offsets(self, input: Tensor, offsets: Tensor | None) -> Tensor:
         """The bags + 1 offsets that a table takes."""
+        if input.is_nested:
+            if input.dim() != 2 or input.lengths() is not None:
+                raise ValueError("jagged input must be 2-D, with no gaps between its bags")
+            return input.offsets().to(torch.int64)
         if input.dim() == 2 and offsets is None:
             return torch.arange(input.shape[0] + 1, device=input.device) * input.shape[1]
         if input.dim() != 1 or offsets is None:
@@ -209,4 +275,10 @@ def _flat_integers(tensor: Tensor, name: str) -> Tensor:
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
         raise TypeError(f"{name} must hold integers, not {tensor.dtype}")
-    return tensor.reshape(-1).to(torch.int64)
+    if tensor.is_nested and tensor.layout != torch.jagged:
+        raise TypeError(f"{name} is nested, so it must have layout=torch.jagged")
+    return _flat(tensor).to(torch.int64)
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return (tensor.values() if tensor.is_nested else tensor).reshape(-1)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._library.effects import EffectType
 
 from embertier._table import Combiner
-from embertier.torch import _store
+from embertier.torch import _notices, _store
 from embertier.torch._bags import Bags, Gradient
 
 # As a mode: one row for each key, with offsets that are only to be checked.
@@ -22,18 +22,28 @@ def _bags(keys: Tensor, offsets: Tensor | None, weights: Tensor | None, mode: st
     return Bags(keys) if mode == UNPOOLED else Bags(keys, offsets, weights, cast(Combiner, mode))
 
 
+def _name_in(handle: str) -> str:
+    return handle.rpartition("#")[0]
+
+
 @torch.library.custom_op("embertier::lookup", mutates_args=())
 def lookup(
     anchor: Tensor,
     keys: Tensor,
     offsets: Tensor | None,
     weights: Tensor | None,
-    handle: int,
+    handle: str,
     dim: int,
     mode: str,
     padding: int | None,
 ) -> Tensor:
-    store = _store.by_handle[handle]
+    store = _store.by_handle.get(handle)
+    if store is None or store.table.dim != dim:
+        raise _notices.refusal(
+            _name_in(handle),
+            f"of dim {dim} is not open here, and this graph reads it; give the table a name that "
+            "no other has before you export, and keep a layer over it while the graph runs",
+        )
     if mode == UNPOOLED:
         Bags(keys, offsets).check()
     bags = _bags(keys, offsets, weights, mode)
@@ -48,13 +58,12 @@ def lookup(
     return rows if len(rows) else rows.new_empty(0, dim)
 
 
-@torch.library.custom_op("embertier::push", mutates_args=())
-def push(
+def _push(
     grad: Tensor,
     keys: Tensor,
     offsets: Tensor | None,
     weights: Tensor | None,
-    handle: int,
+    handle: str,
     mode: str,
     padding: int | None,
 ) -> Tensor:
@@ -68,8 +77,11 @@ def push(
         if mode == UNPOOLED:
             values = values[kept.to(values.device)]
     if store := _store.by_handle.get(handle):
-        store.push(Gradient(bags, values))
+        store.collector.push(Gradient(bags, values))
     return grad.new_zeros(1)
+
+
+push = torch.library.custom_op("embertier::push", _push, mutates_args=())
 
 
 @lookup.register_fake
@@ -78,7 +90,7 @@ def _lookup_shape(
     keys: Tensor,
     offsets: Any,
     weights: Tensor | None,
-    handle: int,
+    handle: str,
     dim: int,
     mode: str,
     padding: int | None,
@@ -93,13 +105,24 @@ def _push_shape(grad: Tensor, *_: Any) -> Tensor:
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, keys, offsets, weights, handle, _, mode, padding = inputs
+    anchor, keys, offsets, weights, handle, _, mode, padding = inputs
     ctx.save_for_backward(keys, offsets, weights)
+    ctx.set_materialize_grads(False)  # A gradient of zeros would still move Adam's rows.
     ctx.arguments = handle, mode, padding
+    ctx.is_copy = type(anchor) is torch.nn.Parameter
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return push(grad.detach(), *ctx.saved_tensors, *ctx.arguments), *[None] * 7
+def _backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+    if ctx.is_copy:
+        _notices.warn(
+            _name_in(ctx.arguments[0]),
+            "does not train through a graph that was saved or copied; train the model itself",
+        )
+    if grad is None or ctx.is_copy:
+        return (None,) * 8
+    # With create_graph the gradient has a history, which an operator would cut off.
+    send = _push if torch.is_grad_enabled() else push
+    return send(grad, *ctx.saved_tensors, *ctx.arguments), *[None] * 7
 
 
 lookup.register_autograd(_backward, setup_context=_remember)

@@ -1,16 +1,18 @@
 """The optimizer of a model's tables."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
-from embertier.torch import _store
+from embertier.torch import _notices, _store
 from embertier.torch._layers import stores_of
 from embertier.torch._shards import position
 from embertier.torch._store import Store, Update
+
+# What a dense optimizer reads from a parameter group, and a table takes only from its config.
+_FIXED = ("momentum", "betas", "eps", "weight_decay", "maximize", "nesterov")
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -24,6 +26,8 @@ class Optimizer(torch.optim.Optimizer):
         lr: Replaces the learning rates in the tables' configs.
     """
 
+    _steps_tables = True  # Tells it from a dense optimizer, in _stand_in.py.
+
     def __init__(
         self,
         model: torch.nn.Module | Iterable[torch.nn.Module | torch.Tensor],
@@ -36,8 +40,10 @@ class Optimizer(torch.optim.Optimizer):
                 "section, and must not be read_only"
             )
         self._stores: dict[torch.Tensor, Store] = {}
+        self._checked: dict[Store, list[Any] | None] = {}  # None once it has warned.
         self._unfinished: list[tuple[Store, Update]] = []
         super().__init__([{"params": [store.anchor]} for store in stores], {"lr": lr})
+        self.defaults["momentum"] = 0.0  # OneCycleLR and CyclicLR refuse an optimizer without it.
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds layers, as in `{"params": layer.parameters(), "lr": 0.1}`."""
@@ -51,15 +57,17 @@ class Optimizer(torch.optim.Optimizer):
         lr = param_group.get("lr", self.defaults["lr"])
         group = {**param_group, "params": anchors, "lr": stores[0].default_lr if lr is None else lr}
         _rate(group)
+        momenta = {_settings(store).get("momentum", 0.0) for store in stores}
+        group.setdefault("momentum", momenta.pop() if len(momenta) == 1 else None)
         super().add_param_group(group)
         for store in stores:
             self._stores[store.anchor] = store
-            store.has_optimizer = True
+            store.collector.has_optimizer = True
             if store.shards is None and store.group is None and position(None)[1] > 1:
-                warnings.warn(
-                    f"table {store.table.name!r} is not sharded, so each rank trains a copy of its "
-                    "own; call init_process_group first, and give the layer the config",
-                    stacklevel=2,
+                _notices.warn(
+                    store.table.name,
+                    "is not sharded, so each rank trains a copy of its own; call "
+                    "init_process_group first, and give the layer the config",
                 )
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -74,13 +82,15 @@ class Optimizer(torch.optim.Optimizer):
                 loss = closure()
         retrying = bool(self._unfinished)
         self._finish()
-        if retrying and not any(store.has_gradient() for store in self._stores.values()):
+        if retrying and not any(store.collector.pending for store in self._stores.values()):
             return loss
         # Every exchange comes before any write, so that a failed write leaves no rank waiting.
         for group, lr in [(group, _rate(group)) for group in self.param_groups]:
             for anchor in group["params"]:
                 store = self._stores[anchor]
-                if anchor.requires_grad and (update := store.take_update(lr)):
+                self._check_settings(group, store)
+                frozen_late = store.shards is None and bool(store.collector.pending)
+                if (frozen_late or anchor.requires_grad) and (update := store.take_update(lr)):
                     self._unfinished.append((store, update))
         self._finish()
         return loss
@@ -89,12 +99,27 @@ class Optimizer(torch.optim.Optimizer):
         super().zero_grad(set_to_none)
         self._unfinished.clear()
         for store in self._stores.values():
-            store.zero_grad()
+            store.collector.reset()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restores the learning rates. The rest of the optimizer's state is in the rows."""
         super().load_state_dict(state_dict)
         self.zero_grad()
+
+    def _check_settings(self, group: dict[str, Any], store: Store) -> None:
+        asked = [group.get(key) for key in _FIXED]
+        if self._checked.get(store, []) in (asked, None):
+            return
+        self._checked[store] = asked
+        settings = _settings(store)
+        for key, value in zip(_FIXED, asked, strict=True):
+            if value is not None and value != settings.get(key, 0):
+                self._checked[store] = None
+                _notices.warn(
+                    store.table.name,
+                    f"follows only 'lr' of its parameter group, and not {key!r}; set the rest in "
+                    "[optimizer], and give a cyclic scheduler cycle_momentum=False",
+                )
 
     def _finish(self) -> None:
         while self._unfinished:
@@ -114,6 +139,14 @@ def _find_stores(model: Any) -> list[Store]:
         elif each in by_anchor:
             found.append(by_anchor[each])
     return list(dict.fromkeys(found))
+
+
+def _settings(store: Store) -> dict[str, Any]:
+    """The table's [optimizer], under the names that a parameter group has for it."""
+    settings: dict[str, Any] = store.table.config["optimizer"]
+    if "beta1" in settings:
+        settings.update(momentum=settings["beta1"], betas=(settings["beta1"], settings["beta2"]))
+    return settings
 
 
 def _rate(group: dict[str, Any]) -> float:

@@ -1,179 +1,245 @@
-"""A table's gradient between backward and step, and how torch's own utilities reach it."""
+"""A table's gradient between backward and step."""
 
+import copy
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from embertier.torch._bags import Gradient, Routes, concatenate
+from embertier.torch import _notices
+from embertier.torch._bags import Bags, Gradient, Routes, concatenate
 from embertier.torch._shards import Shards
 
 
 class Pending:
     """The sum of what backward passes have pushed.
 
-    With shards, `take`, `norm`, `clamp` and `unscale` are collectives.
+    With shards, `take`, `summed`, `norm` and `unscale` are collectives.
     """
 
-    def __init__(self, shards: Shards | None) -> None:
-        self._shards = shards
-        self._pushed: list[Gradient] = []
-        self._owned: list[Gradient] = []  # Already at the rank that will apply them.
-        self._unscaled = False
+    def __init__(self, shards: Shards | None, pushed: Sequence[Gradient] = ()) -> None:
+        self.shards = shards
+        self._pushed = list(pushed)
+        self._owned: list[Gradient] = []  # Already reduced over the ranks.
+        self._is_summed = False  # `_owned` is one Gradient, with a row for each distinct key.
+        self.is_derived = False  # Computed from summed rows, so there is nothing to exchange.
+        self._is_spent = False  # Applied, and kept only to be read, as a dense gradient can be.
+        self._is_unscaled = False
+
+    @classmethod
+    def of_rows(cls, keys: Tensor, rows: Tensor, shards: Shards | None) -> "Pending":
+        pending = cls(shards)
+        pending.set_rows(keys, rows)
+        pending.is_derived = True
+        return pending
 
     def __bool__(self) -> bool:
-        return bool(self._pushed or self._owned)
+        return bool(self._pushed or (self._owned and not self._is_spent))
+
+    def parts(self) -> list[Gradient]:
+        return self._owned + self._pushed
 
     def add(self, gradients: Sequence[Gradient]) -> None:
+        if self._is_spent:
+            self.clear()
         self._pushed += gradients
-        self._unscaled = False
+        self._is_unscaled = False
 
     def clear(self) -> None:
         self._pushed, self._owned = [], []
+        self._is_summed = self._is_spent = False
 
-    def take(self) -> Gradient | None:
-        """Removes and returns what this process must apply."""
-        self._send()
-        owned, self._owned = self._owned, []
-        return concatenate(owned) if owned else None
+    def copy(self, as_floats: bool = False) -> "Pending":
+        def copied(parts: list[Gradient]) -> list[Gradient]:
+            dtype = torch.float32 if as_floats else None
+            return [Gradient(bags, values.to(dtype=dtype, copy=True)) for bags, values in parts]
+
+        other = copy.copy(self)
+        other._pushed, other._owned = copied(self._pushed), copied(self._owned)
+        other._is_spent = False
+        return other
+
+    def assign(self, other: "Pending") -> None:
+        shards, is_derived = self.shards, self.is_derived and other.is_derived
+        vars(self).update(vars(other.copy()))
+        self.become_gradient_of(shards)
+        self.is_derived = is_derived
+
+    def become_gradient_of(self, shards: Shards | None) -> None:
+        if self.shards is not shards:  # So far it was this rank's alone.
+            self.shards, self._pushed, self._owned = shards, self.parts(), []
+            self._is_summed = False
+        self.is_derived = False
+
+    def set_rows(self, keys: Tensor, rows: Tensor) -> None:
+        self._owned = [Gradient(Bags(keys), rows)] if rows.shape[1] else []
+        self._pushed, self._is_summed = [], True
+
+    def take(self, lr: float) -> Gradient | None:
+        """What this process must apply. It is given only once."""
+        if self._is_spent:
+            self.clear()
+        self._send(lr)
+        gradient = concatenate(self._owned) if self._owned else None
+        self._is_spent = True
+        if self.shards is not None and self.shards.join is not None:
+            self.clear()  # Part of it is now with ranks that no longer take part in a norm.
+        return gradient
 
     def scale(self, factor: Tensor | float) -> None:
-        for gradient in self._pushed + self._owned:
-            values = gradient.values
+        for _, values in self.parts():
             values.mul_(factor.to(values.device) if isinstance(factor, Tensor) else factor)
 
-    def clamp(self, low: float | None, high: float | None) -> None:
-        self._summed().clamp_(low, high)
+    def summed(self) -> Gradient:
+        """One row for each distinct key, as a dense gradient would hold them; (0, 0) for none."""
+        if not self.is_derived:
+            self._send()
+        if not self._owned:
+            return Gradient(Bags(torch.empty(0, dtype=torch.int64)), torch.empty(0, 0))
+        if not self._is_summed:
+            with torch.enable_grad():  # Keeps the history that create_graph gave it.
+                whole = concatenate(self._owned)
+                self._owned = [whole.by_key(Routes.of(whole.bags.keys, 1))]
+            self._is_summed = True
+        return self._owned[0]
 
     def norm(self, order: float) -> Tensor:
-        if not order > 0:
-            raise ValueError(f"a table's gradient has no norm of order {order}")
-        return self._norm_of([self._summed()], order)
+        return self._norm_of([self.summed().values], order)
 
     def unscale(self, factor: Tensor) -> bool:
         """Undoes loss scaling, and tells whether the gradient is finite."""
-        values = [gradient.values for gradient in self._pushed + self._owned]
-        finite = bool(self._norm_of(values, math.inf).isfinite())
+        if self.shards is not None and self.shards.join is not None:
+            self._send()  # A rank that has joined would not scale its share.
+        finite = bool(self._norm_of([values for _, values in self.parts()], math.inf).isfinite())
         # A scaler comes twice if the dense optimizer also holds the anchor. With 1 it only looks.
-        if not self._unscaled and factor.item() != 1:
+        if not self._is_unscaled and factor.item() != 1:
             self.scale(factor)
-            self._unscaled = True
+            self._is_unscaled = True
         return finite
 
-    def _send(self) -> None:
-        pushed, self._pushed = self._pushed, []
-        if self._shards is None:
-            self._owned += pushed
-        elif received := self._shards.send_gradient(concatenate(pushed) if pushed else None):
-            self._owned.append(received)
+    def hand_over(self) -> list[Gradient]:
+        """Removes this rank's share of what was reduced and is yet to be applied."""
+        held = [] if self._is_spent else self._owned
+        self._owned, self._is_summed, self._is_spent = [], False, False
+        return held
 
-    def _summed(self) -> Tensor:
-        """The values, with one row for each key, as a dense gradient would hold them."""
-        gradient = self.take()
-        if gradient is None:
-            return torch.empty(0)
-        self._owned = [gradient.by_key(Routes.of(gradient.bags.keys, 1))]
-        return self._owned[0].values
+    def send_home(self) -> None:
+        """When a join context ends: moves what the active ranks held to its keys' owners."""
+        assert self.shards is not None
+        if received := self.shards.send_home(self.hand_over()):
+            self._owned = [received]
+
+    def _send(self, lr: float | None = None) -> None:
+        arrived, self._pushed = self._pushed, []
+        if self.shards is not None:
+            # In a join context, who holds a key depends on who is still active.
+            held = [] if self.shards.join is None else self.hand_over()
+            received = self.shards.send_gradient(arrived, held, lr)
+            arrived = [received] if received else []
+        if arrived:
+            self._owned = arrived if self._is_spent else self._owned + arrived
+            self._is_summed = self._is_spent = False
 
     def _norm_of(self, parts: list[Tensor], order: float) -> Tensor:
         norms = [torch.linalg.vector_norm(part, order).cpu() for part in parts if part.numel()]
         zero = torch.zeros((), dtype=torch.float32, device="cpu")
+        order = order or 1  # Order 0 gives counts, which add up.
         norm = torch.linalg.vector_norm(torch.stack([zero, *norms]), order)
-        if self._shards is None:
+        if self.shards is None:
             return norm
-        return torch.linalg.vector_norm(self._shards.gather(norm), order)
+        return torch.linalg.vector_norm(self.shards.gather(norm), order)
 
 
-def _norm(pending: Pending, *args: Any, **kwargs: Any) -> Tensor:
-    order = args[0] if args else kwargs.get("ord", kwargs.get("p"))
-    return pending.norm(2.0 if order in (None, "fro") else float(order))
+def line_up(operands: Sequence[tuple[Pending, Tensor]]) -> tuple[Tensor, list[Tensor]]:
+    """The keys of all, and each one's rows for them. Its tensor fills the rows that it lacks."""
+    summed = {pending: pending.summed() for pending in dict.fromkeys(p for p, _ in operands)}
+    parts = [summed[pending] for pending, _ in operands]
+    keys = parts[0].bags.keys
+    if all(not len(part.values) for part in parts):
+        shape = max(part.values.shape for part in parts)
+        return keys, [fill.new_empty(shape) for _, fill in operands]
+    if all(part.bags.keys is keys for part in parts):
+        return keys, [part.values for part in parts]
+    routes = Routes.of(torch.cat([part.bags.keys for part in parts]), 1)
+    places = routes.places.split([len(part.values) for part in parts])
+    widest = max((part.values for part in parts), key=lambda values: values.numel())
+    lined_up = []
+    for (_, fill), (_, values), at in zip(operands, parts, places, strict=True):
+        dtype = torch.float32 if fill.is_floating_point() else fill.dtype
+        rows = fill.to(widest.device, dtype).reshape(1, 1).repeat(len(routes.keys), widest.shape[1])
+        lined_up.append(rows.index_put((at.to(rows.device),), values.to(rows)) if len(at) else rows)
+    return routes.keys, lined_up
 
 
-def _largest(pending: Pending) -> Tensor:
-    return pending.norm(math.inf)
+class Collector:
+    """Gathers what backward passes push for one table, and decides what becomes its gradient."""
 
+    def __init__(self, name: str, shards: Shards | None, trainable: bool) -> None:
+        self.name, self.shards, self.trainable = name, shards, trainable
+        self.pending = Pending(shards)
+        self.has_optimizer = False
+        self.last_pass: int | None = None  # The last backward pass to reach the anchor.
+        self._arriving: dict[int | None, list[Gradient]] = {}  # By backward pass.
+        self._passes = 0
+        self._discarded = False
 
-# By torch's name for the operation, which also stands for its `_foreach_` form.
-_WRITES: dict[str, Callable[..., None]] = {
-    "zero_": Pending.clear,
-    **dict.fromkeys(["mul_", "multiply_", "__imul__"], lambda self, other: self.scale(other)),
-    **dict.fromkeys(
-        ["div_", "divide_", "true_divide_", "__idiv__", "__itruediv__"],
-        lambda self, other: self.scale(1 / other),
-    ),
-    **dict.fromkeys(["clamp_", "clip_"], lambda self, min=None, max=None: self.clamp(min, max)),
-    "clamp_min_": lambda self, min: self.clamp(min, None),
-    "clamp_max_": lambda self, max: self.clamp(None, max),
-}
-# Each gives one number, on which the operation has the same result as on the whole gradient.
-_READS: dict[str, Callable[..., Tensor]] = {
-    **dict.fromkeys(["norm", "linalg_norm", "linalg_vector_norm"], _norm),
-    **dict.fromkeys(["isfinite", "isinf", "isnan"], _largest),
-}
+    def push(self, gradient: Gradient) -> None:
+        """Called in backward. It counts only if that pass goes on to accumulate into the anchor."""
+        self._arriving.setdefault(torch._C._current_graph_task_id(), []).append(gradient)
 
+    def reach_anchor(self, grad: Tensor | None) -> Tensor | None:
+        """The anchor's own gradient stays zero, even under a penalty on all parameters."""
+        self.last_pass = torch._C._current_graph_task_id()
+        return None if grad is None else torch.zeros_like(grad)
 
-class AnchorGradient(Tensor):
-    """The `.grad` of a table's anchor parameter, which stands for the table's whole gradient.
+    def take_pass(self, number: int | None = None) -> Pending:
+        """Removes what a backward pass has pushed; by default the running one."""
+        number = torch._C._current_graph_task_id() if number is None else number
+        return Pending(None, self._arriving.pop(number, []))
 
-    Zeroing, scaling, clamping and norms go to the pending gradient, so `zero_grad`, GradScaler and
-    clipping need no special case. To any other operation it is a single zero.
-    """
+    def accumulate(self) -> None:
+        arrived = self.take_pass().parts()
+        self._discarded = False
+        self._passes += 1
+        if self.trainable:
+            self.pending.add(arrived)
+        elif self._passes == 1:
+            _notices.warn(
+                self.name,
+                "was unfrozen, but cannot train; give it an [optimizer] and do not open it "
+                "read_only, or freeze the layer with requires_grad_(False)",
+            )
+        if self._passes == 2 and self.trainable and not self.has_optimizer:
+            _notices.warn(
+                self.name,
+                "gets gradients that nothing applies; make an embertier.torch.Optimizer, or "
+                "freeze the layer with requires_grad_(False)",
+            )
 
-    pending: Pending
+    def discard(self) -> None:
+        """For `anchor.grad = None`. Whoever kept the old `.grad` keeps its values."""
+        self._discarded |= bool(self.pending)
+        self.pending = Pending(self.shards)
 
-    @classmethod
-    def wrap(cls, grad: Tensor, pending: Pending) -> "AnchorGradient":
-        wrapped = grad.as_subclass(cls)
-        wrapped.pending = pending
-        return wrapped
+    def adopt(self, pending: Pending) -> None:
+        pending.become_gradient_of(self.shards)
+        self.pending, self._discarded = pending, False
 
-    @classmethod
-    def __torch_function__(
-        cls,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            return _call(func, list(args), kwargs or {})
+    def reset(self) -> None:
+        self.pending.clear()
+        self._arriving.clear()
+        self._discarded = False
 
-
-def _call(func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    name = getattr(func, "__name__", "")
-    if name == "__get__":
-        name = getattr(func.__self__, "__name__", "")
-    if name in ("data", "detach") and args and hasattr(args[0], "pending"):
-        return AnchorGradient.wrap(func(*args, **kwargs), args[0].pending)
-
-    if name == "_amp_foreach_non_finite_check_and_unscale_":
-        grads, found_inf, factor = args
-        for grad in grads:
-            if hasattr(grad, "pending") and not grad.pending.unscale(factor):
-                found_inf.fill_(1)
-    elif name.startswith("_foreach_") and args:
-        args[0] = [
-            _redirect(name.removeprefix("_foreach_"), grad, _arguments_of(i, args[1:]), kwargs)
-            for i, grad in enumerate(args[0])
-        ]
-    elif args:
-        args[0] = _redirect(name, args[0], args[1:], kwargs)
-    return func(*args, **kwargs)
-
-
-def _arguments_of(index: int, args: list[Any]) -> list[Any]:
-    return [each[index] if isinstance(each, list | tuple) else each for each in args]
-
-
-def _redirect(name: str, grad: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    """Does an operation on the pending gradient, and gives the tensor that torch should use."""
-    if not hasattr(grad, "pending"):
-        return grad
-    with torch.no_grad():
-        if name in _READS:
-            return _READS[name](grad.pending, *args, **kwargs).to(grad).reshape(1)
-        if name in _WRITES:
-            _WRITES[name](grad.pending, *args, **kwargs)
-    return grad
+    def take(self, lr: float) -> Gradient | None:
+        """The gradient for a step. With shards, a collective."""
+        gradient = self.pending.take(lr)
+        if gradient is None and self._discarded:
+            _notices.warn(
+                self.name,
+                "lost its gradient between backward() and step(); call zero_grad() on the model "
+                "and on other optimizers only after all have stepped",
+            )
+        self._arriving.clear()
+        self._discarded = False
+        return gradient

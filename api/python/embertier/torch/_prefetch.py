@@ -15,7 +15,8 @@ _Batch = TypeVar("_Batch")
 class Prefetcher(Generic[_Batch]):
     """Yields a loader's batches, while the rows of the next ones come up from the slower tiers.
 
-    It changes speed, never results. With shards, every rank's loader must have the same length.
+    It changes speed, never results. With shards, every rank's loader must have the same length,
+    except inside `DistributedDataParallel.join()`.
 
     Args:
         loader: A DataLoader, or any iterable.

@@ -3,8 +3,8 @@
 import contextlib
 import contextvars
 import json
-import warnings
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 
 from embertier._arrays import HOST
-from embertier._errors import Error, check_version
+from embertier._errors import check_version
 from embertier._table import Table, shard_of
+from embertier.torch import _notices
+from embertier.torch._stand_in import COPIES, Call, as_plain_copy
 from embertier.torch._store import Store
 
 _VERSION = 1
@@ -38,6 +40,53 @@ def dense_state_dict(model: torch.nn.Module) -> dict[str, Any]:
         return model.state_dict()
 
 
+class RowsCopy(Tensor):
+    """An entry of a state dict. A dense layer's is its weight itself, so writes are noticed."""
+
+    _store: "weakref.ref[Store]"
+
+    @classmethod
+    def wrap(cls, tensor: Tensor, store: "weakref.ref[Store]") -> "RowsCopy":
+        wrapped = tensor.as_subclass(cls)
+        wrapped._store = store
+        return wrapped
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            call = Call(func, args, kwargs or {})
+            if call.name in COPIES:
+                return as_plain_copy(call)
+            if call.target is None:
+                result = call.run()
+                is_view = call.name in ("data", "detach", "getitem") and isinstance(args[0], cls)
+                if is_view and result.untyped_storage() is args[0].untyped_storage():
+                    return cls.wrap(result, args[0]._store)
+                return result
+            targets = args[0] if call.name.startswith("foreach_") else [call.target]
+            stores = [s for each in targets if isinstance(each, cls) and (s := each._store())]
+            for store in stores:
+                store.copy_was_edited = True
+            try:
+                return call.run()
+            except RuntimeError as error:
+                if not stores:
+                    raise
+                raise _notices.refusal(
+                    stores[0].table.name,
+                    f"has a row in its state_dict() only for each id that it stores ({error}); "
+                    "copy a table with load_state_dict()",
+                ) from error
+
+    def __create_write_items__(self, name: str, _: Any) -> list[Any]:
+        """For torch.distributed.checkpoint, which loads bytes whatever their size was."""
+        from torch.distributed.checkpoint import metadata, planner
+
+        return [planner.WriteItem(metadata.MetadataIndex(name), planner.WriteItemType.BYTE_IO)]
+
+
 def save(store: Store, destination: dict[str, Any], prefix: str, limit: int) -> None:
     table = store.table
     if _dense_only.get() or store.read_only:
@@ -45,10 +94,10 @@ def save(store: Store, destination: dict[str, Any], prefix: str, limit: int) -> 
     size = len(table) * (16 + 4 * (table.dim + sum(table.slots.values())))
     if store.shards is not None or size > limit:
         why = "is sharded" if store.shards else f"has {size} bytes, above state_dict_limit"
-        raise Error(
-            f"state_dict() cannot hold table {table.name!r}, which {why}; save the model with "
+        raise _notices.refusal(
+            table.name,
+            f"{why}, so state_dict() cannot hold it; save the model with "
             "embertier.torch.Checkpointer",
-            "FAILED_PRECONDITION",
         )
     batches = list(table.export())
 
@@ -64,7 +113,8 @@ def save(store: Store, destination: dict[str, Any], prefix: str, limit: int) -> 
         entries[_STATE + slot] = join([batch.state[slot] for batch in batches], width)
     # Equal tables give equal dicts, whatever their tiers.
     order = entries["keys"].argsort()
-    destination.update({prefix + name: values[order] for name, values in entries.items()})
+    for name, values in entries.items():
+        destination[prefix + name] = RowsCopy.wrap(values[order], weakref.ref(store))
     destination[prefix + "step"] = torch.tensor(table.step)
     destination[prefix + "initializer"] = _initializer(table)
     # An entry, because formats such as safetensors drop a state dict's metadata.
@@ -105,10 +155,10 @@ def load(
         if saved_slots
     }
     if not torch.equal(entries["initializer"].cpu(), _initializer(table)):
-        warnings.warn(
-            f"table {table.name!r} has another seed or initializer than the one that was saved, so "
-            "ids that were never trained will read differently",
-            stacklevel=2,
+        _notices.warn(
+            table.name,
+            "has another seed or initializer than the one that was saved, so ids that were never "
+            "trained will read differently",
         )
 
     mine: Any = slice(None)
@@ -117,6 +167,7 @@ def load(
     table.clear()
     table.upsert(keys[mine], weights[mine], {k: v[mine] for k, v in state.items()}, steps[mine])
     table.step = step
+    store.copy_was_edited = False
 
 
 def _from_dense_layer(table: Table, weight: Tensor) -> dict[str, Tensor]:

@@ -1,12 +1,12 @@
 """A table as autograd sees it. Layers over the same table share one Store."""
 
-import itertools
 import os
-import warnings
+import tomllib
+import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -17,13 +17,14 @@ from torch import Tensor
 from embertier import _config
 from embertier._errors import Error
 from embertier._table import Table
+from embertier.torch import _notices
+from embertier.torch._anchor import Anchor
 from embertier.torch._bags import Bags, Gradient
-from embertier.torch._pending import AnchorGradient, Pending
+from embertier.torch._pending import Collector
 from embertier.torch._shards import Reduction, Shards, position
 
-# Compiled graphs name a store by its handle.
-by_handle: "weakref.WeakValueDictionary[int, Store]" = weakref.WeakValueDictionary()
-_handles = itertools.count()
+# Compiled and exported graphs name a store by its handle.
+by_handle: "weakref.WeakValueDictionary[str, Store]" = weakref.WeakValueDictionary()
 _NO_UPDATE_RULE = (None, "none", "external")
 
 
@@ -38,11 +39,7 @@ class Update:
 
 
 class Store:
-    """Reads a table or its shards, and collects gradients for it.
-
-    `anchor` is a one-element parameter. It makes autograd visit the lookups, and its `.grad` stands
-    for the table's gradient.
-    """
+    """Reads a table or its shards, and applies the gradients that `collector` gathers."""
 
     def __init__(self, table: Table, group: dist.ProcessGroup | None, reduction: Reduction) -> None:
         config = table.config
@@ -53,19 +50,14 @@ class Store:
         optimizer = config.get("optimizer", {})
         self.trainable = not self.read_only and optimizer.get("kind") not in _NO_UPDATE_RULE
         self.default_lr: float | None = optimizer.get("lr")
-        self.has_optimizer = False
+        self.copy_was_edited = False  # A tensor of state_dict(), since the last load.
         self._gpu = _gpu_of(table)
-
-        self._pending = Pending(self.shards)
-        self._arriving: dict[int, list[Gradient]] = {}  # By backward pass.
-        self._backward_passes = 0
-        self._discarded = False
-
-        self.anchor = torch.nn.Parameter(torch.zeros(1, device="cpu"))
-        self.anchor.register_hook(_weakly(self._notice_zero_grad))
-        self.anchor.register_post_accumulate_grad_hook(_weakly(self._accumulate))
-        self.anchor.requires_grad_(self.trainable)
-        self.handle = next(_handles)
+        self.collector = Collector(table.name, self.shards, self.trainable)
+        self.anchor = Anchor.of(self.collector)
+        # A name means the same table in another process. Without one, no other may match.
+        self.handle = f"{table.name}#"
+        if not table.name or self.handle in by_handle:
+            self.handle += uuid.uuid4().hex
         by_handle[self.handle] = self
 
     @classmethod
@@ -78,6 +70,7 @@ class Store:
         """The store of an open table, or of this rank's shard of a config."""
         if reduction not in (None, "mean", "sum"):
             raise ValueError(f"reduction is {reduction!r}; it must be 'mean' or 'sum'")
+        has_initializer = _has_initializer(table)
         if not isinstance(table, Table):
             rank, count = position(group)
             if count > 1:
@@ -85,7 +78,14 @@ class Store:
             table = Table(table)
         store = next((each for each in by_handle.values() if each.table is table), None)
         if store is None:
-            return cls(table, group, reduction or "mean")
+            store = cls(table, group, reduction or "mean")
+            if store.trainable and not has_initializer:
+                _notices.warn(
+                    table.name,
+                    "has no [initializer], so its rows start as zeros, and a product of two such "
+                    'rows never learns; set kind = "normal" there, or "constant" if zeros are meant',
+                )
+            return store
         if store.shards is not None and (
             group not in (None, store.group or dist.group.WORLD)
             or reduction not in (None, store.shards.reduction)
@@ -96,7 +96,13 @@ class Store:
         return store
 
     def lookup(self, bags: Bags) -> Tensor:
-        self._notice_zero_grad()
+        if self.copy_was_edited:
+            self.copy_was_edited = False
+            _notices.warn(
+                self.table.name,
+                "did not change when a tensor of its state_dict() was written to, since that is a "
+                "copy; pass the dict to load_state_dict()",
+            )
         if self.shards is not None:
             rows, places = self.shards.fetch(bags.keys, self._read)
             bags.check()
@@ -111,38 +117,32 @@ class Store:
     def prefetch(self, keys: Tensor) -> None:
         self.table.prefetch((keys if self.shards is None else self.shards.send_keys(keys)).cpu())
 
-    def push(self, gradient: Gradient) -> None:
-        """Called in backward. It counts only if that pass goes on to accumulate into the anchor."""
-        if self.trainable:
-            self._arriving.setdefault(torch._C._current_graph_task_id(), []).append(gradient)
-
-    def has_gradient(self) -> bool:
-        self._notice_zero_grad()
-        return bool(self._pending)
-
-    def zero_grad(self) -> None:
-        self._pending.clear()
-        self._arriving.clear()
-        self._discarded = False
+    def stand_by(self, action: str, lr: float, others_hold: bool) -> None:
+        """Takes part in one collective for a rank that has no batches left."""
+        assert self.shards is not None
+        if action == "lookup":
+            self.shards.fetch(torch.empty(0, dtype=torch.int64), self._read)
+        elif action == "gather":
+            self.shards.gather(torch.zeros((), dtype=torch.float32))
+        else:
+            held = self.collector.pending.hand_over()
+            # If the active ranks hold no share any more, they have zeroed that gradient.
+            gradient = self.shards.send_gradient(
+                [], held if others_hold else [], lr if action == "step" else None
+            )
+            if gradient is not None and action == "step":
+                self.apply(Update(gradient, lr, self.table.step + 1))
 
     def take_update(self, lr: float) -> Update | None:
-        """Removes the pending gradient. With shards, a collective."""
-        self._notice_zero_grad()
-        gradient = self._pending.take()
-        if gradient is None and self._discarded:
-            warnings.warn(
-                f"table {self.table.name!r} lost its gradient between backward() and step(); call "
-                "zero_grad() on the model and on other optimizers only after all have stepped",
-                stacklevel=4,
-            )
-        self.zero_grad()
+        """Uses up the pending gradient. With shards, a collective."""
+        gradient = self.collector.take(lr)
         return None if gradient is None else Update(gradient, lr, self.table.step + 1)
 
     def apply(self, update: Update) -> None:
         """After an Error, applying the same update again does only what is left."""
         device = self._device_for(update.gradient.values)
         keys, offsets, weights, mode = update.gradient.bags.to(device)
-        values = update.gradient.values.to(device)
+        values = update.gradient.values.detach().to(device)
         lr, step, skip = update.lr, update.step, update.applied
         try:
             if offsets is None:
@@ -163,39 +163,19 @@ class Store:
         """Batches stay on the GPU that holds the table's GPU tier, and otherwise go to the host."""
         return batch.device if batch.device == self._gpu else torch.device("cpu")
 
-    def _notice_zero_grad(self) -> None:
-        if self._pending and self.anchor.grad is None:
-            self._pending.clear()
-            self._discarded = True
 
-    def _accumulate(self) -> None:
-        self._pending.add(self._arriving.pop(torch._C._current_graph_task_id(), []))
-        self._discarded = False
-        self._backward_passes += 1
-        if self._backward_passes == 2 and self.trainable and not self.has_optimizer:
-            warnings.warn(
-                f"table {self.table.name!r} gets gradients that nothing applies; make an "
-                "embertier.torch.Optimizer, or freeze the layer with requires_grad_(False)",
-                stacklevel=2,
-            )
-        # Last, because DistributedDataParallel may still replace the anchor's gradient.
-        torch.autograd.Variable._execution_engine.queue_callback(self._expose)
-
-    def _expose(self) -> None:
-        grad = self.anchor.grad
-        if grad is not None and not isinstance(grad, AnchorGradient):
-            self.anchor.grad = AnchorGradient.wrap(grad, self._pending)
-
-
-def _weakly(method: Callable[[], None]) -> Callable[[Any], None]:
-    """A tensor hook that does not keep the table open."""
-    reference = weakref.WeakMethod(method)
-
-    def hook(_: Any) -> None:
-        if alive := reference():
-            alive()
-
-    return torch.utils.hooks.unserializable_hook(hook)
+def _has_initializer(table: Table | _config.Config) -> bool:
+    """Whether the user wrote the section. An open table knows only whether it is the default."""
+    if isinstance(table, Table):
+        return table.config["initializer"]["kind"] != "zeros"
+    if isinstance(table, Mapping):
+        return table.get("initializer") is not None
+    source, is_path = _config.source(table)
+    try:
+        text = Path(os.fsdecode(source)).read_bytes() if is_path else source
+        return "initializer" in tomllib.loads(text.decode())
+    except (OSError, ValueError):  # Opening it gives the better error.
+        return True
 
 
 def _shards_of(
