@@ -7,6 +7,7 @@ carries it through functions and tf.cond, and joins it when a layer is used twic
 """
 
 import ctypes
+from contextlib import AbstractContextManager
 from typing import Any
 
 from embertier.keras import _build
@@ -47,6 +48,12 @@ def offer(shared_name: str, address: int) -> None:
     function(shared_name.encode(), address)
 
 
+def provided(condition: Tensor, message: str) -> AbstractContextManager[Any]:
+    """Unless the condition holds, this fails before the ops that are made inside it run."""
+    # The op would put a backslash before each quote.
+    return tf.control_dependencies([tf.debugging.Assert(condition, [message.replace("'", "")])])
+
+
 def sum_duplicates(keys: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     unique, index = tf.unique(keys)
     return unique, tf.math.unsorted_segment_sum(rows, index, tf.size(unique))
@@ -78,7 +85,8 @@ def _divide(bags: Tensor, offsets: Tensor, combiner: str) -> Tensor:
 
 def _slices(anchor: Tensor, keys: Tensor, grads: Tensor) -> Tensor:
     grads = tf.ensure_shape(grads, [None, anchor.shape[1]])
-    return tf.IndexedSlices(grads, keys, tf.shape(anchor))
+    # The keys may be of the forward graph, which a backward function captures only for an op.
+    return tf.IndexedSlices(grads, tf.identity(keys), tf.shape(anchor))
 
 
 @tf.RegisterGradient("EmbertierAttach")
