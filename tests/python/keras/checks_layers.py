@@ -1,6 +1,7 @@
 """The layers and the table's ops, in one process."""
 
 import gc
+import warnings
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import tensorflow as tf
 from keras_support import RANDOM, assert_close, config, descend, ids, keras, push, sgd
 
 import embertier
-from embertier.keras import Embedding, PooledEmbedding, Table
+from embertier.keras import Embedding, PooledEmbedding, Table, _anchor
 
 BAGS = [[3, 1, 3], [], [7], [0, 2]]
 WEIGHTS = [[0.5, 2.0, 1.0], [], [3.0], [1.0, -0.25]]
@@ -147,6 +148,33 @@ def test_bad_arguments_name_the_cause():
         layer.table.upsert([1, 2], np.zeros((1, 4)))
     with pytest.raises(ValueError, match="dim"):
         Embedding({"dimm": 2})
+
+
+def test_only_a_trainable_layer_is_warned_of_a_missing_initializer():
+    bare = config(initializer=None)
+    for table in (bare, embertier.Table(bare)):
+        with pytest.warns(UserWarning, match=r"Embertier table 'ids' has no \[initializer\]"):
+            PooledEmbedding(table)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        Embedding(config(initializer={"kind": "zeros"}))
+        Embedding(bare, trainable=False)
+        Embedding({**bare, "read_only": True})
+        Embedding({**bare, "optimizer": None})
+
+
+def test_an_assignment_that_cannot_be_a_whole_copy_says_so(monkeypatch):
+    source = Embedding(config(initializer=RANDOM))
+    source.table.upsert([1, 2], np.ones((2, 2)))
+    other_seed = Embedding(config(initializer=RANDOM, seed=1))
+    with pytest.warns(UserWarning, match="other ids will read differently"):
+        other_seed.weights[0].assign(source.weights[0])
+    assert_close(other_seed.table.lookup([1, 2]), np.ones((2, 2)))
+
+    monkeypatch.setattr(_anchor, "_MAX_COPIED_BYTES", 15)
+    twin = Embedding(config(initializer=RANDOM))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="too large to assign"):
+        tf.function(lambda: twin.weights[0].assign(source.weights[0]), autograph=False)()
+    assert twin.table.size() == 0
 
 
 def test_gradients_pass_through_functions_and_branches():

@@ -13,6 +13,7 @@ from keras_support import (
     descend,
     ids,
     keras,
+    model_of,
     only_keras_3,
     push,
     sgd,
@@ -152,8 +153,7 @@ def test_fit_under_mixed_float16_uses_unscaled_gradients():
     keras.mixed_precision.set_global_policy("mixed_float16")
     try:
         layer = Embedding(config())
-        inputs = keras.Input((), dtype="int64")
-        model = keras.Model(inputs, layer(inputs))
+        model = model_of(layer)
         model.compile(sgd(), loss="mse")
     finally:
         keras.mixed_precision.set_global_policy("float32")
@@ -164,12 +164,11 @@ def test_fit_under_mixed_float16_uses_unscaled_gradients():
 
 def test_training_without_the_wrapper_is_an_error():
     layer = Embedding(config())
-    model = keras.Sequential([keras.Input((), dtype="int64"), layer, keras.layers.Dense(1)])
+    model = model_of(layer, keras.layers.Dense(1))
     model.compile("adagrad", loss="mse")
     with pytest.raises(TypeError, match="embertier.keras.Optimizer"):
         model.fit(np.int64([1]), np.float32([1]), verbose=0)
-    # tf-keras reads the gradient's indices before it comes to the constraint.
-    with pytest.raises(tf.errors.InvalidArgumentError if LEGACY else TypeError):
+    with pytest.raises(TypeError, match="embertier.keras.Optimizer"):
         push(optimizers.SGD(), layer, ids([1]))
     with pytest.raises(TypeError, match="embertier.keras.Optimizer"):
         tf.function(push)(optimizers.SGD(), layer, ids([-1]))
@@ -188,5 +187,8 @@ def test_a_table_that_the_optimizer_cannot_train_is_refused():
         push(Optimizer("adam"), for_rmsprop, ids([1]))
     with pytest.raises(ValueError, match="not element-wise"):
         optimizer_config(optimizers.Adafactor())
+    if hasattr(optimizers, "ScheduleFreeAdamW"):
+        with pytest.raises(ValueError, match="starts its state from the weights"):
+            optimizer_config(optimizers.ScheduleFreeAdamW())
     with pytest.raises(TypeError, match="made dense"):
         sgd().apply_gradients([(tf.zeros([0, 2]), Embedding(config()).trainable_variables[0])])

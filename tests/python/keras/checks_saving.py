@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 import zipfile
+from pathlib import Path
 
 import keras_serving
 import keras_two_tower as towers
@@ -20,6 +21,7 @@ from keras_support import (
     ids,
     keras,
     lookup_model,
+    model_of,
     only_keras_3,
     only_tf_keras,
     push,
@@ -103,6 +105,13 @@ def test_gradients_that_are_still_accumulating_are_saved(tmp_path):
         np.testing.assert_array_equal(train(other, [1])(KEYS), expected)
 
 
+def test_a_clone_warns_that_its_layers_no_longer_share_their_table():
+    model = make_model()
+    with pytest.warns(UserWarning, match="share Embertier table 'ids' get a table each"):
+        clone = keras.models.clone_model(model)
+    assert clone.get_layer("pooled").table is not clone.get_layer("single").table
+
+
 @only_tf_keras
 def test_tf_keras_reloads_its_savedmodel(tmp_path):
     model = train(make_model(), range(2))
@@ -155,9 +164,32 @@ def test_what_a_later_release_saved_is_refused(tmp_path, monkeypatch):
             load(str(tmp_path / name))
 
 
-def test_a_url_is_not_taken_for_a_folder(tmp_path):
-    with pytest.raises(tf.errors.InvalidArgumentError, match="mounted file system"):
-        Embedding(config()).table.save(f"file://{tmp_path}")
+def test_a_url_is_not_taken_for_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, table = lookup_model()
+    url = "ram://bucket/rows"  # TensorFlow's own file system, in memory.
+    write = tf.train.Checkpoint(model=model).write
+    for call, path in [
+        (table.save, url),
+        (table.save, Path(url)),
+        (table.load, Path(url)),
+        (write, url),
+        (model.export, url),
+    ]:
+        with pytest.raises(tf.errors.InvalidArgumentError, match="is a URL"):
+            call(path)
+    assert not list(tmp_path.iterdir())
+    Path("serving.toml").write_text(f'[ssd]\npath = "{url}"')
+    assert _configs.as_written("serving.toml")["ssd"]["path"] == url
+
+
+def test_two_exports_of_one_table_keep_their_own_rows(tmp_path):
+    model, table = lookup_model()
+    for value in (1, 2):
+        table.upsert([5], [[value, value]])
+        model.export(str(tmp_path / str(value)))
+    served = [tf.saved_model.load(tmp_path / name) for name in ("2", "1")]
+    assert [each.serve(ids([5]))[0, 0] for each in served] == [2, 1]
 
 
 def test_an_export_leaves_the_table_open_and_loads_twice(tmp_path):
@@ -253,7 +285,7 @@ def test_a_keras_file_reads_the_redis_url_from_the_environment(redis_url, tmp_pa
         table.upsert([1], np.float32([[1, 2]]))
     layer = Embedding(config(redis={"url": redis_url}, read_only=True))
     assert not layer.trainable_variables
-    keras.Sequential([keras.Input((), dtype="int64"), layer]).save(tmp_path / "model.keras")
+    model_of(layer).save(tmp_path / "model.keras")
     with zipfile.ZipFile(tmp_path / "model.keras") as archive:
         assert b"hush-hush" not in archive.read("config.json")
     monkeypatch.setenv("EMBERTIER_REDIS_URL", redis_url)

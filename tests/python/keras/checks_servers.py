@@ -9,6 +9,7 @@ import pytest
 import tensorflow as tf
 from keras_support import (
     LEGACY,
+    assert_assigning_copies_the_rows,
     assert_close,
     assert_each_save_is_a_run_of_its_own,
     assert_saves_load_anywhere,
@@ -81,6 +82,10 @@ def test_shards_live_on_the_servers_and_saves_hold_both(tmp_path):
 
     save_every_way(model, tmp_path)
     assert_saves_load_anywhere(tmp_path, strategy, keys, rows)
+
+
+def test_assigning_an_anchor_copies_the_rows():
+    assert_assigning_copies_the_rows(strategy)
 
 
 def test_each_save_is_a_run_of_its_own(tmp_path, monkeypatch):

@@ -14,6 +14,7 @@ from keras_support import (
     PLAIN_ADAGRAD,
     RANDOM,
     XLA,
+    assert_assigning_copies_the_rows,
     assert_close,
     assert_each_save_is_a_run_of_its_own,
     assert_same_model,
@@ -151,6 +152,11 @@ def test_saves_hold_both_shards_and_load_anywhere(shared):
     save_every_way(model, shared / str(RANK))
     table.flush()  # Waits for the chief's files.
     assert_saves_load_anywhere(shared / "0", strategy, keys, rows)
+
+
+@not_with_xla
+def test_assigning_an_anchor_copies_the_rows():
+    assert_assigning_copies_the_rows(strategy)
 
 
 @not_with_xla

@@ -38,7 +38,8 @@ def rating_batches(count, size=towers.BATCH):
 
 def config(optimizer=None, dim=2, **more):
     optimizer = optimizer or {"kind": "sgd"}
-    return {"name": "ids", "dim": dim, "optimizer": optimizer, "host": {"rows": 4096}, **more}
+    defaults = {"name": "ids", "initializer": {"kind": "constant"}, "host": {"rows": 4096}}
+    return {**defaults, "dim": dim, "optimizer": optimizer, **more}
 
 
 def sgd(rate=1.0, **options):
@@ -92,10 +93,15 @@ def assert_same_model(model, reference, batches):
                 assert_close(weights, expected)
 
 
+def model_of(*layers):
+    """The layers in a row, on one id for each sample."""
+    return keras.Sequential([keras.Input((), dtype="int64"), *layers], name="model")
+
+
 def lookup_model():
     """A model that is one Embedding, and its table."""
     layer = embertier.keras.Embedding(config())
-    return keras.Sequential([keras.Input((), dtype="int64"), layer]), layer.table
+    return model_of(layer), layer.table
 
 
 def save_every_way(model, folder):
@@ -116,6 +122,15 @@ def assert_saves_load_anywhere(folder, strategy, keys, rows):
     assert_close(alone(keys), rows)
     served = tf.saved_model.load(folder / "exported")
     assert_close(served.serve(keys), rows)
+
+
+def assert_assigning_copies_the_rows(strategy):
+    with strategy.scope():
+        source, target = (embertier.keras.Embedding(config()) for _ in range(2))
+    source.table.upsert([1, -2, 3], np.ones((3, 2)))
+    target.table.upsert([3, 4], np.full((2, 2), 7))
+    target.weights[0].assign(source.weights[0])
+    assert_close(target.table.lookup([1, -2, 3, 4])[:, 0], [1, 1, 1, 0])
 
 
 def assert_each_save_is_a_run_of_its_own(table, folder, monkeypatch):

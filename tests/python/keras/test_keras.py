@@ -27,7 +27,9 @@ SETTINGS = {"keras_3": KERAS_3, "tf_keras": TF_KERAS, "xla": XLA}
 
 def checks(*names):
     files = [str(HERE / f"checks_{name}.py") for name in names]
-    return [sys.executable, "-m", "pytest", "-x", "-q", "-p", "no:cacheprovider", *files]
+    # So every check also shows that what Keras and the strategies do to an anchor stays quiet.
+    quiet = ["-o", "filterwarnings=error:.*Embertier table"]
+    return [sys.executable, "-m", "pytest", "-x", "-q", "-p", "no:cacheprovider", *quiet, *files]
 
 
 def run(command, folder, settings=KERAS_3):
@@ -83,7 +85,7 @@ def task(command, sizes, kind, index=0, **more):
 
 @pytest.mark.parametrize("keras", ["keras_3", "tf_keras"])
 def test_one_process_and_mirrored_replicas(keras, tmp_path):
-    names = ["agreement", "layers", "optimizer", "saving", "mirrored"]
+    names = ["agreement", "layers", "optimizer", "everyday", "gradients", "saving", "mirrored"]
     once = ["api", "install"] if keras == "keras_3" else []
     run(checks(*names, *once), tmp_path, SETTINGS[keras])
 

@@ -28,9 +28,18 @@ def as_written(config: _config.Config) -> dict[str, Any]:
     written = _parse(path.read_bytes())
     for section, key in _PATHS:
         value = written.get(section, {}).get(key)
-        if isinstance(value, str) and value and not value.startswith(("${", "~")):
+        if (
+            isinstance(value, str)
+            and value
+            and not (value.startswith(("${", "~")) or is_url(value))
+        ):
             written[section][key] = os.path.join(str(path.parent).replace("${", "$${"), value)
     return written
+
+
+def is_url(path: str) -> bool:
+    """Also in the form that pathlib leaves, with one slash."""
+    return "://" in path or re.match(r"[A-Za-z][A-Za-z0-9+.-]*:/", path) is not None
 
 
 def _parse(text: bytes) -> dict[str, Any]:

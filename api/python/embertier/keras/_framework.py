@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import traceback
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
@@ -15,7 +16,16 @@ except ModuleNotFoundError as error:
         f'embertier.keras needs TensorFlow ({error}); run: pip install "embertier[tensorflow]"'
     ) from error
 
-__all__ = ["LEGACY", "Tensor", "keras", "plain_python", "private", "serializable", "tf"]
+__all__ = [
+    "LEGACY",
+    "Tensor",
+    "called_from",
+    "keras",
+    "plain_python",
+    "private",
+    "serializable",
+    "tf",
+]
 
 Tensor: TypeAlias = Any
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -37,12 +47,15 @@ private = PrivateNames(
     tested="TensorFlow 2.22 with Keras 3.16 or tf-keras 2.22",
 )
 private.need(
+    "tensorflow.python.distribute.distribute_lib:get_update_replica_id",
     "tensorflow.python.eager.context:eager_mode",
+    "tensorflow.python.framework.composite_tensor_gradient:WithValuesCompositeTensorGradient",
     "tensorflow.python.ops.control_flow_util:GraphOrParentsInXlaContext",
     "tensorflow.python.saved_model.registration:register_checkpoint_saver",
     "tensorflow.python.saved_model.registration:register_serializable",
     "tensorflow.python.saved_model.save_context:in_save_context",
     "tensorflow:__internal__.decorator.make_decorator",
+    "tensorflow:__internal__.dispatch.GlobalOpDispatcher",
     "tensorflow:__internal__.tracking.AutoTrackable",
     f"{keras.__name__}:optimizers.Optimizer._use_weight_decay",
     # Methods that are overridden here. Under other names, a save would silently lack its tables.
@@ -54,6 +67,12 @@ private.need(
 )
 if not LEGACY:
     private.need("keras:mixed_precision.LossScaleOptimizer.check_finite")
+    private.need("keras:Variable._restore_from_tensors")
+
+
+def called_from(*names: str) -> bool:
+    """Whether a function with one of these names is under way, for those that offer no hook."""
+    return any(frame.f_code.co_name in names for frame, _ in traceback.walk_stack(None))
 
 
 def plain_python(function: _Function) -> _Function:

@@ -1,27 +1,70 @@
 """The embedding layers."""
 
+import warnings
+from collections.abc import Sequence
 from typing import Any, Self
 
 from tensorflow.python.ops import control_flow_util
 
 from embertier import _arrays
 from embertier.keras import _anchor, _ops, _weight_files
-from embertier.keras._framework import LEGACY, Tensor, keras, plain_python, serializable, tf
+from embertier.keras._framework import (
+    LEGACY,
+    Tensor,
+    called_from,
+    keras,
+    plain_python,
+    serializable,
+    tf,
+)
 from embertier.keras._ops import ops
 from embertier.keras._placement import CPU, Local
-from embertier.keras._table import TableLike, as_keys, table_for
+from embertier.keras._table import Table, TableLike, as_keys, table_for
+
+# Arguments of keras.layers.Embedding, and what takes their place.
+_INSTEAD = {
+    "embeddings_initializer": "use the config's [initializer], or layer.set_weights([matrix])",
+    "embeddings_regularizer": "use the optimizer's weight_decay, or an activity_regularizer",
+    "embeddings_constraint": "constrain the layer's output, or use layer.table.upsert",
+}
 
 
 class _TableLayer(keras.layers.Layer):
     def __init__(self, table: TableLike, **kwargs: Any) -> None:
+        refused = [name for name in _INSTEAD if kwargs.pop(name, None) is not None]
         # Per-id weights stay float32 under mixed precision, as the rows are.
         super().__init__(**{**kwargs, "autocast": False})
         self.supports_jit = False
         self.table = table_for(table)
+        if refused:
+            raise ValueError(f"{self.table._label} takes no {refused[0]}; {_INSTEAD[refused[0]]}")
         self._anchor = _anchor.add_to(self, self.table)
+        self.table._settings.layers += 1
         self.built = True
+        if self.trainable_weights:
+            _warn_of_zeros(self.table)
+
+    def get_weights(self) -> list[Any]:
+        warnings.warn(
+            f"get_weights() has no rows of {self.table._label}; use layer.table.export()",
+            stacklevel=2,
+        )
+        return super().get_weights()
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        """Takes one matrix, whose rows become those of the ids 0, 1, 2 and so on."""
+        if len(weights) == 1 and len(weights[0]):
+            self.table.upsert(tf.range(len(weights[0])), weights[0])
+        else:
+            super().set_weights(weights)
 
     def get_config(self) -> dict[str, Any]:
+        if self.table._settings.layers > 1 and called_from("clone_model"):
+            warnings.warn(
+                f"the layers that share {self.table._label} get a table each in a clone; use "
+                "copy.deepcopy(model), or build the model again",
+                stacklevel=2,
+            )
         # Keras marks a shared object only at its second use, too late for the first layer's config.
         table = keras.saving.serialize_keras_object(self.table)
         return {**super().get_config(), "table": {**table, "shared_object_id": id(self.table)}}
@@ -200,6 +243,20 @@ class PooledEmbedding(_TableLayer):
             weights = tf.cast(weights, tf.float32)
             pooled = _ops.pool(self._rows(keys), offsets, self.combiner, weights)
         return tf.cast(pooled, self.compute_dtype)
+
+
+def _warn_of_zeros(table: Table) -> None:
+    settings = table._settings
+    # The config of an open table does not tell whether its zeros were asked for.
+    chosen = table._source is None and settings.written.get("initializer")
+    zeros = settings.opened["initializer"]["kind"] == "zeros"
+    if zeros and not chosen and settings.optimizer["kind"] != "none":
+        warnings.warn(
+            f"{table._label} has no [initializer], so its rows start at zeros, and a product of "
+            'two such rows never learns; set kind = "uniform" there, as Keras has it, or '
+            '"constant" if zeros are meant',
+            stacklevel=4,
+        )
 
 
 def _same_structure(ids: Tensor, weights: Any) -> Tensor:

@@ -1,5 +1,6 @@
 """The optimizer wrapper, in the shape that each Keras expects."""
 
+import functools
 import numbers
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self
@@ -26,6 +27,14 @@ class _Wrapper(keras.optimizers.Optimizer):
     inner_optimizer: Any
     table_learning_rate: Any
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A setting such as `model.optimizer.clipnorm = 1` is meant for the one that does the work.
+        inner = vars(self).get("inner_optimizer")
+        is_setting = isinstance(value, numbers.Real | None) and name[0] != "_" and name != "built"
+        if is_setting and inner is not None and name in vars(inner):
+            setattr(inner, name, value)
+        super().__setattr__(name, value)
+
     @property
     def learning_rate(self) -> Any:
         return self.inner_optimizer.learning_rate
@@ -49,7 +58,8 @@ class _Wrapper(keras.optimizers.Optimizer):
         self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
-        self.inner_optimizer.finalize_variable_values(var_list)
+        with _anchor.unguarded():
+            self.inner_optimizer.finalize_variable_values(var_list)
 
     def save_own_variables(self, store: Any) -> None:
         # Keras saves the inner optimizer by itself.
@@ -125,6 +135,7 @@ class _Keras3Wrapper(_Wrapper):
 class _LegacyWrapper(_Wrapper):
     def __init__(self, name: str) -> None:
         super().__init__(name=name, jit_compile=False)
+        self._aggregates = False
 
     def build(self, variables: Sequence[Any]) -> None:
         if getattr(self, "_built", False):
@@ -137,9 +148,10 @@ class _LegacyWrapper(_Wrapper):
     @plain_python
     def aggregate_gradients(self, grads_and_vars: Iterable[Pair]) -> list[Pair]:
         """Sums the dense gradients over the replicas. A table's are summed at their owners."""
+        self._aggregates = True
         pairs = list(grads_and_vars)
-        tables = [pair for pair in pairs if _anchor.table_of(pair[1]) and pair[0] is not None]
-        dense = [pair for pair in pairs if not _anchor.table_of(pair[1])]
+        tables = [pair for pair in pairs if _anchor.guard_of(pair[1]) and pair[0] is not None]
+        dense = [pair for pair in pairs if not _anchor.guard_of(pair[1])]
         if any(gradient is not None for gradient, _ in dense):
             dense = self.inner_optimizer.aggregate_gradients(dense)
         if tables and tf.distribute.get_strategy().num_replicas_in_sync > 1:
@@ -153,6 +165,15 @@ class _LegacyWrapper(_Wrapper):
     def apply_gradients(self, grads_and_vars: Iterable[Pair], *args: Any, **kwargs: Any) -> Any:
         pairs = list(grads_and_vars)
         self.build([variable for _, variable in pairs])
+        if _skips_aggregation(*args, **kwargs) and not self._aggregates:
+            # The caller has summed them, so each replica brings the whole of a table's gradient.
+            share = 1 / tf.distribute.get_strategy().num_replicas_in_sync
+            pairs = [
+                (tf.scalar_mul(share, each), variable)
+                if each is not None and _anchor.guard_of(variable)
+                else (each, variable)
+                for each, variable in pairs
+            ]
         self._update.run(
             pairs, lambda dense: self.inner_optimizer.apply_gradients(dense, *args, **kwargs)
         )
@@ -204,6 +225,15 @@ class Optimizer(_Base):
         self.table_learning_rate = table_learning_rate
 
 
+def _skips_aggregation(
+    name: Any = None,
+    skip_gradients_aggregation: bool = False,
+    experimental_aggregate_gradients: bool = True,
+    **_: Any,
+) -> bool:
+    return skip_gradients_aggregation or not experimental_aggregate_gradients
+
+
 def _with_nan_rows(gradient: Tensor, count: Tensor) -> Tensor:
     rows = tf.fill([count, tf.shape(gradient.values)[1]], np.nan)
     keys = tf.pad(gradient.indices, [[0, count]])
@@ -226,5 +256,22 @@ def _extend_loss_scaler() -> None:
     _LossScaler.check_finite = check_finite
 
 
-if not LEGACY:
+def _guard_plain_optimizers() -> None:
+    """tf-keras would fail on an index before it came to the anchor's constraint."""
+    original = keras.optimizers.Optimizer.apply_gradients
+
+    @functools.wraps(original)
+    def apply_gradients(self: Any, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
+        pairs = list(grads_and_vars)
+        for gradient, variable in pairs:
+            if gradient is not None and (guard := _anchor.guard_of(variable)):
+                guard.check_optimizer()
+        return original(self, pairs, *args, **kwargs)
+
+    keras.optimizers.Optimizer.apply_gradients = apply_gradients
+
+
+if LEGACY:
+    _guard_plain_optimizers()
+else:
     _extend_loss_scaler()

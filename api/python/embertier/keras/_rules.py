@@ -68,6 +68,7 @@ class _Cell:
     """
 
     dtype = tf.float32
+    was_assigned = False
 
     def __init__(self, name: str, first_value: float = 0.0) -> None:
         self.name = self.path = self._unique_id = name
@@ -86,6 +87,7 @@ class _Cell:
 
     def assign(self, value: Any) -> None:
         self.tensor = tf.convert_to_tensor(value)
+        self.was_assigned = True
 
     def assign_add(self, value: Any) -> None:
         self.tensor = self.tensor + value
@@ -110,17 +112,19 @@ class ExternalRule:
         self._original = optimizer
         self._name = type(optimizer).__name__
         if any(kind.__name__ in _NOT_ELEMENT_WISE for kind in type(optimizer).__mro__):
-            raise ValueError(f"{self._name} is not element-wise, so it cannot train a table")
-        # The wrapper accumulates, and gives the rate and the step.
-        config = {**optimizer.get_config(), "learning_rate": 0.0, "use_ema": False}
-        config.pop("gradient_accumulation_steps", None)
+            raise self._refusal("is not element-wise")
         self._slots: list[_Cell] = []
         self._lock = threading.Lock()
         with tf.init_scope():
+            # The wrapper accumulates, and gives the rate and the step.
+            config = {**optimizer.get_config(), "learning_rate": 0.0, "use_ema": False}
+            config.pop("gradient_accumulation_steps", None)
             self._weights = _Cell("weights")
             self._copy = type(optimizer).from_config(config)
             vars(self._copy)["add_variable_from_reference"] = self._add_slot
             self._copy.build([self._weights])
+        if any(slot.was_assigned for slot in self._slots):
+            raise self._refusal("starts its state from the weights")
         for name in _SET_FOR_EACH_STEP:
             private.get(self._copy, name)
         # State that is not per element, such as Nadam's running product.
@@ -130,7 +134,7 @@ class ExternalRule:
             if hasattr(value, "assign_add") and name not in _SET_FOR_EACH_STEP
         ]
         if self._scalars and LEGACY:
-            raise ValueError(f"tf-keras's {self._name} has state that a table's rows cannot hold")
+            raise self._refusal("has state that rows cannot hold")
 
     def config(self) -> dict[str, Any]:
         names = [slot.name for slot in self._slots]
@@ -145,8 +149,8 @@ class ExternalRule:
             for pair in zip(values, wanted["slot_values"], strict=True)
         ):
             raise ValueError(
-                f"the table's [optimizer] is {given}, and {self._name} needs {wanted}, which "
-                "embertier.keras.optimizer_config(optimizer) gives"
+                f"the [optimizer] of {table._label} is {given}, and {self._name} needs {wanted}, "
+                "which embertier.keras.optimizer_config(optimizer) gives"
             )
 
     def apply(
@@ -168,6 +172,12 @@ class ExternalRule:
                 state = tf.concat([slot.tensor for slot in self._slots], axis=1)
             return ops.embertier_store_step(handle, keys, self._weights.tensor, state)
 
+    def _refusal(self, reason: str) -> ValueError:
+        return ValueError(
+            f"{self._name} {reason}, so it cannot train an Embertier table; give the table a rule "
+            'of its own, such as {"optimizer": {"kind": "adam"}}'
+        )
+
     def _add_slot(self, *arguments: Any, **options: Any) -> _Cell:
         def keras_3(reference_variable: Any, name: Any = None, initializer: Any = "zeros") -> Any:
             return name, keras.initializers.get(initializer)((1,), dtype="float32")
@@ -178,4 +188,5 @@ class ExternalRule:
         name, values = (legacy if LEGACY else keras_3)(*arguments, **options)
         name = re.sub(r"[^A-Za-z0-9_-]", "_", name or f"slot{len(self._slots)}")
         self._slots.append(_Cell(name, float(tf.reduce_max(values))))
+        self._slots[-1].was_assigned = values is self._weights
         return self._slots[-1]

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any, Self, TypeAlias
@@ -42,6 +43,8 @@ class _Settings:
     opened: dict[str, Any]
     written: dict[str, Any]
     serving: dict[str, Any] | None = None
+    layers: int = 0
+    has_met_an_optimizer: bool = False
 
     @property
     def read_only(self) -> bool:
@@ -50,6 +53,14 @@ class _Settings:
     @property
     def optimizer(self) -> dict[str, Any]:
         return {"kind": "none", **self.opened.get("optimizer", {})}
+
+    @property
+    def initial_rows(self) -> dict[str, Any]:
+        """What decides the row of an absent key."""
+        rule = self.opened["initializer"]
+        if rule["kind"] in ("zeros", "constant"):
+            return {"value": rule.get("value", 0.0)}
+        return {**rule, "seed": self.opened.get("seed", self.opened.get("name"))}
 
 
 # A TrackableResource would do, but this is the only kind of one that tf-keras's export keeps.
@@ -180,6 +191,19 @@ class Table(RestoredResource):
         check_version("the saved table", config["version"], _ops.FORMAT_VERSION)
         return cls(config["table"])
 
+    def __deepcopy__(self, memo: Any) -> Self:
+        warnings.warn(
+            f"this copy shares {self._label} with the original; for rows of its own, copy a whole "
+            "built model, or make a new layer and use layer.table.save and load",
+            stacklevel=2,
+        )
+        return self
+
+    @property
+    def _label(self) -> str:
+        name = self._settings.opened.get("name")
+        return f"Embertier table {name!r}" if name else "the unnamed Embertier table"
+
     def _placement(self) -> Local:
         """How ops reach the table. In a SavedModel it is whole, and in the serving process."""
         if save_context.in_save_context():
@@ -245,5 +269,5 @@ def table_for(table: TableLike) -> Table:
 
 def _absolute(folder: str | os.PathLike[str]) -> bytes:
     path = _config.encode_path(folder)
-    # The op refuses a URL, which abspath would disguise.
-    return path if b"://" in path else os.path.abspath(path)
+    # The library refuses a URL, which abspath would disguise.
+    return path if _configs.is_url(os.fsdecode(path)) else os.path.abspath(path)

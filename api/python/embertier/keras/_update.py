@@ -1,18 +1,22 @@
 """One optimizer step over dense variables and tables, for either Keras."""
 
 import functools
+import re
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from embertier.keras import _anchor, _strategies
+from embertier.keras import _anchor, _gradient, _strategies
 from embertier.keras._framework import LEGACY, Tensor, private, tf
 from embertier.keras._ops import ops, sum_duplicates
 from embertier.keras._placement import CPU, Shard, Sharded
 from embertier.keras._rules import ExternalRule
-from embertier.keras._table import Table
 
 Pair = tuple[Tensor, Any]
 Slices = tuple[Tensor, Tensor]
+
+# The numbers of an optimizer that are read anew at each step.
+_FOLLOWED = ("clipnorm", "clipvalue", "global_clipnorm", "loss_scale_factor")
 
 
 class Pending(tf.__internal__.tracking.AutoTrackable):
@@ -31,20 +35,21 @@ class Pending(tf.__internal__.tracking.AutoTrackable):
 class _Target:
     """A table, and how it is updated."""
 
-    def __init__(self, table: Table, anchor: Any, inner: Any) -> None:
-        self.table = table
+    def __init__(self, guard: _anchor.Guard, anchor: Any, inner: Any) -> None:
+        self.table = table = guard.table
+        self.label = guard.label
         self._rule = None
         kind = table._settings.optimizer["kind"]
         if kind == "none":
             raise ValueError(
-                f"the table of {getattr(anchor, 'path', anchor.name)!r} has no [optimizer]; add "
-                'one, such as {"optimizer": embertier.keras.optimizer_config(optimizer)}, or set '
-                "trainable=False"
+                f"{self.label} has no [optimizer]; add one, such as "
+                '{"optimizer": embertier.keras.optimizer_config(optimizer)}, or set trainable=False'
             )
         if kind == "external":
             self._rule = ExternalRule(inner)
             self._rule.check(table)
-        self._decay = inner.weight_decay and inner._use_weight_decay(anchor) and inner.weight_decay
+        self._decay = inner.weight_decay and _decays(inner, anchor) and inner.weight_decay
+        self._warn_of_differences(inner)
 
     def apply(self, keys: Tensor, grads: Tensor, rate: Tensor) -> None:
         placement = self.table._placement()
@@ -53,6 +58,25 @@ class _Target:
                 keys, grads = sum_duplicates(keys, grads)
             grads = tf.ensure_shape(grads, [None, self.table.dim])
         placement.send(functools.partial(self._apply_at_owner, rate), keys, grads)
+
+    def _warn_of_differences(self, inner: Any) -> None:
+        settings, rule = self.table._settings, self.table._settings.optimizer
+        if inner.use_ema:
+            warnings.warn(
+                f"use_ema averages the dense variables, and {self.label} keeps its latest rows; "
+                "average those with layer.table.lookup and upsert, or set use_ema=False",
+                stacklevel=2,
+            )
+        stateless = rule["kind"] in ("sgd", "external") and not (
+            rule.get("momentum") or rule.get("slots")
+        )
+        if settings.has_met_an_optimizer and not stateless:
+            warnings.warn(
+                f"{self.label} holds its own optimizer state, which this new optimizer goes on "
+                "with; to start afresh, export, erase and upsert the rows of layer.table",
+                stacklevel=2,
+            )
+        settings.has_met_an_optimizer = True
 
     def _apply_at_owner(self, rate: Tensor, shard: Shard, keys: Tensor, grads: Tensor) -> Tensor:
         if self._rule is None:
@@ -73,24 +97,31 @@ class Update:
         self._steps = getattr(inner, "gradient_accumulation_steps", None)
         self._targets: dict[int, _Target] = {}
         for variable in variables:
-            table = _anchor.table_of(variable)
-            if table is not None and id(table) not in self._targets:
-                self._targets[id(table)] = _Target(table, variable, inner)
+            guard = _anchor.guard_of(variable)
+            if guard is not None and id(guard.table) not in self._targets:
+                self._targets[id(guard.table)] = _Target(guard, variable, inner)
+        self._labels = " and ".join(target.label for target in self._targets.values())
+        self._constants = _constants(inner)
         self.pending: list[Pending] = []
         if self._steps and self._targets:
             strategy = tf.distribute.get_strategy()
             if strategy.num_replicas_in_sync > 1 or _strategies.spans_processes(strategy):
-                raise ValueError("tables take gradient_accumulation_steps on one replica only")
+                raise ValueError(
+                    f"{self._labels} can take gradient_accumulation_steps on one replica only; add "
+                    "the gradients up in a custom loop, or use a larger batch"
+                )
             if inner.global_clipnorm:
                 raise ValueError(
-                    "tables cannot take gradient_accumulation_steps with global_clipnorm; use "
-                    "clipnorm"
+                    f"{self._labels} cannot take gradient_accumulation_steps with global_clipnorm; "
+                    "use clipnorm"
                 )
             self.pending = [Pending(target.table.dim) for target in self._targets.values()]
 
     def run(self, pairs: Sequence[Pair], apply_dense: Callable[[list[Pair]], Any]) -> None:
         inner = self._inner
         dense, slices = self._split(pairs)
+        if slices:
+            self._check_constants()
         scale = getattr(inner, "loss_scale_factor", None) or 1.0
         if scale != 1.0:
             slices = {key: (keys, grads / scale) for key, (keys, grads) in slices.items()}
@@ -116,12 +147,12 @@ class Update:
         parts: dict[int, list[Any]] = {}
         anchor = None
         for gradient, variable in pairs:
-            table = _anchor.table_of(variable)
-            if table is None:
+            guard = _anchor.guard_of(variable)
+            if guard is None:
                 dense.append((gradient, variable))
             elif gradient is not None:
-                self._check(table, gradient)
-                parts.setdefault(id(table), []).append(gradient)
+                self._check(guard, gradient, variable)
+                parts.setdefault(id(guard.table), []).append(gradient)
                 anchor = variable
         if anchor is not None and all(gradient is None for gradient, _ in dense):
             # The inner optimizer counts the step only if it has something to update.
@@ -132,18 +163,29 @@ class Update:
                 for key, part in parts.items()
             }
 
-    def _check(self, table: Table, gradient: Tensor) -> None:
-        if id(table) not in self._targets:
-            raise ValueError("this optimizer was built for other variables; make a new one")
+    def _check(self, guard: _anchor.Guard, gradient: Tensor, anchor: Any) -> None:
+        if id(guard.table) not in self._targets:
+            raise ValueError(f"this optimizer was built without {guard.label}; make a new one")
         if not isinstance(gradient, tf.IndexedSlices):
-            raise TypeError(
-                "a table's gradient is a tf.IndexedSlices, and this one was made dense, which "
-                "loses its keys; change its .values alone, and look ids up before a tf.while_loop "
-                "that the gradient passes through, not inside it"
+            raise _gradient.made_dense(guard.label)
+        if not isinstance(anchor.constraint, _anchor.Guard | None):
+            raise ValueError(
+                f"{guard.label} takes no constraint; constrain the layer's output, or use "
+                "layer.table.upsert"
             )
         spans = _strategies.spans_processes(tf.distribute.get_strategy())
-        if spans and not isinstance(table._placement(), Sharded):
-            raise ValueError("the table is in one process; make its layer inside strategy.scope()")
+        if spans and not isinstance(guard.table._placement(), Sharded):
+            raise ValueError(f"{guard.label} is in one process; make it inside strategy.scope()")
+
+    def _check_constants(self) -> None:
+        now = _constants(self._inner)
+        if changed := [name for name, value in self._constants.items() if now.get(name) != value]:
+            warnings.warn(
+                f"the optimizer's new {', '.join(changed)} does not reach {self._labels}; only the "
+                "learning rate and clipping may change, so set the rest before optimizer_config",
+                stacklevel=2,
+            )
+            self._constants = now
 
     def _rate(self, iterations: Tensor) -> Tensor:
         rate = self._table_rate
@@ -186,6 +228,26 @@ def all_finite(grads: Sequence[Tensor]) -> Tensor:
     if context is None or context.num_replicas_in_sync == 1:
         return finite
     return tf.equal(context.all_reduce("sum", 1.0 - tf.cast(finite, tf.float32)), 0)
+
+
+def _constants(optimizer: Any) -> dict[str, float | None]:
+    return {
+        name: value
+        for name, value in vars(optimizer).items()
+        if isinstance(value, float | None) and name[0] != "_" and name not in _FOLLOWED
+    }
+
+
+def _decays(optimizer: Any, anchor: Any) -> bool:
+    """Users exclude a Keras embedding by the name of its variable, which the anchor lacks."""
+    if LEGACY:
+        name = anchor.name.replace("anchor", "embeddings")
+        patterns = getattr(optimizer, "_exclude_from_weight_decay_names", [])
+    else:
+        name = "embeddings"
+        patterns = filter(None, [getattr(optimizer, "_exclude_from_weight_decay_pattern", None)])
+    excluded = any(re.search(pattern, name) for pattern in patterns)
+    return optimizer._use_weight_decay(anchor) and not excluded
 
 
 def _clip_together(
