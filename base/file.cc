@@ -9,10 +9,10 @@
 #include <atomic>
 #include <cerrno>
 #include <cstdio>
-#include <mutex>
 #include <system_error>
 
 #include "absl/functional/function_ref.h"
+#include "base/process_lock.h"
 #include "base/status.h"
 
 namespace embertier {
@@ -20,23 +20,20 @@ namespace {
 
 namespace fs = std::filesystem;
 
-struct Hooks {
-  std::atomic<bool> any{false};
-  std::mutex mutex;
-  std::shared_ptr<FileHook> hook;
-};
+std::atomic<bool> any_hook{false};
 
-Hooks& TheHooks() {
-  static auto* const hooks = new Hooks;
-  return *hooks;
+// Needs the ProcessLock. Never destroyed: background threads may use it while the process exits.
+std::shared_ptr<FileHook>& TheHook() {
+  static auto* const hook = new std::shared_ptr<FileHook>;
+  return *hook;
 }
 
 // Runs `operation`, which gives 0 or an errno value, unless the hook fails it.
 int Hooked(const FileEvent& event, absl::FunctionRef<int()> operation) {
   std::shared_ptr<FileHook> hook;
   if (HasFileHook()) {
-    const std::lock_guard lock(TheHooks().mutex);
-    hook = TheHooks().hook;
+    const ProcessLock lock;
+    hook = TheHook();
   }
   if (!hook) return operation();
   if (const int error = hook->Before(event); error != 0) return error;
@@ -172,17 +169,31 @@ absl::Status File::Truncate(uint64_t size) const {
 }
 
 absl::Status File::Discard(uint64_t offset, uint64_t size) const {
-  const int error = Hooked({FileOp::kWrite, path_.native(), offset, size}, [&] {
+  const int error = Hooked({FileOp::kDiscard, path_.native(), offset, size}, [&] {
     return ErrorOf(
         [&] { return fallocate(fd_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, size); });
   });
   return Checked(error, "free space in", path_);
 }
 
+absl::Status File::Allocate(uint64_t offset, uint64_t size) const {
+  const int error = Hooked({FileOp::kWrite, path_.native(), offset, size}, [&] {
+    return ErrorOf([&] { return (errno = posix_fallocate(fd_, offset, size)) == 0 ? 0 : -1; });
+  });
+  return Checked(error, "take space for", path_);
+}
+
 absl::StatusOr<uint64_t> File::Size() const {
   struct stat info = {};
   if (fstat(fd_, &info) != 0) return FileError(errno, "examine", path_);
   return info.st_size;
+}
+
+bool LeadsTo(const fs::path& path, int fd) {
+  struct stat own = {};
+  struct stat named = {};
+  return fstat(fd, &own) == 0 && stat(path.c_str(), &named) == 0 && own.st_dev == named.st_dev &&
+         own.st_ino == named.st_ino;
 }
 
 absl::Status RenameFile(const fs::path& from, const fs::path& to) {
@@ -270,12 +281,12 @@ absl::StatusOr<std::string> ReadWholeFile(const fs::path& path, uint64_t max_byt
 }
 
 void SetFileHook(std::shared_ptr<FileHook> hook) {
-  const std::lock_guard lock(TheHooks().mutex);
-  TheHooks().any.store(hook != nullptr);
-  TheHooks().hook.swap(hook);
+  const ProcessLock lock;
+  any_hook.store(hook != nullptr);
+  TheHook().swap(hook);
 }
 
-bool HasFileHook() { return TheHooks().any.load(std::memory_order_relaxed); }
+bool HasFileHook() { return any_hook.load(std::memory_order_relaxed); }
 
 int ConsultFileHook(const FileEvent& event) {
   return Hooked(event, [] { return 0; });

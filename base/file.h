@@ -55,15 +55,19 @@ class File {
   // Asks the kernel to start writing a range, so that a later Sync has less to wait for.
   void StartWriteback(uint64_t offset, uint64_t size) const;
   absl::Status Truncate(uint64_t size) const;
-  // Gives a range's blocks back to the file system, if it can; they then read as zeros. The hook
-  // sees a write.
+  // Gives a range's blocks back to the file system, if it can; they then read as zeros.
   absl::Status Discard(uint64_t offset, uint64_t size) const;
+  // Takes the blocks of a range, and makes the file that long. The hook sees a write.
+  absl::Status Allocate(uint64_t offset, uint64_t size) const;
   absl::StatusOr<uint64_t> Size() const;
 
  private:
   int fd_ = -1;
   std::filesystem::path path_;
 };
+
+// Whether `path` leads to the file that is open as `fd`.
+bool LeadsTo(const std::filesystem::path& path, int fd);
 
 // A name that is made, renamed or removed is durable only after SyncDirectory on its folder.
 absl::Status RenameFile(const std::filesystem::path& from, const std::filesystem::path& to);
@@ -93,6 +97,7 @@ enum class FileOp {
   kWrite,
   kSync,
   kTruncate,
+  kDiscard,
   kRename,
   kRemove,
   kMakeDirectory,
@@ -103,8 +108,8 @@ enum class FileOp {
 struct FileEvent {
   FileOp op;
   std::string_view path;     // For kCrashPoint, the point's name.
-  uint64_t offset = 0;       // kRead, kWrite.
-  uint64_t size = 0;         // kRead, kWrite; kTruncate: the new size.
+  uint64_t offset = 0;       // kRead, kWrite, kDiscard.
+  uint64_t size = 0;         // The same; kTruncate: the new size.
   std::string_view to = {};  // kRename.
 };
 

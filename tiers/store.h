@@ -102,6 +102,9 @@ class Home : public Store {
   // The same for a reader that polls: it may leave the notes out.
   virtual absl::StatusOr<HomeState> Poll() { return State(); }
 
+  // Does the bulk of the next commit's waiting, while writes go on.
+  virtual absl::Status Sync() { return absl::OkStatus(); }
+
   // No write is in flight during the calls below; reads may be, except during Rollback and Close.
 
   // Makes every write so far durable together with `state`. A home that is not versioned only

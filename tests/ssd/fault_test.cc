@@ -290,7 +290,8 @@ TEST_P(SsdFaultTest, DamageToAnyFileIsNeverAWrongAnswer) {
   for (const auto& entry : fs::recursive_directory_iterator(shard())) {
     const bool unread = entry.path().parent_path() != shard() &&
                         entry.path().parent_path().filename() != "commit-2";
-    if (entry.is_regular_file() && !unread) paths.push_back(entry.path());
+    if (entry.is_regular_file() && !unread && entry.path().filename() != "RESERVE")
+      paths.push_back(entry.path());
   }
   for (const fs::path& path : paths) {
     const std::string sound = ReadText(path);

@@ -368,14 +368,14 @@ TEST_F(LogTest, FallsBackAndSaysSoOnceWhereIoUringOrDirectIoIsRefused) {
   }
 }
 
-TEST_F(LogTest, UsesThreeDescriptorsAtAnySize) {
+TEST_F(LogTest, UsesFourDescriptorsAtAnySize) {
   const auto descriptors = [] { return Value(ListDirectory("/proc/self/fd")).size(); };
   const size_t before = descriptors();
   auto home = OpenHome();
   ASSERT_OK(WriteVersion(*home, KeysFrom(0, 10000), 1));
   ASSERT_OK(home->Commit({}, ""));
   ASSERT_OK(ReadVersions(*home, KeysFrom(0, 10000)));
-  EXPECT_LE(descriptors(), before + 3);
+  EXPECT_LE(descriptors(), before + 4);
   home.reset();
   EXPECT_EQ(descriptors(), before);
 }

@@ -115,6 +115,7 @@ class ForgetfulFiles::Hook final : public FileHook {
     const fs::path path = fs::absolute(event.op == FileOp::kRename ? event.to : event.path);
     switch (event.op) {
       case FileOp::kWrite:
+      case FileOp::kDiscard:
         return Remember(path, event.offset, event.offset + event.size);
       case FileOp::kTruncate:
         return Remember(path, event.size, fs::file_size(path));

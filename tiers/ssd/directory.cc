@@ -1,10 +1,12 @@
 #include "tiers/ssd/directory.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
+#include <set>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
@@ -18,77 +20,20 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr char kManifestName[] = "MANIFEST";
 constexpr char kLockName[] = "LOCK";
 constexpr char kCommitPrefix[] = "commit-";
-constexpr char kFormatPrefix[] = "embertier ssd format ";
-constexpr uint64_t kFormatVersion = 1;
-constexpr uint64_t kMaxManifestBytes = uint64_t{1} << 30;
-constexpr uint64_t kMaxRowBytes = uint64_t{1} << 28;
-constexpr uint64_t kMaxCommitId = uint64_t{1} << 62;
+constexpr char kUnpublishedName[] = "MANIFEST.tmp";
 
-std::string Encode(const Manifest& manifest) {
-  Encoder out(absl::StrCat(kFormatPrefix, kFormatVersion, "\n"));
-  out.Text(NameOf(manifest.engine));
-  out.Number(manifest.shard.rank);
-  out.Number(manifest.shard.count);
-  out.Text(manifest.layout);
-  out.Text(manifest.weights_layout);
-  out.Number(manifest.row_bytes);
-  out.Number(manifest.segment_bytes);
-  out.Number(manifest.next_id);
-  for (const CommitRecord& commit : manifest.commits) {
-    out.Number(commit.info.id);
-    out.Number(commit.info.step);
-    out.Number(commit.rows);
-    out.Text(commit.info.tag);
-  }
-  return std::move(out).Seal();
+Damage Mended(const fs::path& file) {
+  return {.file = file, .what = "one bit is flipped; no row is lost"};
 }
 
-absl::StatusOr<Manifest> ReadManifest(const fs::path& folder) {
+// Mends it if there is someone to `report` that to.
+absl::StatusOr<Manifest> ReadManifest(const fs::path& folder, const DamageSink& report = {}) {
   const fs::path path = folder / kManifestName;
-  ASSIGN_OR_RETURN(const std::string bytes, ReadWholeFile(path, kMaxManifestBytes));
-  const size_t line_end = bytes.find('\n');
-  absl::string_view line = absl::string_view(bytes).substr(0, line_end);
-  uint64_t version = 0;
-  if (line_end == std::string::npos || !absl::ConsumePrefix(&line, kFormatPrefix) ||
-      !absl::SimpleAtoi(line, &version) || version == 0) {
-    return Damaged(path, "it does not start with a format version");
-  }
-  if (version > kFormatVersion) {
-    return absl::FailedPreconditionError(absl::StrCat(path.native(), " has format version ",
-                                                      version, ", and this release reads up to ",
-                                                      kFormatVersion, "; use a newer Embertier"));
-  }
-  ASSIGN_OR_RETURN(Decoder in, Decoder::Unseal(bytes, path, line_end + 1));
-  Manifest manifest;
-  const std::optional<SsdEngine> engine = FromName<SsdEngine>(in.Text());
-  if (!engine) return Damaged(path, "it names an unknown engine");
-  manifest.engine = *engine;
-  manifest.shard.rank = static_cast<int>(in.Number());
-  manifest.shard.count = static_cast<int>(in.Number());
-  manifest.layout = in.Text();
-  manifest.weights_layout = in.Text();
-  manifest.row_bytes = in.Number();
-  manifest.segment_bytes = in.Number();
-  manifest.next_id = in.Number();
-  for (uint64_t last_id = 0; in.more();) {
-    CommitRecord& commit = manifest.commits.emplace_back();
-    commit.info.id = in.Number();
-    commit.info.step = static_cast<int64_t>(in.Number());
-    commit.rows = in.Number();
-    commit.info.tag = in.Text();
-    if (commit.info.id <= last_id || commit.info.id >= manifest.next_id) {
-      return Damaged(path, "its commits are out of order");
-    }
-    last_id = commit.info.id;
-  }
-  if (!in.ok() || manifest.row_bytes == 0 || manifest.row_bytes > kMaxRowBytes ||
-      manifest.next_id == 0 || manifest.next_id > kMaxCommitId) {
-    return Damaged(path, "a field is missing or out of range");
-  }
-  return manifest;
+  ASSIGN_OR_RETURN(std::string bytes, ReadWholeFile(path, kMaxManifestBytes));
+  if (report && MendSealed(bytes)) report(Mended(path));
+  return DecodeManifest(std::move(bytes), path);
 }
 
 absl::StatusOr<std::vector<std::string>> ListIfThere(const fs::path& folder) {
@@ -97,20 +42,40 @@ absl::StatusOr<std::vector<std::string>> ListIfThere(const fs::path& folder) {
   return names;
 }
 
-absl::Status CheckShardCount(const fs::path& root, int count) {
+// The counts in the names of the shards' folders.
+absl::StatusOr<std::set<int>> ShardCounts(const fs::path& root) {
   ASSIGN_OR_RETURN(const std::vector<std::string> names, ListIfThere(root));
+  std::set<int> counts;
   for (const std::string& name : names) {
     const size_t of = name.find("-of-");
-    int found = 0;
+    int count = 0;
     if (name.starts_with("shard-") && of != std::string::npos &&
-        absl::SimpleAtoi(name.substr(of + 4), &found) && found != count) {
-      return absl::FailedPreconditionError(
-          absl::StrCat(root.native(), " was written by ", found, found == 1 ? " shard" : " shards",
-                       " and cannot be opened as ", count, "; save a snapshot with ", found,
-                       ", and load it into a new directory"));
+        absl::SimpleAtoi(name.substr(of + 4), &count)) {
+      counts.insert(count);
     }
   }
+  return counts;
+}
+
+absl::Status CheckShardCount(const fs::path& root, int count) {
+  ASSIGN_OR_RETURN(const std::set<int> counts, ShardCounts(root));
+  for (const int found : counts) {
+    if (found == count) continue;
+    return absl::FailedPreconditionError(absl::StrCat(
+        root.native(), " was written by ", found, found == 1 ? " shard" : " shards",
+        " and cannot be opened as ", count,
+        "; save a snapshot with `embertier save CONFIG SNAPSHOT`, and load it into a new "
+        "directory, to come back with another number of workers"));
+  }
   return absl::OkStatus();
+}
+
+// `last_id` is the lock file's, from before the manifest was read.
+absl::Status CheckCurrent(const fs::path& folder, const Manifest& manifest, uint64_t last_id) {
+  if (last_id < manifest.next_id) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(
+      (folder / kManifestName).native(), " is older than its directory, which reached commit ",
+      last_id, "; put the newer one back, or remove ", kLockName, " to give up the later commits"));
 }
 
 absl::Status CheckMatch(const fs::path& folder, const Manifest& manifest, const SsdConfig& config,
@@ -136,19 +101,23 @@ absl::Status CheckMatch(const fs::path& folder, const Manifest& manifest, const 
                 "; restore the old settings, or use another [ssd] path");
 }
 
-absl::StatusOr<std::optional<Manifest>> Examine(const SsdConfig& config, const StoreSpec& spec) {
+absl::StatusOr<std::optional<Manifest>> Examine(const SsdConfig& config, const StoreSpec& spec,
+                                                const DamageSink& report = {}) {
   RETURN_IF_ERROR(CheckShardCount(config.path, spec.shard.count));
   const fs::path folder = Directory::PathFor(config, spec.shard);
   ASSIGN_OR_RETURN(const std::vector<std::string> names, ListIfThere(folder));
-  absl::StatusOr<Manifest> manifest = ReadManifest(folder);
+  absl::StatusOr<Manifest> manifest = ReadManifest(folder, report);
   if (manifest.ok()) {
     RETURN_IF_ERROR(CheckMatch(folder, *manifest, config, spec));
     return std::optional(*std::move(manifest));
   }
   if (!absl::IsNotFound(manifest.status())) return manifest.status();
   for (const std::string& name : names) {
-    if (name == kLockName || name == absl::StrCat(kManifestName, ".tmp")) continue;
-    return Damaged(folder, absl::StrCat("it has ", name, " but no ", kManifestName));
+    if (name == kLockName || name == kUnpublishedName) continue;
+    return absl::DataLossError(absl::StrCat(folder.native(), " is damaged: it has ", name,
+                                            " but no ", kManifestName,
+                                            "; put that back and run `embertier verify CONFIG`, or "
+                                            "load a snapshot into a new directory"));
   }
   if (!spec.read_only) return std::optional<Manifest>();
   return absl::NotFoundError(absl::StrCat(
@@ -183,6 +152,15 @@ SsdEngine Directory::EngineOf(const SsdConfig& config) {
   return SsdEngine::kLog;
 }
 
+absl::StatusOr<int> Directory::ShardCount(const SsdConfig& config) {
+  ASSIGN_OR_RETURN(const std::set<int> counts, ShardCounts(config.path));
+  if (counts.size() == 1 && *counts.begin() > 0) return *counts.begin();
+  if (counts.size() <= 1) return absl::NotFoundError(config.path.native() + " holds no table");
+  return absl::FailedPreconditionError(absl::StrCat(config.path.native(), " has shards both of ",
+                                                    *counts.begin(), " and of ", *counts.rbegin(),
+                                                    "; move those of one count elsewhere"));
+}
+
 absl::StatusOr<std::optional<Manifest>> Directory::Inspect(const SsdConfig& config,
                                                            const StoreSpec& spec) {
   ASSIGN_OR_RETURN(std::optional<Manifest> manifest, Examine(config, spec));
@@ -191,6 +169,7 @@ absl::StatusOr<std::optional<Manifest>> Directory::Inspect(const SsdConfig& conf
   RETURN_IF_ERROR(CheckMayWrite(folder));
   ASSIGN_OR_RETURN(const auto locks, LockFile::Open(folder / kLockName, /*writer=*/false));
   RETURN_IF_ERROR(locks->CheckNoWriter());
+  if (manifest) RETURN_IF_ERROR(CheckCurrent(folder, *manifest, locks->LastCommit()));
   return manifest;
 }
 
@@ -210,6 +189,11 @@ absl::StatusOr<std::unique_ptr<Directory>> Directory::Open(const SsdConfig& conf
   ASSIGN_OR_RETURN(directory->locks_, LockFile::Open(folder / kLockName, !spec.read_only));
   if (!spec.read_only) RETURN_IF_ERROR(directory->locks_->LockForWriting());
   ASSIGN_OR_RETURN(std::optional<Manifest> manifest, Examine(config, spec));
+  if (!spec.read_only) {
+    if (manifest) RETURN_IF_ERROR(CheckCurrent(folder, *manifest, directory->locks_->LastCommit()));
+    // What a crash left may by now be a link to another directory's manifest.
+    RETURN_IF_ERROR(RemoveFile(folder / kUnpublishedName));
+  }
   if (manifest) {
     directory->manifest_ = *std::move(manifest);
     // A killed writer may have renamed its manifest without a sync, and this one is about to reuse
@@ -229,6 +213,34 @@ absl::StatusOr<std::unique_ptr<Directory>> Directory::Open(const SsdConfig& conf
   return directory;
 }
 
+absl::StatusOr<std::unique_ptr<Directory>> Directory::OpenToRescue(
+    const SsdConfig& config, const StoreSpec& spec, std::optional<uint64_t> commit_id,
+    DamageSink report) {
+  std::unique_ptr<Directory> directory(new Directory);
+  const fs::path& folder = directory->path_ = PathFor(config, spec.shard);
+  directory->read_only_ = true;
+  directory->report_ = report ? std::move(report) : [](const Damage&) {};
+  ASSIGN_OR_RETURN(directory->locks_, LockFile::Open(folder / kLockName, /*writer=*/false));
+  if (commit_id) RETURN_IF_ERROR(directory->locks_->Hold(*commit_id));
+  const uint64_t last_id = directory->locks_->LastCommit();
+  ASSIGN_OR_RETURN(std::optional<Manifest> manifest, Examine(config, spec, directory->report_));
+  if (!manifest) return absl::NotFoundError(folder.native() + " holds no table");
+  if (const absl::Status stale = CheckCurrent(folder, *manifest, last_id); !stale.ok()) {
+    directory->Report({.file = folder / kManifestName, .what = std::string(stale.message())});
+  }
+  directory->manifest_ = *std::move(manifest);
+  if (commit_id) RETURN_IF_ERROR(directory->CheckKept(*commit_id));
+  return directory;
+}
+
+void Directory::ReportMended(const fs::path& file) const { Report(Mended(file)); }
+
+absl::StatusOr<std::string> Directory::ReadSealed(const fs::path& file) const {
+  ASSIGN_OR_RETURN(std::string bytes, ReadCommitFile(file));
+  if (rescuing() && MendSealed(bytes)) ReportMended(file);
+  return bytes;
+}
+
 std::vector<CommitInfo> Directory::Commits() const {
   const std::lock_guard lock(commits_mutex_);
   std::vector<CommitInfo> commits;
@@ -241,10 +253,16 @@ uint64_t Directory::newest_id() const {
   return manifest_.commits.empty() ? 0 : manifest_.commits.back().info.id;
 }
 
-HomeState Directory::NewestState(std::string notes) const {
-  if (manifest_.commits.empty()) return {};
-  const CommitRecord& commit = manifest_.commits.back();
-  return {.step = commit.info.step, .rows = commit.rows, .notes = std::move(notes)};
+HomeState Directory::StateOf(uint64_t id, std::string notes) const {
+  const auto commit = std::ranges::find(manifest_.commits, id,
+                                        [](const CommitRecord& kept) { return kept.info.id; });
+  if (commit == manifest_.commits.end()) return {};
+  HomeState state = {.step = commit->info.step, .rows = commit->rows, .notes = std::move(notes)};
+  if (struct stat info = {}; stat(CommitPath(id).c_str(), &info) == 0) {
+    state.time = std::chrono::system_clock::from_time_t(info.st_mtim.tv_sec) +
+                 std::chrono::microseconds(info.st_mtim.tv_nsec / 1000);
+  }
+  return state;
 }
 
 absl::Status Directory::CheckWritable() const {
@@ -316,16 +334,22 @@ absl::Status Directory::DropCommitsAfter(uint64_t id) {
   return Publish(std::move(commits));
 }
 
+bool Directory::MayHaveAdded(uint64_t id) const {
+  const absl::StatusOr<Manifest> stored = ReadManifest(path_);
+  return !stored.ok() || Lists(*stored, id);
+}
+
 absl::Status Directory::Publish(std::vector<CommitRecord> commits) {
   Manifest next = manifest_;
   next.commits = std::move(commits);
-  const std::string bytes = Encode(next);
+  const std::string bytes = EncodeManifest(next);
   if (bytes.size() > kMaxManifestBytes) {
     return absl::InvalidArgumentError("the tags of the kept commits exceed 1 GiB");
   }
   CrashPoint("ssd.manifest.before");
   RETURN_IF_ERROR(WriteFileAtomically(path_ / kManifestName, bytes));
   CrashPoint("ssd.manifest.after");
+  locks_->NoteCommit(next.next_id - 1);
   const std::lock_guard lock(commits_mutex_);
   manifest_.commits = std::move(next.commits);
   return absl::OkStatus();

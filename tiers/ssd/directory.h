@@ -12,25 +12,10 @@
 #include <vector>
 
 #include "tiers/ssd/lock_file.h"
-#include "tiers/store.h"
+#include "tiers/ssd/manifest.h"
+#include "tiers/ssd/ssd.h"
 
 namespace embertier::ssd {
-
-struct CommitRecord {
-  CommitInfo info;
-  uint64_t rows = 0;
-};
-
-struct Manifest {
-  SsdEngine engine = SsdEngine::kLog;
-  ShardConfig shard;
-  std::string layout;
-  std::string weights_layout;
-  uint64_t row_bytes = 0;
-  uint64_t segment_bytes = 0;  // The log engine's.
-  uint64_t next_id = 1;
-  std::vector<CommitRecord> commits;  // Oldest first.
-};
 
 // Calls that change it come from one thread at a time; Commits is safe beside them.
 class Directory {
@@ -40,18 +25,24 @@ class Directory {
   static absl::StatusOr<std::unique_ptr<Directory>> Open(const SsdConfig& config,
                                                          const StoreSpec& spec,
                                                          uint64_t segment_bytes);
+  // A reader that mends what it can, and tells `report`. It holds `commit_id`, if given.
+  static absl::StatusOr<std::unique_ptr<Directory>> OpenToRescue(const SsdConfig& config,
+                                                                 const StoreSpec& spec,
+                                                                 std::optional<uint64_t> commit_id,
+                                                                 DamageSink report);
   // The checks of Open, without a change. Nothing if Open would make the directory.
   static absl::StatusOr<std::optional<Manifest>> Inspect(const SsdConfig& config,
                                                          const StoreSpec& spec);
   static std::filesystem::path PathFor(const SsdConfig& config, ShardConfig shard);
   // The engine of the shards that are there; the default one if none can be read.
   static SsdEngine EngineOf(const SsdConfig& config);
+  static absl::StatusOr<int> ShardCount(const SsdConfig& config);
 
   const std::filesystem::path& path() const { return path_; }
   const Manifest& manifest() const { return manifest_; }
   std::vector<CommitInfo> Commits() const;
   uint64_t newest_id() const;  // 0 if there is no commit.
-  HomeState NewestState(std::string notes) const;
+  HomeState StateOf(uint64_t id, std::string notes) const;
   absl::Status CheckWritable() const;
   // Comes before a commit or a rollback, which find their files by name.
   absl::Status CheckOwned() const;
@@ -59,6 +50,12 @@ class Directory {
   bool Keeps(uint64_t id) const;
   // Whether a commit's rows must stay: it is kept, or a reader still has it open.
   bool Needs(uint64_t id) const { return Keeps(id) || locks_->HeldByReader(id); }
+
+  bool rescuing() const { return report_ != nullptr; }
+  void Report(const Damage& damage) const { report_(damage); }  // Only when rescuing.
+  void ReportMended(const std::filesystem::path& file) const;
+  // A commit's file that an Encoder sealed; mended when rescuing.
+  absl::StatusOr<std::string> ReadSealed(const std::filesystem::path& file) const;
 
   // Where an engine keeps a commit. An id is never given twice, even if its commit fails.
   uint64_t NewCommitId() { return manifest_.next_id++; }
@@ -69,6 +66,8 @@ class Directory {
   // engine keeps all that either needs until one of them succeeds.
   absl::Status AddCommit(CommitRecord commit);  // Drops the oldest ones beyond keep_commits.
   absl::Status DropCommitsAfter(uint64_t id);
+  // False if the AddCommit of `id` that just failed is known to have changed nothing.
+  bool MayHaveAdded(uint64_t id) const;
 
  private:
   Directory() = default;
@@ -78,6 +77,7 @@ class Directory {
   std::filesystem::path path_;
   bool read_only_ = false;
   size_t keep_commits_ = 1;
+  DamageSink report_;
   std::unique_ptr<LockFile> locks_;
   mutable std::mutex commits_mutex_;
   Manifest manifest_;

@@ -6,9 +6,12 @@
 #include <cstdint>
 #include <cstring>
 #include <filesystem>
+#include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 
 namespace embertier::ssd {
@@ -26,11 +29,23 @@ inline uint64_t Load64(const void* at) {
 
 inline void Store64(void* at, uint64_t value) { std::memcpy(at, &value, sizeof(value)); }
 
+// DataLoss, with the command that gets the rest out.
+absl::Status LossOf(std::string_view cause);
+std::string CauseOf(const absl::Status& loss);  // Its message without that advice.
 absl::Status Damaged(const std::filesystem::path& path, std::string_view what);
 absl::Status Missing(const std::filesystem::path& path);
 
 // All of a file that a commit needs, so that its absence is damage.
 absl::StatusOr<std::string> ReadCommitFile(const std::filesystem::path& path);
+
+// Trying every bit against a checksum takes seconds at this size, and is quadratic.
+inline constexpr size_t kMostBytesToTry = size_t{128} << 10;
+
+// Flips the one bit of `bytes` that makes them `sound`, if there is one, and gives its byte's
+// index.
+std::optional<size_t> MendBit(std::span<char> bytes, absl::FunctionRef<bool()> sound);
+// The same for what an Encoder sealed. False if it was sound already.
+bool MendSealed(std::string& sealed);
 
 class Encoder {
  public:
@@ -41,6 +56,10 @@ class Encoder {
     Number(text.size());
     bytes_.append(text);
   }
+  // Ends the fields with a number that points at any one bit before it that flips later, and two
+  // zeros. MendSealed then works at any size.
+  void Locator();
+  size_t size() const { return bytes_.size(); }
   // All of it, followed by its checksum.
   std::string Seal() &&;
 

@@ -46,6 +46,16 @@ absl::StatusOr<std::unique_ptr<Engine>> OpenLog(std::unique_ptr<Directory> direc
 absl::StatusOr<std::unique_ptr<Engine>> OpenRocksDb(std::unique_ptr<Directory> directory,
                                                     const EngineOptions& options);
 
+// The errors that opening would meet in the engine's own files. `directory` is a reader's.
+absl::Status CheckLog(const Directory& directory, const EngineOptions& options);
+absl::Status CheckRocksDb(const Directory& directory, const EngineOptions& options);
+
+// `directory` is open to rescue commit `id`.
+absl::StatusOr<StoredCommit> RescueLog(std::unique_ptr<Directory> directory, uint64_t id,
+                                       size_t row_bytes);
+absl::StatusOr<StoredCommit> RescueRocksDb(std::unique_ptr<Directory> directory, uint64_t id,
+                                           size_t row_bytes);
+
 // Host memory, apart from the log's index.
 uint64_t LogFixedBytes(size_t row_bytes);
 uint64_t RocksDbFixedBytes();

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <chrono>
 
+#include "base/guarded.h"
 #include "base/status.h"
 #include "kernels/hash.h"
 #include "kernels/prefetch.h"
@@ -158,7 +159,7 @@ void KeyIndex::Erase(std::span<const Key> keys, Location* locations) {
   for (Part& part : parts_) {
     if (part.memory.size() > part.size * kMost / 100 * sizeof(Slot) + kSmallPartBytes) {
       // Without memory for the smaller part, the larger one serves.
-      part.Resize(part.size * kAfterShrinking / 100).IgnoreError();
+      Guarded([&] { return part.Resize(part.size * kAfterShrinking / 100); }).IgnoreError();
     }
   }
 }

@@ -7,6 +7,8 @@
 
 #include <cerrno>
 #include <mutex>
+#include <optional>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -28,10 +30,19 @@ struct flock Range(int type, uint64_t start, uint64_t length) {
 
 int Set(int fd, struct flock range) { return fcntl(fd, F_OFD_SETLK, &range) == 0 ? 0 : errno; }
 
-// In doubt, a byte counts as locked.
-bool Locked(int fd, uint64_t byte) {
+bool LockedByOther(int fd, uint64_t byte, bool in_doubt) {
   struct flock range = Range(F_WRLCK, byte, 1);
-  return fd >= 0 && (fcntl(fd, F_OFD_GETLK, &range) != 0 || range.l_type != F_UNLCK);
+  if (fd < 0) return false;
+  return fcntl(fd, F_OFD_GETLK, &range) == 0 ? range.l_type != F_UNLCK : in_doubt;
+}
+
+// Nothing if a copy of the directory, made of links, has the same file.
+std::optional<uint64_t> PrivateSize(const std::filesystem::path& path) {
+  struct stat info = {};
+  if (lstat(path.c_str(), &info) != 0 || !S_ISREG(info.st_mode) || info.st_nlink != 1) {
+    return std::nullopt;
+  }
+  return info.st_size;
 }
 
 }  // namespace
@@ -44,7 +55,7 @@ struct LockFile::Registry {
       auto* made = new Registry;
       pthread_atfork([] { Get().mutex.lock(); }, [] { Get().mutex.unlock(); },
                      [] {
-                       for (LockFile* file : Get().files) close(std::exchange(file->fd_, -1));
+                       for (LockFile* file : Get().files) file->CloseAll();
                        Get().files.clear();
                        Get().mutex.unlock();
                      });
@@ -53,6 +64,9 @@ struct LockFile::Registry {
     return *registry;
   }
 
+  // At load, so that no fork finds it half made.
+  [[maybe_unused]] static inline const Registry& made_early = Get();
+
   std::mutex mutex;
   std::vector<LockFile*> files;
 };
@@ -60,24 +74,37 @@ struct LockFile::Registry {
 absl::StatusOr<std::unique_ptr<LockFile>> LockFile::Open(const std::filesystem::path& path,
                                                          bool writer) {
   std::unique_ptr<LockFile> file(new LockFile(path));
+  const std::filesystem::path folder = path.parent_path();
   const std::lock_guard lock(Registry::Get().mutex);
+  Registry::Get().files.push_back(file.get());
+  file->folder_fd_ = open(folder.c_str(), O_CLOEXEC | O_DIRECTORY | O_RDONLY);
+  if (file->folder_fd_ < 0 && errno != ENOENT) return FileError(errno, "open", folder);
+  // A new file would look to that writer like a replaced one.
+  if (writer) RETURN_IF_ERROR(file->CheckNoWriter());
   file->fd_ =
       open(path.c_str(), O_CLOEXEC | O_NONBLOCK | (writer ? O_RDWR | O_CREAT : O_RDONLY), 0666);
-  if (file->fd_ >= 0) {
-    Registry::Get().files.push_back(file.get());
-  } else if (writer || errno != ENOENT) {
-    return FileError(errno, "open", path);
-  }
+  if (file->fd_ < 0 && (writer || errno != ENOENT)) return FileError(errno, "open", path);
   return file;
 }
 
 LockFile::~LockFile() {
-  if (fd_ < 0) return;
   // Closing alone would leave the locks to a child that has yet to close its copy.
   ReleaseAll();
   const std::lock_guard lock(Registry::Get().mutex);
   std::erase(Registry::Get().files, this);
-  close(fd_);
+  CloseAll();
+}
+
+void LockFile::CloseAll() {
+  for (int* fd : {&fd_, &folder_fd_}) {
+    if (*fd >= 0) close(std::exchange(*fd, -1));
+  }
+}
+
+// Some file systems have no locks on folders.
+bool LockFile::Locked(uint64_t byte) const {
+  return LockedByOther(fd_, byte, /*in_doubt=*/true) ||
+         LockedByOther(folder_fd_, byte, /*in_doubt=*/false);
 }
 
 absl::Status LockFile::InUse() const {
@@ -89,28 +116,38 @@ absl::Status LockFile::InUse() const {
 absl::Status LockFile::LockForWriting() {
   const int error = Set(fd_, Range(F_WRLCK, 0, 1));
   if (error == EAGAIN || error == EACCES) return InUse();
-  return error == 0 ? absl::OkStatus() : FileError(error, "lock", path_);
+  if (error != 0) return FileError(error, "lock", path_);
+  Set(folder_fd_, Range(F_RDLCK, 0, 1));  // A folder takes no other kind.
+  return CheckNoWriter();
 }
 
-absl::Status LockFile::CheckNoWriter() const { return Locked(fd_, 0) ? InUse() : absl::OkStatus(); }
+absl::Status LockFile::CheckNoWriter() const { return Locked(0) ? InUse() : absl::OkStatus(); }
 
 // A file that is only gone does not count: cleaners of scratch disks remove what never changes.
 bool LockFile::Replaced() const {
-  struct stat own = {};
-  struct stat named = {};
-  return fstat(fd_, &own) == 0 && stat(path_.c_str(), &named) == 0 &&
-         (own.st_dev != named.st_dev || own.st_ino != named.st_ino);
+  const auto is_other = [](const std::filesystem::path& path, int fd) {
+    return access(path.c_str(), F_OK) == 0 && !LeadsTo(path, fd);
+  };
+  return is_other(path_, fd_) || is_other(path_.parent_path(), folder_fd_);
+}
+
+uint64_t LockFile::LastCommit() const { return PrivateSize(path_).value_or(0); }
+
+void LockFile::NoteCommit(uint64_t id) {
+  // A failure leaves an older id, which refuses nothing that is sound.
+  if (PrivateSize(path_)) std::ignore = ftruncate(fd_, static_cast<off_t>(id));
 }
 
 absl::Status LockFile::Hold(uint64_t commit_id) {
+  Set(folder_fd_, Range(F_RDLCK, 1 + commit_id, 1));
   const int error = fd_ < 0 ? 0 : Set(fd_, Range(F_RDLCK, 1 + commit_id, 1));
   return error == 0 ? absl::OkStatus() : FileError(error, "lock", path_);
 }
 
 void LockFile::ReleaseAll() {
-  if (fd_ >= 0) Set(fd_, Range(F_UNLCK, 0, 0));
+  for (const int fd : {fd_, folder_fd_}) Set(fd, Range(F_UNLCK, 0, 0));
 }
 
-bool LockFile::HeldByReader(uint64_t commit_id) const { return Locked(fd_, 1 + commit_id); }
+bool LockFile::HeldByReader(uint64_t commit_id) const { return Locked(1 + commit_id); }
 
 }  // namespace embertier::ssd

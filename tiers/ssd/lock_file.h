@@ -11,6 +11,7 @@
 namespace embertier::ssd {
 
 // The locks end with this object or its process. A forked child neither keeps nor frees them.
+// Each is also taken on the folder, where it outlasts a cleaner that removes the file.
 class LockFile {
  public:
   // A reader of a directory that has no such file holds nothing.
@@ -23,8 +24,13 @@ class LockFile {
   // Both fail if another writer has the directory.
   absl::Status LockForWriting();
   absl::Status CheckNoWriter() const;
-  // Whether the path now leads to another file, whose locks are not these.
+  // Whether the path now leads to another file or folder, whose locks are not these.
   bool Replaced() const;
+
+  // The file's length is a commit id that the directory has reached, or 0, which gives away an
+  // older manifest that was put back.
+  uint64_t LastCommit() const;
+  void NoteCommit(uint64_t id);
 
   // A reader holds a commit, and the writer keeps all that it needs.
   absl::Status Hold(uint64_t commit_id);
@@ -36,9 +42,12 @@ class LockFile {
 
   explicit LockFile(std::filesystem::path path) : path_(std::move(path)) {}
   absl::Status InUse() const;
+  bool Locked(uint64_t byte) const;
+  void CloseAll();
 
   std::filesystem::path path_;
   int fd_ = -1;
+  int folder_fd_ = -1;
 };
 
 }  // namespace embertier::ssd

@@ -4,6 +4,7 @@
 
 #include "base/status.h"
 #include "tiers/ssd/encoding.h"
+#include "tiers/ssd/log_data.h"
 #include "tiers/ssd/log_engine.h"
 
 namespace embertier::ssd {
@@ -18,17 +19,24 @@ std::vector<uint32_t> SegmentsOf(const LoadedCommit& commit) {
   return segments;
 }
 
-absl::StatusOr<File> OpenData(const Directory& directory, const EngineOptions& options) {
-  const std::filesystem::path path = directory.path() / "data";
-  absl::StatusOr<File> data = File::Open(
-      path, options.read_only ? File::Mode::kRead : File::Mode::kUpdate, options.direct_io);
-  if (!absl::IsNotFound(data.status())) return data;
-  if (directory.newest_id() != 0) return Missing(path);
-  if (options.read_only) return data;
-  return File::Open(path, File::Mode::kCreate, options.direct_io);
-}
-
 }  // namespace
+
+absl::Status CheckLog(const Directory& directory, const EngineOptions& options) {
+  ASSIGN_OR_RETURN(const Geometry geometry, Geometry::Of(directory));
+  absl::StatusOr<File> data = OpenData(directory, {.read_only = true});
+  if (!options.read_only && absl::IsNotFound(data.status())) return absl::OkStatus();
+  if (!options.read_only && data.ok())
+    data = File::Open(directory.path() / kDataName, File::Mode::kUpdate);
+  RETURN_IF_ERROR(data.status());
+  LoadedCommit commit;
+  for (const CommitInfo& info : directory.Commits()) {
+    if (options.read_only && info.id != directory.newest_id()) continue;
+    ASSIGN_OR_RETURN(commit, LoadCommit(directory, geometry, *data, info.id));
+  }
+  SegmentReader lists(*data, geometry);
+  for (const auto& [segment, state] : commit.segments) RETURN_IF_ERROR(lists.Start(segment, state));
+  return absl::OkStatus();
+}
 
 absl::StatusOr<std::unique_ptr<Engine>> OpenLog(std::unique_ptr<Directory> directory,
                                                 const EngineOptions& options) {
@@ -46,6 +54,7 @@ absl::Status LogEngine::Recover() {
   if (options_.read_only) return Install(std::move(newest));
 
   ASSIGN_OR_RETURN(const uint64_t size, data_.Size());
+  data_bytes_ = size;
   segments_.Extend(std::min<uint64_t>(DivideRoundingUp(size, geometry_.segment_bytes),
                                       geometry_.max_segments()));
   const auto keep = [&](uint64_t id, const LoadedCommit& commit) {
@@ -70,14 +79,15 @@ absl::Status LogEngine::Recover() {
   }
   RETURN_IF_ERROR(Install(std::move(newest)));
   ForgetUnlisted();
-  return absl::OkStatus();
+  return reserve_.Fill(ReserveBytes());
 }
 
 void LogEngine::Stick(const absl::Status& cause, bool stops_reads) {
   const std::lock_guard lock(mutex_);
-  fault_ = {cause.code(),
-            absl::StrCat(cause.message(), "; roll back to a commit, or open the table again"),
-            stops_reads};
+  fault_.code = cause.code();
+  fault_.stops_reads = stops_reads;
+  fault_.message =
+      absl::StrCat(cause.message(), "; roll back to a commit, or open the table again");
 }
 
 // Needs `mutex_` too.
@@ -127,81 +137,150 @@ absl::StatusOr<HomeState> LogEngine::State() {
   const std::lock_guard writing(write_mutex_);
   const std::shared_lock lock(mutex_);
   RETURN_IF_ERROR(CheckReadable());
-  return directory_->NewestState(notes_);
+  return directory_->StateOf(directory_->newest_id(), notes_);
 }
 
-absl::Status LogEngine::SyncData() {
-  RETURN_IF_ERROR(Seal(write_head_));
-  RETURN_IF_ERROR(Seal(compaction_head_));
+absl::Status LogEngine::CheckOwned() const {
+  RETURN_IF_ERROR(directory_->CheckOwned());
+  return CheckDataIsOwn(data_);
+}
+
+// Enough for a segment of compacted rows, the key lists of both heads, and a few commits in a row.
+uint64_t LogEngine::ReserveBytes() const {
+  const std::shared_lock lock(mutex_);
+  const uint64_t segments = segments_.backed_bytes() / geometry_.segment_bytes;
+  const uint64_t commit_bytes = segments * (32 + geometry_.records / 8) + notes_.size();
+  return geometry_.segment_bytes + 2 * sizeof(Key) * geometry_.records +
+         4 * RoundUp<uint64_t>(commit_bytes + 2 * kBlockBytes, 4 * kBlockBytes);
+}
+
+// Rows that were erased here and there give no space back until compaction has somewhere to move
+// their neighbours. Only a full disk leaves it this far behind.
+absl::Status LogEngine::CompactIntoReserve() {
+  const bool can_spare = 2 * reserve_.bytes() >= ReserveBytes() + geometry_.segment_bytes;
+  if (!can_spare || !Needs(Need::kUrgent)) return absl::OkStatus();
+  reserve_.ShrinkTo(reserve_.bytes() - geometry_.segment_bytes);
+  absl::Status status;
+  while (status.ok() && Needs(Need::kUrgent)) status = CompactOne();
+  return DiskIsFull(status) ? absl::OkStatus() : status;
+}
+
+absl::Status LogEngine::Sync() {
+  const std::lock_guard syncing(sync_mutex_);
+  {
+    const std::shared_lock lock(mutex_);
+    RETURN_IF_ERROR(CheckWritable());
+  }
   absl::Status status = data_.Sync();
   // The kernel may have dropped the pages that it could not write, and would not say so again.
   if (!status.ok()) Stick(status, /*stops_reads=*/false);
-  return status;
+  return WithRoomAdvice(status);
+}
+
+// Whether nobody has removed or cut a file that the next commit would rest on.
+bool LogEngine::IsWhole(const Chain& chain) const {
+  uint64_t bytes = 0;
+  for (const uint64_t id : chain.ids) {
+    std::error_code error;
+    bytes += std::filesystem::file_size(directory_->CommitPath(id), error);
+    if (error) return false;
+  }
+  return bytes == chain.bytes;
 }
 
 absl::Status LogEngine::WriteCommitFile(uint64_t id, std::string_view notes, Kept& kept) {
+  const uint64_t parent = directory_->newest_id();
+  const bool has_parent = parent != 0 && IsWhole(kept_[parent].chain);
   std::string bytes;
   {
     const std::shared_lock lock(mutex_);
     kept.segments = segments_.InUse();
     // A whole list is written once the changes add up to its size, so it at most doubles the cost.
     const uint64_t whole_bytes = kept.segments.size() * (32 + geometry_.records / 8) + notes.size();
-    if (const uint64_t parent = directory_->newest_id(); parent != 0) {
-      bytes = EncodeCommit(id, parent, notes, segments_.Entries(/*all=*/false));
+    if (has_parent) {
+      bytes = EncodeCommit(id, parent, notes, segments_.Entries(/*all=*/false),
+                           geometry_.unused_segment());
       kept.chain = kept_[parent].chain;
       kept.chain.delta_bytes += bytes.size();
     }
     if (bytes.empty() || kept.chain.delta_bytes >= whole_bytes ||
         kept.chain.ids.size() >= kLongestChain) {
-      bytes = EncodeCommit(id, 0, notes, segments_.Entries(/*all=*/true));
+      bytes =
+          EncodeCommit(id, 0, notes, segments_.Entries(/*all=*/true), geometry_.unused_segment());
       kept.chain = {};
     }
   }
   kept.chain.ids.insert(kept.chain.ids.begin(), id);
+  kept.chain.bytes += bytes.size();
   ASSIGN_OR_RETURN(const File file, File::Open(directory_->CommitPath(id), File::Mode::kCreate));
   RETURN_IF_ERROR(file.WriteAt(0, std::as_bytes(std::span(bytes))));
   RETURN_IF_ERROR(file.Sync());
   return SyncDirectory(directory_->path());
 }
 
-absl::StatusOr<uint64_t> LogEngine::Commit(const HomeState& state, std::string_view tag) {
-  const Exclusive exclusive(*this);
-  RETURN_IF_ERROR(directory_->CheckOwned());
+absl::Status LogEngine::TryCommit(const HomeState& state, std::string_view tag) {
   {
     const std::shared_lock lock(mutex_);
     RETURN_IF_ERROR(CheckWritable());
   }
-  RETURN_IF_ERROR(SyncData());
+  RETURN_IF_ERROR(CheckDataSize(data_, data_bytes_));
+  RETURN_IF_ERROR(Seal(write_head_));
+  RETURN_IF_ERROR(Seal(compaction_head_));
+  RETURN_IF_ERROR(Sync());
   CrashPoint("log.synced");
+  std::string notes = state.notes;
   const uint64_t id = directory_->NewCommitId();
-  Kept kept;
-  if (absl::Status status = WriteCommitFile(id, state.notes, kept); !status.ok()) {
+  Kept made;
+  if (absl::Status status = WriteCommitFile(id, notes, made); !status.ok()) {
     RemoveFile(directory_->CommitPath(id)).IgnoreError();
     return status;
   }
-  {
-    const std::lock_guard lock(mutex_);
-    segments_.Pin(kept.segments);
-  }
-  kept_[id] = std::move(kept);
-  RETURN_IF_ERROR(directory_->AddCommit({{id, state.step, std::string(tag)}, state.rows}));
-  notes_ = state.notes;
-  {
-    const std::lock_guard lock(mutex_);
+  const Kept& kept = kept_[id] = std::move(made);
+  std::unique_lock lock(mutex_);
+  segments_.Pin(kept.segments);
+  lock.unlock();
+  absl::Status status = directory_->AddCommit({{id, state.step, std::string(tag)}, state.rows});
+  if (status.ok()) {
+    notes_ = std::move(notes);
+    lock.lock();
     segments_.MarkCommitted();
+  } else if (!directory_->MayHaveAdded(id)) {
+    RemoveFile(directory_->CommitPath(id)).IgnoreError();
+    lock.lock();
+    segments_.Unpin(kept.segments);
+    kept_.erase(id);
   }
+  return status;
+}
+
+absl::StatusOr<uint64_t> LogEngine::Commit(const HomeState& state, std::string_view tag) {
+  const Exclusive exclusive(*this);
+  RETURN_IF_ERROR(CheckOwned());
+  RETURN_IF_ERROR(reserve_.Fill(ReserveBytes()));
+  RETURN_IF_ERROR(CompactIntoReserve());
+  RETURN_IF_ERROR(reserve_.Cover([&] { return TryCommit(state, tag); }));
   ForgetUnlisted();
-  return id;
+  // The reserve comes before spare segments.
+  if (const uint64_t wanted = ReserveBytes(); reserve_.bytes() < wanted) {
+    ReleaseExcess(DivideRoundingUp(wanted - reserve_.bytes(), geometry_.segment_bytes));
+    reserve_.Fill(wanted).IgnoreError();
+  }
+  return directory_->newest_id();
 }
 
 absl::Status LogEngine::Rollback(uint64_t commit_id) {
   const Exclusive exclusive(*this);
-  RETURN_IF_ERROR(directory_->CheckOwned());
+  RETURN_IF_ERROR(CheckOwned());
   RETURN_IF_ERROR(directory_->CheckKept(commit_id));
   ASSIGN_OR_RETURN(LoadedCommit commit, LoadCommit(*directory_, geometry_, data_, commit_id));
+  ASSIGN_OR_RETURN(const uint64_t size, data_.Size());
+  // Reads stop first, since even an exception must not leave half an index to answer them.
+  Stick(absl::UnavailableError(
+            absl::StrCat("a rollback of ", directory_->path().native(), " failed")),
+        /*stops_reads=*/true);
   // The later commits go only once this one has proved sound.
   absl::Status status = Install(std::move(commit));
-  if (status.ok()) status = directory_->DropCommitsAfter(commit_id);
+  if (status.ok()) status = reserve_.Cover([&] { return directory_->DropCommitsAfter(commit_id); });
   if (!status.ok()) {
     Stick(status, /*stops_reads=*/true);
     return status;
@@ -210,6 +289,7 @@ absl::Status LogEngine::Rollback(uint64_t commit_id) {
     const std::lock_guard lock(mutex_);
     fault_ = {};
   }
+  data_bytes_ = size;
   ForgetUnlisted();
   return absl::OkStatus();
 }
@@ -235,7 +315,10 @@ void LogEngine::ForgetUnlisted() {
   std::unique_lock lock(mutex_);
   const std::optional<uint32_t> end = segments_.TrimEnd();
   lock.unlock();
-  if (end) data_.Truncate(geometry_.Offset(*end)).IgnoreError();
+  if (end && geometry_.Offset(*end) < data_bytes_) {
+    data_bytes_ = geometry_.Offset(*end);
+    data_.Truncate(data_bytes_).IgnoreError();
+  }
 }
 
 }  // namespace embertier::ssd

@@ -5,9 +5,12 @@
 #include <cstring>
 #include <numeric>
 
+#include "absl/cleanup/cleanup.h"
+#include "base/guarded.h"
 #include "base/log.h"
 #include "base/status.h"
 #include "tiers/ssd/encoding.h"
+#include "tiers/ssd/log_data.h"
 
 namespace embertier::ssd {
 
@@ -52,6 +55,8 @@ absl::Status LogEngine::Read(std::span<const Key> keys, std::byte* rows, uint8_t
   std::vector<uint64_t> offsets;              // Beside `wanted`; locations at first.
   std::vector<size_t> failed;
   std::vector<Key> failed_keys;
+  std::vector<size_t> damaged;
+  absl::Status damage;
   for (bool again = false; !wanted.empty(); again = true) {
     offsets.resize(wanted.size());
     size_t count = 0;
@@ -65,7 +70,11 @@ absl::Status LogEngine::Read(std::span<const Key> keys, std::byte* rows, uint8_t
         found[i] = location != kNowhere ? 1 : 0;
         if (location == kNowhere) continue;
         const uint64_t stamp = StampOf(location, keys[i]);
-        if (again && stamp == stamps[i]) return DamagedRecord(data_, OffsetOf(location), keys[i]);
+        if (again && stamp == stamps[i]) {
+          if (damage.ok()) damage = DamagedRecord(data_, OffsetOf(location), keys[i]);
+          damaged.push_back(i);
+          continue;
+        }
         stamps[i] = stamp;
         wanted[count] = i;
         offsets[count++] = OffsetOf(location);
@@ -84,7 +93,8 @@ absl::Status LogEngine::Read(std::span<const Key> keys, std::byte* rows, uint8_t
     }));
     wanted.swap(failed);
   }
-  return absl::OkStatus();
+  for (const size_t i : damaged) found[i] = kDamagedRow;
+  return damage;
 }
 
 // Leaves the head with a segment that is not full.
@@ -93,6 +103,7 @@ absl::Status LogEngine::MakeRoom(Head& head) {
   if (head.segment) return absl::OkStatus();
   if (&head == &write_head_) RETURN_IF_ERROR(CompactWhile(Need::kUrgent));
   if (head.image.size() == 0) {
+    head.keys.reserve(geometry_.records);  // Append must not fail once it has changed the index.
     ASSIGN_OR_RETURN(head.image, Pages::Map(geometry_.segment_bytes));
   }
   const std::lock_guard lock(mutex_);
@@ -118,8 +129,14 @@ absl::Status LogEngine::WriteImage(Head& head, size_t bytes) {
   const size_t lead = NextRecord(head) - head.image.data();
   const size_t length = RoundUp(lead + bytes, kBlockBytes);
   std::memset(head.image.data() + lead + bytes, 0, length - lead - bytes);
-  return data_.WriteAt(geometry_.Offset(head.segment.value_or(0), head.keys.size()) - lead,
-                       {head.image.data(), length});
+  const uint64_t offset = geometry_.Offset(head.segment.value_or(0), head.keys.size()) - lead;
+  // Writing past a cut would hide it.
+  uint64_t size = data_bytes_.load();
+  RETURN_IF_ERROR(CheckDataSize(data_, size));
+  RETURN_IF_ERROR(data_.WriteAt(offset, {head.image.data(), length}));
+  while (size < offset + length && !data_bytes_.compare_exchange_weak(size, offset + length)) {
+  }
+  return absl::OkStatus();
 }
 
 absl::Status LogEngine::Seal(Head& head) {
@@ -178,6 +195,12 @@ absl::Status LogEngine::Write(std::span<const Key> keys, const std::byte* rows) 
     const std::shared_lock lock(mutex_);
     RETURN_IF_ERROR(CheckWritable());
   }
+  RETURN_IF_ERROR(WithRoomAdvice(AppendRows(keys, rows)));
+  TidyAfterChange();
+  return absl::OkStatus();
+}
+
+absl::Status LogEngine::AppendRows(std::span<const Key> keys, const std::byte* rows) {
   // A buffered piece should still be in the processor's cache when the kernel copies it.
   constexpr uint64_t kBufferedPieceBytes = uint64_t{512} << 10;
   const size_t piece = options_.direct_io
@@ -197,7 +220,6 @@ absl::Status LogEngine::Write(std::span<const Key> keys, const std::byte* rows) 
     RETURN_IF_ERROR(Append(head, keys.first(count)));
     keys = keys.subspan(count);
   }
-  TidyAfterChange();
   return absl::OkStatus();
 }
 
@@ -213,7 +235,7 @@ absl::Status LogEngine::Erase(std::span<const Key> keys) {
     }
   }
   // The keys are gone even on a full disk. The next write that needs room meets the same error.
-  CompactWhile(Need::kUrgent).IgnoreError();
+  Guarded([&] { return CompactWhile(Need::kUrgent); }).IgnoreError();
   TidyAfterChange();
   return absl::OkStatus();
 }
@@ -263,37 +285,49 @@ absl::Status LogEngine::CompactOne() {
     state = segments_.state(victim);
     segments_.Pin({&victim, 1});
   }
-  absl::Status status = [&]() -> absl::Status {
-    RETURN_IF_ERROR(victim_reader_.Start(victim, state));
-    Head& head = compaction_head_;
-    std::vector<Key> keys;
-    std::vector<Location> from;
-    for (;;) {
-      ASSIGN_OR_RETURN(const std::byte* record, victim_reader_.Next());
-      if (record == nullptr) break;
-      if (keys.empty()) RETURN_IF_ERROR(MakeRoom(head));
-      const uint32_t number = victim_reader_.record();
-      const Key key = victim_reader_.keys()[number];
-      // Only the stamp is exchanged, so a damaged record stays damaged and stops nothing.
-      std::byte* copy = NextRecord(head) + keys.size() * geometry_.record_bytes;
-      std::memcpy(copy, record, geometry_.row_bytes);
-      Store64(copy + geometry_.row_bytes,
-              Load64(record + geometry_.row_bytes) ^ Stamp(state.serial, number, key) ^
-                  Stamp(head.serial, head.keys.size() + keys.size(), key));
-      keys.push_back(key);
-      from.push_back(geometry_.At(victim, number));
-      if (head.keys.size() + keys.size() < geometry_.records) continue;
-      RETURN_IF_ERROR(Append(head, keys, from));
-      keys.clear();
-      from.clear();
-    }
-    return keys.empty() ? absl::OkStatus() : Append(head, keys, from);
-  }();
+  const absl::Cleanup unpin = [&] {
+    const std::lock_guard lock(mutex_);
+    if (segments_.state(victim).live.empty()) ++compactions_;
+    segments_.Unpin({&victim, 1});
+  };
+  absl::Status status = MoveRows(victim, state);
   CrashPoint("log.compacted");
-  const std::lock_guard lock(mutex_);
-  segments_.Unpin({&victim, 1});
-  if (status.ok()) ++compactions_;
   return status;
+}
+
+absl::Status LogEngine::MoveRows(uint32_t victim, const SegmentState& state) {
+  // The rows stay where they are, and whoever reads them learns of any damage.
+  const auto set_aside = [&](const absl::Status& cause) {
+    const std::lock_guard lock(mutex_);
+    if (!absl::IsResourceExhausted(cause)) segments_.SetAside(victim);
+    return absl::IsDataLoss(cause) ? absl::OkStatus() : cause;
+  };
+  const absl::StatusOr<SegmentReader::List> list = victim_reader_.StartMending(victim, state);
+  if (!list.ok() || *list == SegmentReader::List::kInDoubt) return set_aside(list.status());
+  Head& head = compaction_head_;
+  std::vector<Key> keys;
+  std::vector<Location> from;
+  for (;;) {
+    const absl::StatusOr<const std::byte*> record = victim_reader_.Next();
+    if (!record.ok()) return set_aside(record.status());
+    if (*record == nullptr) break;
+    if (keys.empty()) RETURN_IF_ERROR(MakeRoom(head));
+    const uint32_t number = victim_reader_.record();
+    const Key key = victim_reader_.keys()[number];
+    // Only the stamp is exchanged, so a damaged record stays damaged and stops nothing.
+    std::byte* copy = NextRecord(head) + keys.size() * geometry_.record_bytes;
+    std::memcpy(copy, *record, geometry_.row_bytes);
+    Store64(copy + geometry_.row_bytes,
+            Load64(*record + geometry_.row_bytes) ^ Stamp(state.serial, number, key) ^
+                Stamp(head.serial, head.keys.size() + keys.size(), key));
+    keys.push_back(key);
+    from.push_back(geometry_.At(victim, number));
+    if (head.keys.size() + keys.size() < geometry_.records) continue;
+    RETURN_IF_ERROR(Append(head, keys, from));
+    keys.clear();
+    from.clear();
+  }
+  return keys.empty() ? absl::OkStatus() : Append(head, keys, from);
 }
 
 absl::Status LogEngine::CompactWhile(Need need) {
@@ -304,7 +338,7 @@ absl::Status LogEngine::CompactWhile(Need need) {
 }
 
 // Whoever takes its turn away wakes it again, through TidyAfterChange.
-void LogEngine::CompactInBackground() {
+void LogEngine::CompactInBackground() try {
   absl::Status status;
   {
     const std::lock_guard lock(compaction_mutex_);
@@ -317,6 +351,8 @@ void LogEngine::CompactInBackground() {
   } else if (awaiting_turn_.load() == 0) {
     compactor_.Wake();
   }
+} catch (const std::bad_alloc&) {
+  return;  // Even a warning needs memory. The next write tries again.
 }
 
 absl::Status LogEngine::Settle() {
@@ -327,19 +363,21 @@ absl::Status LogEngine::Settle() {
 }
 
 // Needs `write_mutex_`.
-void LogEngine::ReleaseExcess() {
-  if (const std::shared_lock lock(mutex_); !segments_.HasExcess()) return;
+void LogEngine::ReleaseExcess(size_t at_least) {
+  if (const std::shared_lock lock(mutex_); at_least == 0 && !segments_.HasExcess()) return;
   std::unique_lock lock(mutex_);
-  const std::vector<uint32_t> excess = segments_.TakeExcess();
+  const std::vector<uint32_t> excess = segments_.TakeExcess(at_least);
   lock.unlock();
+  const absl::Cleanup give_back = [&] {
+    lock.lock();
+    for (const uint32_t segment : excess) segments_.AddHole(segment);
+  };
   for (size_t i = 0, run = 1; i < excess.size(); ++i, ++run) {
     if (i + 1 < excess.size() && excess[i + 1] + 1 == excess[i]) continue;
     // Where the file system makes no holes, the space waits in the file to be used again.
     data_.Discard(geometry_.Offset(excess[i]), run * geometry_.segment_bytes).IgnoreError();
     run = 0;
   }
-  lock.lock();
-  for (const uint32_t segment : excess) segments_.AddHole(segment);
 }
 
 void LogEngine::TidyAfterChange() {

@@ -23,6 +23,7 @@
 #include "tiers/ssd/key_index.h"
 #include "tiers/ssd/log_format.h"
 #include "tiers/ssd/record_reader.h"
+#include "tiers/ssd/reserve.h"
 #include "tiers/ssd/segment_table.h"
 
 namespace embertier::ssd {
@@ -43,6 +44,7 @@ class LogEngine final : public Engine {
   uint64_t capacity_rows() const override { return options_.capacity_rows; }
   absl::StatusOr<std::unique_ptr<RowScan>> Scan(std::optional<std::vector<Key>> only) override;
   absl::StatusOr<HomeState> State() override;
+  absl::Status Sync() override;
   absl::StatusOr<uint64_t> Commit(const HomeState& state, std::string_view tag) override;
   std::vector<CommitInfo> Commits() override { return directory_->Commits(); }
   absl::Status Rollback(uint64_t commit_id) override;
@@ -97,21 +99,29 @@ class LogEngine final : public Engine {
   std::byte* NextRecord(Head& head) const;
   absl::Status WriteImage(Head& head, size_t bytes);
   absl::Status Seal(Head& head);
+  absl::Status AppendRows(std::span<const Key> keys, const std::byte* rows);
   absl::Status Append(Head& head, std::span<const Key> keys, std::span<const Location> from = {});
 
   std::unique_lock<std::mutex> TakeTurn();  // Locks `compaction_mutex_` ahead of the background.
   bool Needs(Need need) const;
-  absl::Status CompactOne();  // Needs `compaction_mutex_`.
+  // These two need `compaction_mutex_`.
+  absl::Status CompactOne();
+  absl::Status MoveRows(uint32_t victim, const SegmentState& state);
   absl::Status CompactWhile(Need need);
   void CompactInBackground();
-  void ReleaseExcess();
+  void ReleaseExcess(size_t at_least = 0);
   void TidyAfterChange();
 
-  // These need an Exclusive.
   void Stick(const absl::Status& cause, bool stops_reads);
+
+  // These need an Exclusive.
   void DropRows();
   absl::Status Install(LoadedCommit commit);
-  absl::Status SyncData();
+  absl::Status CheckOwned() const;
+  uint64_t ReserveBytes() const;
+  absl::Status CompactIntoReserve();
+  bool IsWhole(const Chain& chain) const;
+  absl::Status TryCommit(const HomeState& state, std::string_view tag);
   absl::Status WriteCommitFile(uint64_t id, std::string_view notes, Kept& kept);
   void ForgetUnlisted();
 
@@ -119,9 +129,10 @@ class LogEngine final : public Engine {
   const EngineOptions options_;
   const Geometry geometry_;
   const File data_;
+  std::atomic<uint64_t> data_bytes_{0};  // The size that we gave it.
   RecordReader reader_;
 
-  // The three mutexes are locked in this order.
+  // The mutexes are locked in this order.
   std::mutex write_mutex_;
   Head write_head_;
 
@@ -134,6 +145,9 @@ class LogEngine final : public Engine {
   // Guarded by the two above together.
   std::map<uint64_t, Kept> kept_;
   std::string notes_;
+  Reserve reserve_{directory_->path()};
+
+  std::mutex sync_mutex_;  // The kernel tells only one caller that a sync failed.
 
   mutable std::shared_mutex mutex_;  // Held across I/O only to load a commit.
   KeyIndex index_;

@@ -19,6 +19,19 @@ uint64_t KeyListCheck(const void* keys, size_t count, uint64_t serial) {
   return Checksum(keys, count * sizeof(Key)) ^ Mix64(serial);
 }
 
+// The inverse of Mix64.
+uint64_t Unmix64(uint64_t x) {
+  x = (x ^ (x >> 31) ^ (x >> 62)) * 0x319642b2d24d8ec3ULL;
+  x = (x ^ (x >> 27) ^ (x >> 54)) * 0x96de1b173f119089ULL;
+  return x ^ (x >> 30) ^ (x >> 60);
+}
+
+// The only key for which a record passes its check.
+Key KeyOf(const Geometry& geometry, const std::byte* record, uint64_t serial, uint32_t number) {
+  const uint64_t stamp = Checksum(record, geometry.row_bytes) ^ Load64(record + geometry.row_bytes);
+  return static_cast<Key>(Unmix64(stamp) ^ Mix64(serial + number * kGoldenRatio));
+}
+
 size_t BitmapBytes(uint64_t records) { return DivideRoundingUp<uint64_t>(records, 64) * 8; }
 
 }  // namespace
@@ -58,13 +71,18 @@ size_t EncodeKeyList(std::span<const Key> keys, uint64_t serial, std::byte* out)
   return keys.size_bytes() + 8;
 }
 
+uint64_t SegmentReader::PieceRecords() const {
+  return DivideRoundingUp(kPieceBytes, geometry_.record_bytes);
+}
+
 absl::StatusOr<const std::byte*> SegmentReader::ReadRange(uint64_t offset, size_t size) {
   const size_t lead = offset % kBlockBytes;
   const size_t length = RoundUp(lead + size, kBlockBytes);
   if (buffer_.size() < length) {
     ASSIGN_OR_RETURN(buffer_, Pages::Map(length));
   }
-  RETURN_IF_ERROR(data_.ReadAt(offset - lead, {buffer_.data(), length}));
+  const absl::Status status = data_.ReadAt(offset - lead, {buffer_.data(), length});
+  if (!status.ok()) return absl::IsDataLoss(status) ? LossOf(Std(status.message())) : status;
   return buffer_.data() + lead;
 }
 
@@ -89,12 +107,42 @@ absl::Status SegmentReader::Start(uint32_t segment, const SegmentState& state,
   return absl::OkStatus();
 }
 
+absl::StatusOr<SegmentReader::List> SegmentReader::StartMending(uint32_t segment,
+                                                                const SegmentState& state,
+                                                                std::span<const Key> keys) {
+  const absl::Status status = Start(segment, state, keys);
+  if (status.ok()) return List::kSound;
+  if (!absl::IsDataLoss(status)) return status;
+  const uint32_t records = state_->records;
+  keys_.resize(records);
+  for (uint32_t first = 0; first < records; first += PieceRecords()) {
+    const uint32_t count = std::min<uint64_t>(PieceRecords(), records - first);
+    ASSIGN_OR_RETURN(const std::byte* record,
+                     ReadRange(geometry_.Offset(segment_, first), count * geometry_.record_bytes));
+    for (uint32_t i = first; i < first + count; ++i, record += geometry_.record_bytes) {
+      keys_[i] = KeyOf(geometry_, record, state_->serial, i);
+    }
+  }
+  const size_t size = records * sizeof(Key);
+  ASSIGN_OR_RETURN(const std::byte* list, ReadRange(geometry_.Offset(segment_, records), size + 8));
+  if (KeyListCheck(keys_.data(), records, state_->serial) == Load64(list + size))
+    return List::kMended;
+  bool certain = true;
+  for (uint32_t i = 0; i < records; ++i) {
+    // A damaged record gives a random key, which is not within a bit of the listed one.
+    const uint64_t listed = Load64(list + i * sizeof(Key));
+    if (std::popcount(listed ^ static_cast<uint64_t>(keys_[i])) <= 1) continue;
+    keys_[i] = static_cast<Key>(listed);
+    certain = certain && !state_->IsLive(i);
+  }
+  return certain ? List::kMended : List::kInDoubt;
+}
+
 absl::StatusOr<const std::byte*> SegmentReader::Next() {
   while (next_ < state_->records && !state_->IsLive(next_)) ++next_;
   if (next_ == state_->records) return nullptr;
   if (next_ >= piece_end_) {
-    const uint64_t most = DivideRoundingUp(kPieceBytes, geometry_.record_bytes);
-    uint32_t end = std::min<uint64_t>(state_->records, next_ + most);
+    uint32_t end = std::min<uint64_t>(state_->records, next_ + PieceRecords());
     while (!state_->IsLive(end - 1)) --end;
     ASSIGN_OR_RETURN(piece_, ReadRange(geometry_.Offset(segment_, next_),
                                        (end - next_) * geometry_.record_bytes));
@@ -105,7 +153,7 @@ absl::StatusOr<const std::byte*> SegmentReader::Next() {
 }
 
 std::string EncodeCommit(uint64_t id, uint64_t parent, std::string_view notes,
-                         const CommitEntries& entries) {
+                         const CommitEntries& entries, uint32_t unused_segment) {
   const SegmentState gone;
   Encoder out;
   out.Number(id);
@@ -118,6 +166,11 @@ std::string EncodeCommit(uint64_t id, uint64_t parent, std::string_view notes,
     out.Number(state.records);
     out.Text({reinterpret_cast<const char*>(state.live.data()), BitmapBytes(state.records)});
   }
+  // A reader takes this for the removal of a segment. A small file is mended quickly without it.
+  if (out.size() > kMostBytesToTry / 8) {
+    out.Number(unused_segment);
+    out.Locator();
+  }
   return std::move(out).Seal();
 }
 
@@ -126,7 +179,7 @@ absl::StatusOr<LoadedCommit> LoadCommit(const Directory& directory, const Geomet
   LoadedCommit commit;
   while (id != 0) {
     const std::filesystem::path path = directory.CommitPath(id);
-    ASSIGN_OR_RETURN(const std::string bytes, ReadCommitFile(path));
+    ASSIGN_OR_RETURN(const std::string bytes, directory.ReadSealed(path));
     ASSIGN_OR_RETURN(Decoder in, Decoder::Unseal(bytes, path));
     const uint64_t own_id = in.Number();
     const uint64_t parent = in.Number();
@@ -151,13 +204,14 @@ absl::StatusOr<LoadedCommit> LoadCommit(const Directory& directory, const Geomet
       std::memcpy(entry->second.live.data(), live.data(), live.size());
     }
     commit.chain.ids.push_back(id);
+    commit.chain.bytes += bytes.size();
     if (parent != 0) commit.chain.delta_bytes += bytes.size();
     id = parent;
   }
   std::erase_if(commit.segments, [](const auto& entry) {
     return std::ranges::all_of(entry.second.live, [](uint64_t word) { return word == 0; });
   });
-  if (commit.segments.empty()) return commit;
+  if (commit.segments.empty() || directory.rescuing()) return commit;
   ASSIGN_OR_RETURN(const uint64_t size, data.Size());
   const auto& [segment, state] = *commit.segments.rbegin();
   const uint64_t end = geometry.Offset(segment, state.records) + state.records * sizeof(Key) + 8;

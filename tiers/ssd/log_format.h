@@ -38,6 +38,7 @@ struct Geometry {
     return segment * segment_bytes + record * record_bytes;
   }
   uint32_t max_segments() const { return (uint64_t{1} << (kLocationBits - record_bits)) - 1; }
+  uint32_t unused_segment() const { return max_segments() - 1; }  // For a commit's locator.
 
   uint64_t row_bytes = 0;
   uint64_t record_bytes = 0;  // A row, then Checksum(row) ^ Stamp.
@@ -74,13 +75,23 @@ class SegmentReader {
 
   // `state` outlives the walk. `keys` stands in for the list of a segment that is not yet sealed.
   absl::Status Start(uint32_t segment, const SegmentState& state, std::span<const Key> keys = {});
+  // The same, but a damaged list is made up for by the records' own checks. The record of a key
+  // that stays in doubt fails its check.
+  enum class List { kSound, kMended, kInDoubt };
+  absl::StatusOr<List> StartMending(uint32_t segment, const SegmentState& state,
+                                    std::span<const Key> keys = {});
   std::span<const Key> keys() const { return keys_; }
 
   // The next live record, unchecked and valid until the next call, or null at the end.
   absl::StatusOr<const std::byte*> Next();
   uint32_t record() const { return next_ - 1; }  // The one that Next gave.
+  // After an error from Next: reads that record alone, and moves on even if it fails.
+  absl::StatusOr<const std::byte*> NextAlone() {
+    return ReadRange(geometry_.Offset(segment_, next_++), geometry_.record_bytes);
+  }
 
  private:
+  uint64_t PieceRecords() const;
   absl::StatusOr<const std::byte*> ReadRange(uint64_t offset, size_t size);
 
   const File& data_;
@@ -99,12 +110,13 @@ class SegmentReader {
 // An entry without a state is a segment that no longer has a live record.
 using CommitEntries = std::vector<std::pair<uint32_t, const SegmentState*>>;
 std::string EncodeCommit(uint64_t id, uint64_t parent, std::string_view notes,
-                         const CommitEntries& entries);
+                         const CommitEntries& entries, uint32_t unused_segment);
 
 // The commit files that one commit needs.
 struct Chain {
   std::vector<uint64_t> ids;  // Newest first.
-  uint64_t delta_bytes = 0;   // Of all but the oldest.
+  uint64_t bytes = 0;
+  uint64_t delta_bytes = 0;  // Of all but the oldest.
 };
 
 struct LoadedCommit {

@@ -2,15 +2,17 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/guarded.h"
 #include "base/status.h"
 #include "tiers/ssd/log_engine.h"
 
 namespace embertier::ssd {
 
-// Made with the engine's `mutex_` held.
 class LogEngine::Pins {
  public:
-  explicit Pins(LogEngine& log) : log_(log), segments_(log.segments_.InUse()) {
+  explicit Pins(LogEngine& log) : log_(log) {
+    const std::lock_guard lock(log_.mutex_);
+    segments_ = log_.segments_.InUse();
     log_.segments_.Pin(segments_);
   }
   ~Pins() { ReleaseFirst(segments_.size()); }
@@ -27,7 +29,7 @@ class LogEngine::Pins {
 
  private:
   LogEngine& log_;
-  const std::vector<uint32_t> segments_;
+  std::vector<uint32_t> segments_;
   size_t released_ = 0;
 };
 
@@ -35,6 +37,7 @@ class LogEngine::Pins {
 class LogEngine::FullScan final : public RowScan {
  public:
   explicit FullScan(LogEngine& log) : log_(log), pins_(log), reader_(log.data_, log.geometry_) {
+    const std::shared_lock lock(log.mutex_);
     for (const uint32_t segment : pins_.segments()) states_.push_back(log.segments_.state(segment));
     for (const Head* head : {&log.write_head_, &log.compaction_head_}) {
       if (head->segment) unsealed_keys_[*head->segment] = head->keys;
@@ -44,7 +47,7 @@ class LogEngine::FullScan final : public RowScan {
   absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows) override {
     // Rows were dropped with the error, so going on would skip them.
     RETURN_IF_ERROR(status_);
-    absl::StatusOr<size_t> count = Fill(keys, rows);
+    absl::StatusOr<size_t> count = Guarded([&] { return Fill(keys, rows); });
     status_ = count.status();
     return count;
   }
@@ -59,7 +62,9 @@ class LogEngine::FullScan final : public RowScan {
       if (!std::exchange(started_, true)) {
         const auto unsealed = unsealed_keys_.extract(segment);
         RETURN_IF_ERROR(
-            reader_.Start(segment, state, unsealed ? unsealed.mapped() : std::span<const Key>()));
+            reader_
+                .StartMending(segment, state, unsealed ? unsealed.mapped() : std::span<const Key>())
+                .status());
       }
       ASSIGN_OR_RETURN(const std::byte* record, reader_.Next());
       if (record == nullptr) {
@@ -92,6 +97,7 @@ class LogEngine::KeyScan final : public RowScan {
  public:
   KeyScan(LogEngine& log, std::vector<Key> keys)
       : log_(log), pins_(log), keys_(std::move(keys)), places_(keys_.size()) {
+    const std::shared_lock lock(log.mutex_);
     log.index_.Find(keys_, places_.data());
   }
 
@@ -131,8 +137,10 @@ class LogEngine::KeyScan final : public RowScan {
 absl::StatusOr<std::unique_ptr<RowScan>> LogEngine::Scan(std::optional<std::vector<Key>> only) {
   const Exclusive exclusive(*this);
   if (!options_.read_only) TidyAfterChange();
-  const std::lock_guard lock(mutex_);
-  RETURN_IF_ERROR(CheckReadable());
+  {
+    const std::shared_lock lock(mutex_);
+    RETURN_IF_ERROR(CheckReadable());
+  }
   if (only) return std::make_unique<KeyScan>(*this, *std::move(only));
   return std::make_unique<FullScan>(*this);
 }

@@ -10,6 +10,7 @@
 #include <numeric>
 #include <system_error>
 
+#include "absl/cleanup/cleanup.h"
 #include "base/pages.h"
 #include "base/status.h"
 #include "kernels/portable.h"
@@ -125,6 +126,14 @@ void RecordReader::ReadByRing(Lane& lane, std::span<const uint64_t> offsets, Del
   std::iota(free_slots.rend() - depth_, free_slots.rend(), 0);
   uint32_t free_count = depth_;
   size_t next = 0;
+  // If an exception ends the call, the lane's memory must not be freed under the kernel's reads.
+  uint32_t in_flight = 0;
+  const absl::Cleanup drain = [&] {
+    while (!lane.lost && io_uring_cq_ready(&lane.ring) < in_flight) {
+      const int result = io_uring_submit_and_wait(&lane.ring, in_flight);
+      if (result < 0 && result != -EINTR && result != -EAGAIN) break;
+    }
+  };
   while (next < offsets.size() || free_count < depth_) {
     for (; next < offsets.size() && free_count > 0; ++next) {
       const uint32_t slot = free_slots[--free_count];
@@ -137,7 +146,7 @@ void RecordReader::ReadByRing(Lane& lane, std::span<const uint64_t> offsets, Del
       reading[slot] = next;
     }
     // Waiting for a quarter keeps the disk's queue deep, and the system calls few.
-    const uint32_t in_flight = depth_ - free_count;
+    in_flight = depth_ - free_count;
     const int result = io_uring_submit_and_wait(
         &lane.ring, next == offsets.size() ? in_flight : std::max(1U, in_flight / 4));
     if (result < 0 && result != -EINTR && result != -EAGAIN && result != -EBUSY) {
@@ -161,6 +170,7 @@ void RecordReader::ReadByRing(Lane& lane, std::span<const uint64_t> offsets, Del
       free_slots[free_count++] = slot;
     }
     io_uring_cq_advance(&lane.ring, count);
+    in_flight -= count;
   }
 }
 

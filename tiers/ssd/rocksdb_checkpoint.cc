@@ -12,10 +12,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr char kNotesName[] = "NOTES";
-
-bool IsTable(std::string_view name) { return name.ends_with(".sst"); }
-
 struct Fingerprint {
   uint64_t size = 0;
   uint64_t checksum = 0;  // 0 for a table file, whose blocks RocksDB checks as it reads them.
@@ -31,6 +27,13 @@ absl::StatusOr<Fingerprint> FingerprintOf(const fs::path& path) {
   if (error == std::errc::no_such_file_or_directory) return Missing(path);
   if (error) return FileError(error.value(), "examine", path);
   return Fingerprint{size};
+}
+
+bool Mend(const fs::path& path, uint64_t checksum, Mender& mender) {
+  std::string bytes = ReadCommitFile(path).value_or("");
+  const std::optional<size_t> at =
+      MendBit(bytes, [&] { return Checksum(bytes.data(), bytes.size()) == checksum; });
+  return at && mender.Add({path, *at, bytes[*at]});
 }
 
 }  // namespace
@@ -50,9 +53,11 @@ absl::Status SealCheckpoint(const fs::path& folder, std::string_view notes) {
   return WriteFileAtomically(folder / kNotesName, std::move(out).Seal());
 }
 
-absl::StatusOr<std::string> CheckCheckpoint(const fs::path& folder) {
+absl::StatusOr<std::string> CheckCheckpoint(const Directory& directory, uint64_t id,
+                                            Mender* mender) {
+  const fs::path folder = directory.CommitPath(id);
   const fs::path list = folder / kNotesName;
-  ASSIGN_OR_RETURN(const std::string bytes, ReadCommitFile(list));
+  ASSIGN_OR_RETURN(const std::string bytes, directory.ReadSealed(list));
   ASSIGN_OR_RETURN(Decoder in, Decoder::Unseal(bytes, list));
   const std::string_view notes = in.Text();
   do {
@@ -64,12 +69,17 @@ absl::StatusOr<std::string> CheckCheckpoint(const fs::path& folder) {
     if (found.size != size) {
       return Damaged(path, absl::StrCat("it has ", found.size, " bytes, not ", size));
     }
-    if (found.checksum != checksum) return Damaged(path, "its checksum is wrong");
+    if (found.checksum == checksum) continue;
+    if (mender == nullptr || !Mend(path, checksum, *mender)) {
+      return Damaged(path, "its checksum is wrong");
+    }
+    directory.ReportMended(path);
   } while (in.more());
   return std::string(notes);
 }
 
 absl::Status RemoveFolder(const fs::path& folder) {
+  if (std::error_code error; fs::is_symlink(folder, error)) return RemoveFile(folder);
   const auto names = ListDirectory(folder);
   if (absl::IsNotFound(names.status())) return absl::OkStatus();
   RETURN_IF_ERROR(names.status());

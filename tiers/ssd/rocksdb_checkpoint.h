@@ -7,14 +7,22 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "tiers/ssd/directory.h"
+#include "tiers/ssd/rocksdb_mender.h"
 
 namespace embertier::ssd {
+
+inline constexpr char kNotesName[] = "NOTES";
+
+inline bool IsTable(std::string_view name) { return name.ends_with(".sst"); }
 
 // Stores `notes` beside what RocksDB wrote, with a list of its files. RocksDB takes a manifest that
 // is cut short for one that a crash interrupted, and opens older rows without a word.
 absl::Status SealCheckpoint(const std::filesystem::path& folder, std::string_view notes);
-// Compares the files with that list, and gives the notes.
-absl::StatusOr<std::string> CheckCheckpoint(const std::filesystem::path& folder);
+// Compares the files with that list, and gives the notes. A rescue gives a `mender`, for the bits
+// that flipped in RocksDB's own small files.
+absl::StatusOr<std::string> CheckCheckpoint(const Directory& directory, uint64_t id,
+                                            Mender* mender = nullptr);
 
 // Makes a database in `to` that can change without changing `from`.
 absl::Status CloneCheckpoint(const std::filesystem::path& from, const std::filesystem::path& to);

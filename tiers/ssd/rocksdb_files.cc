@@ -1,6 +1,5 @@
 #include "tiers/ssd/rocksdb_files.h"
 
-#include <rocksdb/env.h>
 #include <rocksdb/file_system.h>
 
 #include <cerrno>
@@ -30,23 +29,51 @@ IOStatus Consult(const FileEvent& event) {
 
 class HookedReader final : public rocksdb::FSRandomAccessFileOwnerWrapper {
  public:
-  HookedReader(std::unique_ptr<rocksdb::FSRandomAccessFile> file, std::string path)
-      : FSRandomAccessFileOwnerWrapper(std::move(file)), path_(std::move(path)) {}
+  HookedReader(std::unique_ptr<rocksdb::FSRandomAccessFile> file, std::string path,
+               const Mender& mender)
+      : FSRandomAccessFileOwnerWrapper(std::move(file)), path_(std::move(path)), mender_(mender) {}
 
   IOStatus Read(uint64_t offset, size_t size, const IOOptions& options, Slice* result,
                 char* scratch, IODebugContext* debug) const override {
     IOStatus status = Consult({FileOp::kRead, path_, offset, size});
-    return status.ok() ? target()->Read(offset, size, options, result, scratch, debug) : status;
+    if (status.ok()) status = target()->Read(offset, size, options, result, scratch, debug);
+    if (status.ok()) mender_.Apply(path_, offset, {scratch, result->size()});
+    return status;
   }
 
   IOStatus MultiRead(rocksdb::FSReadRequest* requests, size_t count, const IOOptions& options,
                      IODebugContext* debug) override {
+    if (!HasFileHook() && !mender_.any())
+      return target()->MultiRead(requests, count, options, debug);
     return FSRandomAccessFile::MultiRead(  // NOLINT(bugprone-parent-virtual-call): one Read each.
         requests, count, options, debug);
   }
 
  private:
   const std::string path_;
+  const Mender& mender_;
+};
+
+// For CURRENT and the manifest, which are read from start to end.
+class MendedStream final : public rocksdb::FSSequentialFileOwnerWrapper {
+ public:
+  MendedStream(std::unique_ptr<rocksdb::FSSequentialFile> file, std::string path,
+               const Mender& mender)
+      : FSSequentialFileOwnerWrapper(std::move(file)), path_(std::move(path)), mender_(mender) {}
+
+  IOStatus Read(size_t size, const IOOptions& options, Slice* result, char* scratch,
+                IODebugContext* debug) override {
+    IOStatus status = target()->Read(size, options, result, scratch, debug);
+    if (!status.ok()) return status;
+    mender_.Apply(path_, offset_, {scratch, result->size()});
+    offset_ += result->size();
+    return status;
+  }
+
+ private:
+  const std::string path_;
+  const Mender& mender_;
+  uint64_t offset_ = 0;
 };
 
 class HookedWriter final : public rocksdb::FSWritableFileOwnerWrapper {
@@ -83,7 +110,8 @@ class HookedWriter final : public rocksdb::FSWritableFileOwnerWrapper {
 
 class HookedFileSystem final : public rocksdb::FileSystemWrapper {
  public:
-  HookedFileSystem() : FileSystemWrapper(rocksdb::FileSystem::Default()) {}
+  explicit HookedFileSystem(const Mender& mender)
+      : FileSystemWrapper(rocksdb::FileSystem::Default()), mender_(mender) {}
 
   const char* Name() const override { return "HookedFileSystem"; }
 
@@ -91,7 +119,16 @@ class HookedFileSystem final : public rocksdb::FileSystemWrapper {
                                std::unique_ptr<rocksdb::FSRandomAccessFile>* file,
                                IODebugContext* debug) override {
     IOStatus status = target()->NewRandomAccessFile(path, options, file, debug);
-    if (status.ok()) *file = std::make_unique<HookedReader>(std::move(*file), path);
+    if (status.ok()) *file = std::make_unique<HookedReader>(std::move(*file), path, mender_);
+    return status;
+  }
+
+  IOStatus NewSequentialFile(const std::string& path, const rocksdb::FileOptions& options,
+                             std::unique_ptr<rocksdb::FSSequentialFile>* file,
+                             IODebugContext* debug) override {
+    IOStatus status = target()->NewSequentialFile(path, options, file, debug);
+    if (status.ok() && mender_.any())
+      *file = std::make_unique<MendedStream>(std::move(*file), path, mender_);
     return status;
   }
 
@@ -102,14 +139,15 @@ class HookedFileSystem final : public rocksdb::FileSystemWrapper {
     if (status.ok()) *file = std::make_unique<HookedWriter>(std::move(*file), path);
     return status;
   }
+
+ private:
+  const Mender& mender_;
 };
 
 }  // namespace
 
-rocksdb::Env* HookedEnv() {
-  static rocksdb::Env* const env =
-      rocksdb::NewCompositeEnv(std::make_shared<HookedFileSystem>()).release();
-  return env;
+std::unique_ptr<rocksdb::Env> HookedEnv(const Mender& mender) {
+  return rocksdb::NewCompositeEnv(std::make_shared<HookedFileSystem>(mender));
 }
 
 }  // namespace embertier::ssd

@@ -5,9 +5,6 @@
 #include <rocksdb/filter_policy.h>
 #include <rocksdb/table.h>
 
-#include "base/file.h"
-#include "tiers/ssd/rocksdb_files.h"
-
 namespace embertier::ssd {
 namespace {
 
@@ -31,7 +28,8 @@ uint64_t RocksDbFixedBytes() { return kMemtables * kMemtableBytes + kCacheBytes 
 rocksdb::Options RocksDbOptions(const EngineOptions& engine) {
   const uint64_t scale = engine.tuning.rocksdb_scale;
   rocksdb::BlockBasedTableOptions table;
-  table.format_version = 5;  // Newer releases would write what older ones cannot read.
+  table.format_version = 5;         // Newer releases would write what older ones cannot read.
+  table.checksum = rocksdb::kXXH3;  // The one that Mender knows.
   table.filter_policy.reset(rocksdb::NewBloomFilterPolicy(10));
   table.block_cache = rocksdb::NewLRUCache(kCacheBytes * scale, /*num_shard_bits=*/3);
   // Partitioned and cached, so that memory does not grow with the keys.
@@ -41,7 +39,6 @@ rocksdb::Options RocksDbOptions(const EngineOptions& engine) {
   table.pin_l0_filter_and_index_blocks_in_cache = true;
 
   rocksdb::Options options;
-  if (HasFileHook()) options.env = HookedEnv();
   options.info_log = std::make_shared<NoLogger>();
   options.table_factory.reset(rocksdb::NewBlockBasedTableFactory(table));
   options.compression = rocksdb::kNoCompression;
@@ -54,7 +51,9 @@ rocksdb::Options RocksDbOptions(const EngineOptions& engine) {
   options.max_background_jobs = 4;
   options.compaction_readahead_size = size_t{2} << 20;
   options.max_open_files = 256;
-  options.max_manifest_file_size = uint64_t{8} << 20;  // Each checkpoint copies it.
+  options.max_file_opening_threads = 1;  // With more, one that cannot start aborts the process.
+  // Each checkpoint copies it, and only a small one can be mended.
+  options.max_manifest_file_size = uint64_t{32} << 10;
   options.max_bgerror_resume_count = 0;
   options.allow_fallocate = false;
   options.avoid_flush_during_shutdown = true;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <chrono>
+#include <utility>
 
 namespace embertier::ssd {
 
@@ -28,19 +29,23 @@ uint64_t SegmentTable::backed_bytes() const {
 
 void SegmentTable::Extend(uint32_t count) {
   while (segments_.size() < count) {
-    spare_.insert(spare_.end(), segments_.size());
+    auto entry =
+        std::set<uint32_t>{static_cast<uint32_t>(segments_.size())}.extract(segments_.size());
     segments_.emplace_back();
+    spare_.insert(spare_.end(), std::move(entry));
   }
 }
 
 void SegmentTable::Claim(uint32_t segment) {
   Extend(segment + 1);
-  spare_.erase(segment);
-  holes_.erase(segment);
+  for (std::set<uint32_t>* free : {&spare_, &holes_}) {
+    if (auto entry = free->extract(segment)) segments_[segment].entry = std::move(entry);
+  }
 }
 
 void SegmentTable::Reset(std::map<uint32_t, SegmentState>&& states) {
-  for (const uint32_t segment : InUse()) {
+  for (uint32_t segment = 0; segment < segments_.size(); ++segment) {
+    if (segments_[segment].live == 0) continue;
     std::ranges::fill(segments_[segment].state.live, 0);
     segments_[segment].live = 0;
     segments_[segment].changed = true;
@@ -61,17 +66,19 @@ void SegmentTable::Reset(std::map<uint32_t, SegmentState>&& states) {
 void SegmentTable::Emptied(uint32_t segment) {
   // The serial stays, for a scan that still reads the segment.
   if (!segments_[segment].filling) segments_[segment].state.live = std::vector<uint64_t>();
-  if (segments_[segment].pins == 0) spare_.insert(segment);
+  if (segments_[segment].pins == 0) spare_.insert(std::move(segments_[segment].entry));
+  if (std::exchange(segments_[segment].set_aside, false)) --set_aside_;
 }
 
 std::optional<uint32_t> SegmentTable::Allocate() {
   const uint32_t number = !spare_.empty()   ? *spare_.begin()
                           : !holes_.empty() ? *holes_.begin()
                                             : static_cast<uint32_t>(segments_.size());
-  if (number >= geometry_.max_segments()) return std::nullopt;
+  if (number >= geometry_.unused_segment()) return std::nullopt;
+  std::vector<uint64_t> live((geometry_.records + 63) / 64);
   Pin({&number, 1});
   Segment& segment = segments_[number];
-  segment.state = {next_serial_++, 0, std::vector<uint64_t>((geometry_.records + 63) / 64)};
+  segment.state = {next_serial_++, 0, std::move(live)};
   segment.filling = true;
   return number;
 }
@@ -106,7 +113,8 @@ CommitEntries SegmentTable::Entries(bool all) const {
 }
 
 void SegmentTable::MarkCommitted() {
-  for (Segment& segment : segments_) segment.changed = false;
+  for (Segment& segment : segments_) segment.changed = segment.set_aside = false;
+  set_aside_ = 0;
 }
 
 // The limit is just under twice the rows' bytes. For the narrowest rows, whose overhead nearly uses
@@ -122,7 +130,8 @@ uint64_t SegmentTable::Limit(Need need) const {
 std::optional<uint32_t> SegmentTable::PickVictim() {
   const auto eligible = [&](uint32_t number) {
     const Segment& segment = segments_[number];
-    return !segment.filling && segment.live != 0 && segment.live < geometry_.records;
+    return !segment.filling && !segment.set_aside && segment.live != 0 &&
+           segment.live < geometry_.records;
   };
   for (; !victims_.empty(); victims_.pop_back()) {
     const auto [number, serial] = victims_.back();
@@ -141,18 +150,19 @@ std::optional<uint32_t> SegmentTable::PickVictim() {
   return all.front();
 }
 
-bool SegmentTable::HasExcess() const {
-  return !spare_.empty() && segments_.size() - holes_.size() > Limit(Need::kUrgent) + 2 + pinned_;
+void SegmentTable::SetAside(uint32_t segment) {
+  if (segments_[segment].live != 0 && !std::exchange(segments_[segment].set_aside, true))
+    ++set_aside_;
 }
 
-std::vector<uint32_t> SegmentTable::TakeExcess() {
-  // Those taken count as holes while the rest are chosen, but are not handed out as such.
-  std::vector<uint32_t> taken;
-  while (HasExcess()) {
-    taken.push_back(*spare_.rbegin());
-    holes_.insert(spare_.extract(taken.back()));
-  }
-  for (const uint32_t segment : taken) holes_.erase(segment);
+size_t SegmentTable::Excess() const {
+  const size_t backed = segments_.size() - holes_.size();
+  return backed - std::min<size_t>(backed, Limit(Need::kUrgent) + 2 + pinned_);
+}
+
+std::vector<uint32_t> SegmentTable::TakeExcess(size_t at_least) {
+  std::vector<uint32_t> taken(std::min(spare_.size(), std::max(at_least, Excess())));
+  for (uint32_t& segment : taken) Claim(segment = *spare_.rbegin());
   return taken;
 }
 

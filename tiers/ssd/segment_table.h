@@ -15,6 +15,8 @@ namespace embertier::ssd {
 // A segment is free when it has no live record and no pin. Commits, scans, a compaction and the
 // appender that fills it each pin it. A free segment is spare, still with its disk blocks and
 // cached pages, which makes it the cheapest to write; or a hole. The caller locks.
+//
+// Once a segment is known, nothing that changes it allocates, so no change stops half-way.
 class SegmentTable {
  public:
   explicit SegmentTable(const Geometry& geometry);
@@ -43,14 +45,16 @@ class SegmentTable {
 
   // Compaction is due a little before it is urgent; writers wait while it is urgent.
   enum class Need { kDue, kUrgent };
-  bool Needs(Need need) const { return in_use_ > Limit(need); }
+  bool Needs(Need need) const { return in_use_ > Limit(need) + set_aside_; }
   // A sealed segment with about the fewest live records, unless all are full.
   std::optional<uint32_t> PickVictim();
+  // Compaction passes over a segment that it could not read, until the next commit.
+  void SetAside(uint32_t segment);
 
   // The spare segments beyond the file's bound, highest first. Each comes back through AddHole.
-  bool HasExcess() const;
-  std::vector<uint32_t> TakeExcess();
-  void AddHole(uint32_t segment) { holes_.insert(segment); }
+  bool HasExcess() const { return !spare_.empty() && Excess() != 0; }
+  std::vector<uint32_t> TakeExcess(size_t at_least = 0);
+  void AddHole(uint32_t segment) { holes_.insert(std::move(segments_[segment].entry)); }
   // Forgets the holes at the file's end, and counts the segments left if there were any.
   std::optional<uint32_t> TrimEnd();
 
@@ -61,9 +65,12 @@ class SegmentTable {
     uint32_t pins = 0;
     bool filling = false;
     bool changed = false;
+    bool set_aside = false;
+    std::set<uint32_t>::node_type entry;  // For `spare_` or `holes_`, while it is in neither.
   };
 
   uint64_t Limit(Need need) const;
+  size_t Excess() const;
   void Emptied(uint32_t segment);
   void Claim(uint32_t segment);
 
@@ -76,6 +83,7 @@ class SegmentTable {
   uint64_t live_ = 0;
   uint64_t in_use_ = 0;
   uint64_t pinned_ = 0;
+  uint64_t set_aside_ = 0;
 };
 
 inline void SegmentTable::Revive(Location location) {

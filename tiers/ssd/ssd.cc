@@ -8,9 +8,11 @@
 #include "base/log.h"
 #include "base/names.h"
 #include "base/status.h"
+#include "tiers/ssd/encoding.h"
 #include "tiers/ssd/engine.h"
 #include "tiers/ssd/key_index.h"
 #include "tiers/ssd/log_format.h"
+#include "tiers/ssd/reserve.h"
 
 namespace embertier {
 namespace ssd {
@@ -31,6 +33,20 @@ absl::StatusOr<bool> DirectIoWorks(const Directory& directory) {
   warning.Say(absl::StrCat("the file system of ", directory.path().native(),
                            " has no direct I/O; using the page cache"));
   return false;
+}
+
+absl::Status CheckEngineFiles(const SsdConfig& config, const StoreSpec& spec) {
+  StoreSpec reading = spec;
+  reading.read_only = true;
+  ASSIGN_OR_RETURN(const auto directory, Directory::Open(config, reading, 0));
+  const auto check = directory->manifest().engine == SsdEngine::kLog ? CheckLog : CheckRocksDb;
+  return check(*directory, {.row_bytes = spec.row_bytes, .read_only = spec.read_only});
+}
+
+// The usual advice would be the command that has just failed.
+absl::Status PastRescue(const absl::Status& status, const char* advice) {
+  if (!absl::IsDataLoss(status) || CauseOf(status) == status.message()) return status;
+  return absl::DataLossError(absl::StrCat(CauseOf(status), "; ", advice));
 }
 
 }  // namespace
@@ -58,7 +74,9 @@ absl::StatusOr<std::unique_ptr<Engine>> OpenEngine(const SsdConfig& config, cons
 }  // namespace ssd
 
 absl::StatusOr<std::unique_ptr<Home>> OpenSsd(const SsdConfig& config, const StoreSpec& spec) {
-  return ssd::OpenEngine(config, spec);
+  absl::StatusOr<std::unique_ptr<ssd::Engine>> engine = ssd::OpenEngine(config, spec);
+  if (!engine.ok()) return ssd::WithRoomAdvice(engine.status());
+  return *std::move(engine);
 }
 
 Footprint::Tier SsdFootprint(const SsdConfig& config, size_t row_bytes) {
@@ -81,11 +99,38 @@ absl::StatusOr<std::string> ProbeSsd(const SsdConfig& config, const StoreSpec& s
     return absl::StrCat(NameOf(config.engine.value_or(SsdEngine::kLog)), " engine; ", path,
                         " will be made");
   }
+  RETURN_IF_ERROR(ssd::CheckEngineFiles(config, spec));
   const std::string start = absl::StrCat(NameOf(manifest->engine), " engine; ", path, " has ");
   if (manifest->commits.empty()) return start + "no commit";
   const ssd::CommitRecord& newest = manifest->commits.back();
   return absl::StrCat(start, newest.rows, " rows at step ", newest.info.step, " (commit ",
                       newest.info.id, ")");
+}
+
+absl::StatusOr<int> StoredShardCount(const SsdConfig& config) {
+  return ssd::Directory::ShardCount(config);
+}
+
+absl::StatusOr<std::vector<CommitInfo>> StoredCommits(const SsdConfig& config,
+                                                      const StoreSpec& spec,
+                                                      const DamageSink& report) {
+  const auto directory = ssd::Directory::OpenToRescue(config, spec, std::nullopt, report);
+  if (directory.ok()) return (*directory)->Commits();
+  return ssd::PastRescue(directory.status(),
+                         "put a sound one back, or load a snapshot into a new directory");
+}
+
+absl::StatusOr<StoredCommit> ReadStoredCommit(const SsdConfig& config, const StoreSpec& spec,
+                                              uint64_t commit_id, DamageSink report) {
+  ASSIGN_OR_RETURN(auto directory,
+                   ssd::Directory::OpenToRescue(config, spec, commit_id, std::move(report)));
+  const bool log = directory->manifest().engine == SsdEngine::kLog;
+  absl::StatusOr<StoredCommit> commit =
+      (log ? ssd::RescueLog : ssd::RescueRocksDb)(std::move(directory), commit_id, spec.row_bytes);
+  if (commit.ok()) return commit;
+  return ssd::PastRescue(commit.status(),
+                         "another commit may be sound: name it with `embertier save CONFIG "
+                         "SNAPSHOT --commit TAG`");
 }
 
 }  // namespace embertier

@@ -27,6 +27,7 @@ absl::StatusOr<std::string> ProbeSsd(const SsdConfig& config, const StoreSpec& s
 // The rest reads a directory without a table, to verify or rescue it. It writes nothing, so it
 // works on a full disk.
 
+// One that has neither kind of lost row was mended, in memory.
 struct Damage {
   std::string file;
   std::string what;       // For people.
@@ -48,7 +49,8 @@ struct StoredCommit {
   std::unique_ptr<RowScan> rows;  // Every intact row.
 };
 
-// Damage goes to `report`, here or during the scan, and reading goes on past it.
+// Damage goes to `report`, here or during the scan, and reading goes on past it. DataLoss if there
+// is no telling which rows the commit has.
 absl::StatusOr<StoredCommit> ReadStoredCommit(const SsdConfig& config, const StoreSpec& spec,
                                               uint64_t commit_id, DamageSink report);
 

@@ -1,0 +1,39 @@
+// The file that says what a shard's directory is, and which commits it has.
+#ifndef EMBERTIER_TIERS_SSD_MANIFEST_H_
+#define EMBERTIER_TIERS_SSD_MANIFEST_H_
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "tiers/store.h"
+
+namespace embertier::ssd {
+
+inline constexpr char kManifestName[] = "MANIFEST";
+inline constexpr uint64_t kMaxManifestBytes = uint64_t{1} << 30;
+
+struct CommitRecord {
+  CommitInfo info;
+  uint64_t rows = 0;
+};
+
+struct Manifest {
+  SsdEngine engine = SsdEngine::kLog;
+  ShardConfig shard;
+  std::string layout;
+  std::string weights_layout;
+  uint64_t row_bytes = 0;
+  uint64_t segment_bytes = 0;  // The log engine's.
+  uint64_t next_id = 1;
+  std::vector<CommitRecord> commits;  // Oldest first.
+};
+
+std::string EncodeManifest(const Manifest& manifest);
+// `bytes` is the contents of `path`.
+absl::StatusOr<Manifest> DecodeManifest(std::string bytes, const std::filesystem::path& path);
+
+}  // namespace embertier::ssd
+
+#endif  // EMBERTIER_TIERS_SSD_MANIFEST_H_

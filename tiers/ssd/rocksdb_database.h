@@ -1,0 +1,79 @@
+// One open RocksDB database of rows: a writer's working one, or a commit's.
+#ifndef EMBERTIER_TIERS_SSD_ROCKSDB_DATABASE_H_
+#define EMBERTIER_TIERS_SSD_ROCKSDB_DATABASE_H_
+
+#include <rocksdb/db.h>
+
+#include <limits>
+#include <memory>
+#include <optional>
+#include <set>
+#include <span>
+#include <vector>
+
+#include "tiers/ssd/engine.h"
+#include "tiers/ssd/rocksdb_mender.h"
+
+namespace embertier::ssd {
+
+absl::Status FromRocksDb(const rocksdb::Status& status, const std::filesystem::path& folder);
+
+// In RocksDB's order, which is that of unsigned numbers. Both ends belong to it.
+struct KeyRange {
+  std::optional<KeyRange> After(Key key) const {
+    if (static_cast<uint64_t>(key) >= last) return std::nullopt;
+    return KeyRange{static_cast<uint64_t>(key) + 1, last};
+  }
+
+  uint64_t first = 0;
+  uint64_t last = std::numeric_limits<uint64_t>::max();
+};
+
+// A scan shows the instant at which it was made, and keeps the database open.
+class Database : public std::enable_shared_from_this<Database> {
+ public:
+  struct Setup {
+    std::shared_ptr<Mender> mender;  // It knows the folder.
+    EngineOptions options;
+    size_t stored_bytes = 0;  // Of a row.
+    bool create = false;
+    std::shared_ptr<rocksdb::EventListener> listener;
+  };
+
+  static absl::StatusOr<std::shared_ptr<Database>> Open(Setup setup);
+
+  rocksdb::DB& db() const { return *db_; }
+  absl::Status Check(const rocksdb::Status& status) const {
+    return FromRocksDb(status, setup_.mender->folder());
+  }
+
+  // As Store::Read.
+  absl::Status Read(std::span<const Key> keys, std::byte* rows, uint8_t* found,
+                    const rocksdb::Snapshot* snapshot = nullptr) const;
+  // Erases if `rows` is null.
+  absl::Status Write(std::span<const Key> keys, const std::byte* rows) const;
+
+  // Gets past a flipped bit once no key depends on its block any more.
+  std::unique_ptr<RowScan> ScanAll() const;
+  std::unique_ptr<RowScan> ScanKeys(std::vector<Key> keys) const;
+  // Yields every row before a damaged block, and then fails. Rows that the table files numbered
+  // `without` replaced or erased come back.
+  std::unique_ptr<RowScan> ScanRange(KeyRange range, std::set<uint64_t> without = {}) const;
+
+ private:
+  class RangeScan;
+  class FullScan;
+  class KeyScan;
+
+  explicit Database(Setup setup);
+  size_t PieceRows() const;
+  absl::Status CopyRow(const rocksdb::Slice& value, std::byte* rows, size_t i) const;
+
+  const Setup setup_;
+  const std::unique_ptr<rocksdb::Env> env_;
+  std::unique_ptr<rocksdb::DB> db_;
+};
+
+}  // namespace embertier::ssd
+
+#endif  // EMBERTIER_TIERS_SSD_ROCKSDB_DATABASE_H_

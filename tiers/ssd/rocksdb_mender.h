@@ -1,0 +1,61 @@
+// Undoes single flipped bits in RocksDB's files, in memory, as they are read.
+#ifndef EMBERTIER_TIERS_SSD_ROCKSDB_MENDER_H_
+#define EMBERTIER_TIERS_SSD_ROCKSDB_MENDER_H_
+
+#include <atomic>
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "embertier/types.h"
+
+namespace embertier::ssd {
+
+// The byte that a file should have.
+struct Patch {
+  std::filesystem::path file;
+  uint64_t offset = 0;
+  char byte = 0;
+  std::vector<Key> keys;  // Of its block, if that holds rows.
+};
+
+// The table file in `folder` that one of RocksDB's errors names.
+std::optional<std::filesystem::path> TableNamedBy(const absl::Status& error,
+                                                  const std::filesystem::path& folder);
+
+// Safe to call from many threads.
+class Mender {
+ public:
+  Mender(std::filesystem::path folder, size_t row_bytes)
+      : folder_(std::move(folder)), row_bytes_(row_bytes) {}
+
+  const std::filesystem::path& folder() const { return folder_; }
+
+  // If `error` is about the checksum of a block, looks for one bit that accounts for it.
+  std::optional<Patch> Diagnose(const absl::Status& error) const;
+
+  bool any() const { return any_.load(); }
+  // False if it had that patch.
+  bool Add(const Patch& patch);
+  void Remove(const Patch& patch);
+  // `bytes` were read from `offset` of the file at `path`.
+  void Apply(std::string_view path, uint64_t offset, std::span<char> bytes) const;
+
+ private:
+  const std::filesystem::path folder_;
+  const size_t row_bytes_;
+  std::atomic<bool> any_{false};
+  mutable std::mutex mutex_;
+  std::map<std::pair<std::string, uint64_t>, char> bytes_;  // By file name and offset.
+};
+
+}  // namespace embertier::ssd
+
+#endif  // EMBERTIER_TIERS_SSD_ROCKSDB_MENDER_H_
