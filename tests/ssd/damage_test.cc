@@ -261,6 +261,14 @@ TEST(RocksDbDamageTest, CompactionMendsAFlippedBit) {
   EXPECT_TRUE(got.files.empty());
 }
 
+TEST(RocksDbDamageTest, AKeyThatTheDamagedBlockErasedIsAbsent) {
+  const DamagePlace place(SsdEngine::kRocksDb);
+  FlipBit(place.RowFile(/*newest=*/true), 100);
+  const auto home = place.OpenHome();
+  EXPECT_TRUE(Fails(ReadVersions(*home, {99}), Code::kDataLoss));
+  EXPECT_EQ(Value(ReadVersions(*home, {100})), Versions());
+}
+
 TEST(RocksDbDamageTest, RowsOutliveNotesThatAreTooLargeToMend) {
   const DamagePlace place(SsdEngine::kRocksDb, std::string(2 * ssd::kMostBytesToTry, 'n'));
   FlipBit(place.shard() / "commit-2" / "NOTES", 1000);

@@ -246,6 +246,15 @@ TEST_F(LogTest, AReadFollowsARowWhoseSegmentIsReused) {
   EXPECT_EQ(Value(ReadVersions(*home, {0, 1, 2})), AtVersion({0, 2}, 2));
 }
 
+TEST_F(LogTest, WritesGoOnDuringTheSyncBeforeACommit) {
+  const auto home = OpenHome();
+  bool happened = false;
+  const FaultyFiles race(Once([](const FileEvent& event) { return event.op == FileOp::kSync; },
+                              [&] { EXPECT_OK(WriteVersion(*home, {1}, 1)); }, happened));
+  ASSERT_OK(home->Sync());
+  EXPECT_EQ(Value(ScanVersions(*home)), AtVersion({1}, 1));
+}
+
 TEST_F(LogTest, AReaderOpensAWholeCommitIfItsOwnIsDroppedMeanwhile) {
   config.keep_commits = 1;
   const auto home = OpenHome();

@@ -11,6 +11,7 @@ namespace embertier::ssd {
 namespace {
 
 constexpr size_t kLongestChain = 64;
+constexpr uint64_t kLargestReservedSegment = uint64_t{16} << 20;
 
 std::vector<uint32_t> SegmentsOf(const LoadedCommit& commit) {
   std::vector<uint32_t> segments;
@@ -150,14 +151,16 @@ uint64_t LogEngine::ReserveBytes() const {
   const std::shared_lock lock(mutex_);
   const uint64_t segments = segments_.backed_bytes() / geometry_.segment_bytes;
   const uint64_t commit_bytes = segments * (32 + geometry_.records / 8) + notes_.size();
-  return geometry_.segment_bytes + 2 * sizeof(Key) * geometry_.records +
+  return std::min(geometry_.segment_bytes, kLargestReservedSegment) +
+         2 * sizeof(Key) * geometry_.records +
          4 * RoundUp<uint64_t>(commit_bytes + 2 * kBlockBytes, 4 * kBlockBytes);
 }
 
 // Rows that were erased here and there give no space back until compaction has somewhere to move
 // their neighbours. Only a full disk leaves it this far behind.
 absl::Status LogEngine::CompactIntoReserve() {
-  const bool can_spare = 2 * reserve_.bytes() >= ReserveBytes() + geometry_.segment_bytes;
+  const bool can_spare = geometry_.segment_bytes <= kLargestReservedSegment &&
+                         2 * reserve_.bytes() >= ReserveBytes() + geometry_.segment_bytes;
   if (!can_spare || !Needs(Need::kUrgent)) return absl::OkStatus();
   reserve_.ShrinkTo(reserve_.bytes() - geometry_.segment_bytes);
   absl::Status status;

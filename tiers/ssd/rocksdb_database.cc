@@ -23,6 +23,10 @@ rocksdb::Slice SliceOf(const uint64_t& stored) {
   return {reinterpret_cast<const char*>(&stored), sizeof(stored)};
 }
 
+Key KeyOf(const rocksdb::Slice& name) {
+  return static_cast<Key>(__builtin_bswap64(Load64(name.data())));
+}
+
 rocksdb::Status OpenDatabase(const rocksdb::Options& options, const std::string& path,
                              bool read_only, std::unique_ptr<rocksdb::DB>& database) {
 #if ROCKSDB_MAJOR >= 10
@@ -80,7 +84,7 @@ class Database::RangeScan final : public RowScan {
     for (; count < keys.size() && iterator_->Valid(); iterator_->Next(), ++count) {
       const bool is_key = iterator_->key().size() == sizeof(Key);
       RETURN_IF_ERROR(database_->CopyRow(is_key ? iterator_->value() : "", rows, count));
-      keys[count] = static_cast<Key>(__builtin_bswap64(Load64(iterator_->key().data())));
+      keys[count] = KeyOf(iterator_->key());
       if (static_cast<uint64_t>(keys[count]) > last_) break;
     }
     if (count == 0) RETURN_IF_ERROR(database_->Check(iterator_->status()));
@@ -208,6 +212,23 @@ absl::Status Database::CopyRow(const rocksdb::Slice& value, std::byte* rows, siz
   return absl::OkStatus();
 }
 
+// A key that has no row in the damaged block must not pass for a damaged row, which would count as
+// existing. So for such a key a flipped bit is mended at once.
+rocksdb::Status Database::ReadAlone(const rocksdb::ReadOptions& options, const rocksdb::Slice& name,
+                                    rocksdb::PinnableSlice& value, Diagnoses& seen) const {
+  for (;;) {
+    value.Reset();
+    rocksdb::Status status = db_->Get(options, db_->DefaultColumnFamily(), name, &value);
+    if (!status.IsCorruption()) return status;
+    const auto [entry, first] = seen.try_emplace(status.ToString());
+    if (first) entry->second = setup_.mender->Diagnose(Check(status));
+    std::optional<Patch>& patch = entry->second;
+    if (!patch || std::ranges::count(patch->keys, KeyOf(name)) != 0) return status;
+    setup_.mender->Add(*patch);
+    patch.reset();
+  }
+}
+
 absl::Status Database::Read(std::span<const Key> keys, std::byte* rows, uint8_t* found,
                             const rocksdb::Snapshot* snapshot) const {
   std::fill_n(found, keys.size(), 0);
@@ -218,6 +239,7 @@ absl::Status Database::Read(std::span<const Key> keys, std::byte* rows, uint8_t*
   std::vector<rocksdb::Slice> names(piece);
   std::vector<rocksdb::PinnableSlice> values(piece);
   std::vector<rocksdb::Status> statuses(piece);
+  Diagnoses seen;
   std::vector<size_t> damaged;
   absl::Status damage;
   for (size_t first = 0; first < keys.size(); first += piece) {
@@ -226,11 +248,8 @@ absl::Status Database::Read(std::span<const Key> keys, std::byte* rows, uint8_t*
     db_->MultiGet(options, db_->DefaultColumnFamily(), count, names.data(), values.data(),
                   statuses.data(), /*sorted_input=*/true);
     for (size_t j = 0; j < count; values[j++].Reset()) {
-      if (statuses[j].IsCorruption()) {
-        // In a batch, one key's error may be given to others.
-        values[j].Reset();
-        statuses[j] = db_->Get(options, db_->DefaultColumnFamily(), names[j], &values[j]);
-      }
+      // In a batch, one key's error may be given to others.
+      if (statuses[j].IsCorruption()) statuses[j] = ReadAlone(options, names[j], values[j], seen);
       if (statuses[j].IsNotFound()) continue;
       const size_t i = sorted[first + j].second;
       absl::Status status = statuses[j].ok() ? CopyRow(values[j], rows, i) : Check(statuses[j]);

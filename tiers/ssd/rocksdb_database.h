@@ -5,10 +5,12 @@
 #include <rocksdb/db.h>
 
 #include <limits>
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "tiers/ssd/engine.h"
@@ -64,8 +66,11 @@ class Database : public std::enable_shared_from_this<Database> {
   class RangeScan;
   class FullScan;
   class KeyScan;
+  using Diagnoses = std::map<std::string, std::optional<Patch>>;  // By RocksDB's error.
 
   explicit Database(Setup setup);
+  rocksdb::Status ReadAlone(const rocksdb::ReadOptions& options, const rocksdb::Slice& name,
+                            rocksdb::PinnableSlice& value, Diagnoses& seen) const;
   size_t PieceRows() const;
   absl::Status CopyRow(const rocksdb::Slice& value, std::byte* rows, size_t i) const;
 

@@ -157,8 +157,8 @@ class RocksDbEngine final : public Engine {
   }
 
   absl::StatusOr<HomeState> State() override {
-    RETURN_IF_ERROR(CheckOpen());
     const std::shared_lock lock(reopen_mutex_);
+    RETURN_IF_ERROR(CheckOpen());
     return directory_->StateOf(directory_->newest_id(), notes_);
   }
 

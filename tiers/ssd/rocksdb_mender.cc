@@ -33,7 +33,7 @@ uint64_t TakeVarint(std::string_view& bytes) {
 
 // A block of rows has entries, then 4-byte offsets and their count. An entry has three lengths: of
 // what its name shares with the last one, of the rest, and of its value. A name is the key and 8
-// bytes of RocksDB's own. Any other kind of block gives no keys.
+// bytes of RocksDB's own. An erase has no value. Other blocks give no keys.
 std::vector<Key> KeysIn(std::string_view block, size_t row_bytes) {
   if (block.size() < 4) return {};
   const uint64_t tail = 4 * (uint64_t{Load32(&block[block.size() - 4])} + 1);
@@ -49,7 +49,7 @@ std::vector<Key> KeysIn(std::string_view block, size_t row_bytes) {
       return {};
     }
     std::memcpy(name + shared, block.data(), own);
-    keys.push_back(static_cast<Key>(__builtin_bswap64(Load64(name))));
+    if (value != 0) keys.push_back(static_cast<Key>(__builtin_bswap64(Load64(name))));
     block.remove_prefix(own + value);
   }
   return keys;

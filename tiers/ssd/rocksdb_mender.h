@@ -23,7 +23,7 @@ struct Patch {
   std::filesystem::path file;
   uint64_t offset = 0;
   char byte = 0;
-  std::vector<Key> keys;  // Of its block, if that holds rows.
+  std::vector<Key> keys;  // Of the rows in its block.
 };
 
 // The table file in `folder` that one of RocksDB's errors names.
