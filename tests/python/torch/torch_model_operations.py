@@ -35,6 +35,9 @@ WARNS |= {
     "init_zeros": each_parameter(nn.init.zeros_),
     "init_data": each_parameter(lambda p: p.data.uniform_(-0.1, 0.1)),
     "assign_data": each_parameter(lambda p: setattr(p, "data", torch.ones(p.shape))),
+    "assign_a_weight": lambda rig: setattr(
+        rig.model.items, "weight", nn.Parameter(torch.eye(ROWS, DIM))
+    ),
     "clamp_weights": each_parameter(lambda p: p.clamp_(-0.1, 0.1)),
     "log_weight_norms": each_parameter(lambda p: p.detach().norm()),
 }

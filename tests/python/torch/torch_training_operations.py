@@ -234,6 +234,7 @@ WARNS |= {
     "gradient_noise": each_gradient(lambda p: p.grad.add_(torch.randn(p.shape), alpha=0.01)),
     "decay_through_the_gradient": each_gradient(lambda p: p.grad.add_(p.data, alpha=0.01)),
     "zero_one_rows_gradient": each_gradient(lambda p: p.grad.__setitem__(0, 0)),
+    "a_gradient_cast_to_bool": each_gradient(lambda p: p.grad.to(torch.bool).sum()),
     "a_gradients_mean": each_gradient(lambda p: p.grad.abs().mean()),
     "a_gradients_histogram": each_gradient(lambda p: p.grad.cpu().numpy()),
     "assign_another_tensor": each_gradient(set_grad(lambda g: torch.ones(g.shape))),

@@ -83,7 +83,7 @@ class AnchorGradient(StandIn):
             return NotImplemented
         if name in _REDUCTIONS:
             return self._reduce(call)
-        if name in _MULTIPLY | _DIVIDE and self._is_scaled_by(call):
+        if (name in _MULTIPLY or name in _DIVIDE) and self._is_scaled_by(call):
             return self._scale(call)
         if name in _ELEMENTWISE or name in _UNSHARDED:
             return self._map(call)
@@ -113,6 +113,8 @@ class AnchorGradient(StandIn):
         result = call.run()
         if not call.is_on(self) or result is self or not isinstance(result, Tensor):
             return result
+        if result.dtype != self.dtype and not result.is_floating_point():
+            return NotImplemented
         if result.data_ptr() == self.data_ptr():
             alias = self._like(result, self._pending)
             alias._is_detached = self._is_detached or call.name in ("data", "detach")

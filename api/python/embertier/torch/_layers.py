@@ -71,6 +71,16 @@ class Layer(torch.nn.Module):
             )
         return super().__getattr__(name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and isinstance(value, Tensor):
+            _notices.warn(
+                self.table.name,
+                "does not read a weight that is assigned to its layer; store rows with "
+                "load_state_dict({'weight': rows}), and share them by giving layer.table to "
+                "another layer",
+            )
+        super().__setattr__(name, value)
+
     def __reduce__(self) -> NoReturn:
         raise TypeError(
             _notices.about(

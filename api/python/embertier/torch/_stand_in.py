@@ -45,6 +45,8 @@ _MACHINERY = tuple(
         "optim distributed.optim _dynamo _export _functorch _inductor _subclasses export fx"
     )
 )
+_OPTIMIZERS = frozenset(f"torch.optim.{name}" for name in words("adagrad adam rmsprop sgd"))
+_UPDATES = words("add add_ addcdiv_ addcmul_ conj lerp_ mul_")
 # Modules that only pass a call on.
 _DISPATCH = (
     "embertier.",
@@ -117,7 +119,8 @@ class StandIn(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             if _is_harmless(func) or (args and _takes_only_the_type(func, args[0])):
                 return func(*args, **(kwargs or {}))
-            if torch.compiler.is_dynamo_compiling() and cls._is_traced(func, args):
+            compiling = torch.compiler.is_dynamo_compiling()
+            if cls._is_traced(func, args) if compiling else _is_dense_update(func):
                 return func(*args, **(kwargs or {}))
             return _dispatch(func, args, kwargs or {})
 
@@ -136,6 +139,12 @@ def _is_harmless(func: Any) -> bool:
     if name in _ACCESSORS:
         return getattr(func.__self__, "__name__", "") not in _VALUED_PROPERTIES
     return name.strip("_") in _HARMLESS or getattr(func, "namespace", "") == "embertier"
+
+
+def _is_dense_update(func: Any) -> bool:
+    """A short cut for the calls that torch's own optimizers make in every step."""
+    name = getattr(func, "__name__", "")
+    return name in _UPDATES and _module_of(sys._getframe(2)) in _OPTIMIZERS
 
 
 def _takes_only_the_type(func: Any, subject: Any) -> bool:
