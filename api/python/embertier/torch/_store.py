@@ -83,7 +83,7 @@ class Store:
                 _notices.warn(
                     table.name,
                     "has no [initializer], so its rows start as zeros, and a product of two such "
-                    'rows never learns; set kind = "normal" there, or "constant" if zeros are meant',
+                    'rows never learns; set kind = "normal", or "constant" if zeros are meant',
                 )
             return store
         if store.shards is not None and (
