@@ -124,38 +124,43 @@ def test_an_overflow_on_one_replica_skips_the_step_on_both(strategy):
     assert layer.table.lookup([9]).numpy().tolist() == [[-3, -3]]
 
 
-def test_each_replica_may_recompute_and_clean_its_gradient(strategy):
+def row_after_a_step(strategy, scales, forward, transform, **options):
+    """Each replica transforms the gradient of `forward(layer, scale)`, and applies it."""
     with strategy.scope():
         layer, optimizer = Embedding(config()), sgd()
         optimizer.build(layer.trainable_variables)
+    (anchor,) = layer.trainable_variables
 
     def replica_step(scale):
         with tf.GradientTape() as tape:
-            rows = tf.recompute_grad(lambda scale: layer(ids([9, 9])) * scale)(scale)
-        (anchor,) = layer.trainable_variables
-        gradient = tape.gradient(rows, anchor)
-        optimizer.apply_gradients([(tf.where(tf.math.is_nan(gradient), 0.0, gradient), anchor)])
+            rows = forward(layer, scale)
+        optimizer.apply_gradients([(transform(tape.gradient(rows, anchor)), anchor)], **options)
 
-    step = tf.function(lambda scales: strategy.run(replica_step, (scales,)), autograph=False)
-    step(per_replica(strategy, [tf.constant([1.0, np.nan]), tf.constant([2.0, 4.0])]))
-    assert layer.table.lookup([9]).numpy().tolist() == [[-6, -8]]
+    step = tf.function(lambda each: strategy.run(replica_step, (each,)), autograph=False)
+    step(per_replica(strategy, [tf.constant(scale) for scale in scales]))
+    return layer.table.lookup(9).numpy().tolist()
+
+
+def test_each_replica_may_recompute_and_clean_its_gradient(strategy):
+    row = row_after_a_step(
+        strategy,
+        [[1.0, np.nan], [2.0, 4.0]],
+        lambda layer, scale: tf.recompute_grad(lambda by: layer(ids([9, 9])) * by)(scale),
+        lambda gradient: tf.where(tf.math.is_nan(gradient), 0.0, gradient),
+    )
+    assert row == [-6, -8]
 
 
 @only_tf_keras
 def test_gradients_that_the_caller_has_summed_are_not_summed_again(strategy):
-    with strategy.scope():
-        layer, optimizer = Embedding(config()), sgd()
-        optimizer.build(layer.trainable_variables)
-
-    def replica_step(scale):
-        with tf.GradientTape() as tape:
-            rows = layer(ids([9])) * scale
-        (anchor,) = layer.trainable_variables
-        total = tf.distribute.get_replica_context().all_reduce("sum", tape.gradient(rows, anchor))
-        optimizer.apply_gradients([(total, anchor)], skip_gradients_aggregation=True)
-
-    strategy.run(replica_step, (per_replica(strategy, [tf.constant(1.0), tf.constant(2.0)]),))
-    assert layer.table.lookup([9]).numpy().tolist() == [[-3, -3]]
+    row = row_after_a_step(
+        strategy,
+        [1.0, 2.0],
+        lambda layer, scale: layer(ids([9])) * scale,
+        lambda gradient: tf.distribute.get_replica_context().all_reduce("sum", gradient),
+        skip_gradients_aggregation=True,
+    )
+    assert row == [-3, -3]
 
 
 def test_assigning_an_anchor_copies_the_rows(strategy):
