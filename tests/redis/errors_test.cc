@@ -23,6 +23,7 @@ TEST(RedisErrors, ARefusalMeansTheSameInsideAScriptOfAnyVersion) {
        Code::kPermissionDenied},
       {"Lua script attempted to access a non local key in a cluster node", "TRYAGAIN",
        Code::kUnavailable},
+      {"Attempted to access a non local key in a cluster node", "TRYAGAIN", Code::kUnavailable},
       {"Lua script attempted to execute a command while the cluster is down", "CLUSTERDOWN",
        Code::kUnavailable}};
   for (const auto& [words, kind, code] : refusals) {

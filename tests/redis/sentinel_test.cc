@@ -96,15 +96,19 @@ TEST_F(RedisSentinelTest, AFlushThatAPlannedFailoverLostIsReportedEvenByClose) {
 TEST_F(RedisSentinelTest, ASentinelThatKeepsItsOldAnswerDrawsNobodyBack) {
   // A second sentinel, as it seems, which is cut off and names the old master throughout.
   Proxy stale(sentinel_.port());
+  Proxy current(sentinel_.port());
   stale.RewriteReplies(std::to_string(replica_.port()), std::to_string(master_.port()));
   const auto home = OpenHome(
-      Patient("redis+sentinel://" + Host(sentinel_.port()) + "," + Host(stale.port()) + "/main"));
+      Patient("redis+sentinel://" + Host(current.port()) + "," + Host(stale.port()) + "/main"));
+  ASSERT_TRUE(Eventually([&] { return stale.requests() > 1; }));
   Part();
   Name(sentinel_, replica_);
   ASSERT_TRUE(Follows(*home));
   for (uint64_t version = 1; version <= 3; ++version) {
     const size_t requests = stale.requests();
     ASSERT_TRUE(Eventually([&] { return stale.requests() > requests + 1; }));
+    // Not even when it is the only one that can be reached.
+    if (version == 2) current.Retarget(dead_.number());
     replica_.Command({"CLIENT", "KILL", "TYPE", "normal"});
     ASSERT_OK(WriteVersion(*home, keys_, version));
   }

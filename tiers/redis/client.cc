@@ -314,7 +314,7 @@ absl::Status Client::ConnectToMaster(size_t node, Loan& loan, Duration timeout) 
   // With no word from them, only the very process that they last named will do.
   const absl::Status status = Connect(node, loan, timeout, asked.ok() ? 0 : known);
   if (status.ok()) return {};
-  sentinels_->Doubt();
+  sentinels_->Doubt(AddressOf(node));
   return asked.ok() ? status : absl::UnavailableError(asked.message());
 }
 

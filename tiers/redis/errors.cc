@@ -38,7 +38,7 @@ constexpr Meaning kMeanings[] = {
 constexpr std::pair<const char*, std::string_view> kPhrases[] = {
     {"The user executing the script", "NOPERM"},
     {"ACL failure in script", "NOPERM"},
-    {"attempted to access a non local key", "TRYAGAIN"},
+    {"to access a non local key", "TRYAGAIN"},
     {"while the cluster is down", "CLUSTERDOWN"},
     {"max number of clients", "BUSY"}};
 

@@ -32,11 +32,9 @@ absl::Status Sentinels::Ask(Duration timeout) {
   for (size_t i = 0; i < watches_.size(); ++i) {
     const size_t index = (first + i) % watches_.size();
     std::unique_ptr<Connection> connection;
-    const absl::StatusOr<Address> master = Query(index, connection, timeout);
-    if (master.ok()) {
-      Hear(index, *master, /*believe=*/true);
-      return {};
-    }
+    absl::StatusOr<Address> master = Query(index, connection, timeout);
+    if (master.ok() && Hear(index, *master, /*asked=*/true)) return {};
+    if (master.ok()) master = absl::UnavailableError("it still names an old master");
     // A refusal tells more than silence, and silence more than a closed port.
     if (status.ok() || absl::IsUnavailable(status) || !MayPass(master.status())) {
       status = Within("sentinel " + url_.seeds[index].Text(), master.status());
@@ -60,20 +58,32 @@ absl::StatusOr<Address> Sentinels::Query(size_t index, std::unique_ptr<Connectio
   return Address{master[0], NumberIn<int>(master[1])};
 }
 
-void Sentinels::Hear(size_t index, const Address& master, bool believe) {
+bool Sentinels::Hear(size_t index, const Address& master, bool asked) {
   const std::lock_guard lock(mutex_);
   std::optional<Address>& last = watches_[index]->answer;
-  if (believe || (last && *last != master)) {
+  const bool changed = last && *last != master;
+  const bool overruled = last == master && believed_ && *believed_ != master;
+  const bool believe = changed || (asked && !overruled);
+  if (believe) {
     follow_(master);
+    believed_ = master;
     first_ = index;
   }
   last = master;
+  return believe;
+}
+
+void Sentinels::Doubt(const Address& master) {
+  const std::lock_guard lock(mutex_);
+  if (believed_ != master) return;
+  believed_.reset();
+  ++first_;
 }
 
 void Sentinels::Poll(size_t index) {
   Watch& watch = *watches_[index];
   const absl::StatusOr<Address> master = Query(index, watch.connection, kPollTimeout);
-  if (master.ok()) Hear(index, *master, /*believe=*/false);
+  if (master.ok()) Hear(index, *master, /*asked=*/false);
   watch.poller.WakeAfter(master.ok() ? kPollEvery : kPollTimeout);
 }
 

@@ -31,11 +31,11 @@ class Sentinels {
   Sentinels(const Sentinels&) = delete;
   Sentinels& operator=(const Sentinels&) = delete;
 
-  // Believes the first that answers, starting with the one that was believed last. Polling
-  // begins with the first call.
+  // Believes the first that answers, starting with the one that was believed last, but not one that
+  // only repeats an answer which another has overruled. Polling begins with the first call.
   absl::Status Ask(Duration timeout);
-  // The master that was named is none: the next Ask starts with another sentinel.
-  void Doubt() { ++first_; }
+  // `master` is none. If it is the one believed, the next Ask takes another sentinel's word.
+  void Doubt(const Address& master);
 
  private:
   struct Watch {
@@ -49,7 +49,8 @@ class Sentinels {
   // Opens `connection` if it is null, and leaves it null after an error.
   absl::StatusOr<Address> Query(size_t index, std::unique_ptr<Connection>& connection,
                                 Duration timeout) const;
-  void Hear(size_t index, const Address& master, bool believe);
+  // True if it believes the answer.
+  bool Hear(size_t index, const Address& master, bool asked);
   void Poll(size_t index);
 
   const Url& url_;
@@ -57,6 +58,7 @@ class Sentinels {
   const std::function<void(const Address&)> follow_;
   std::atomic<size_t> first_{0};
   std::mutex mutex_;
+  std::optional<Address> believed_;              // Nothing at first, and when in doubt.
   std::vector<std::unique_ptr<Watch>> watches_;  // One for each seed of the URL.
 };
 
