@@ -43,7 +43,9 @@ Spill::~Spill() {
 }
 
 absl::Status Spill::Add(Key key, size_t tag, const std::byte* payload) {
-  const size_t group = ScaleTo(static_cast<uint32_t>(IndexHash(key)), groups_.size());
+  // Rows leave an import group by group. By IndexHash itself, each group would crowd into one
+  // corner of the index of the table that loads them.
+  const size_t group = ScaleTo(static_cast<uint32_t>(Mix64(IndexHash(key))), groups_.size());
   std::vector<std::byte>& buffer = groups_[group].buffer;
   if (buffer.size() == buffer_bytes_) RETURN_IF_ERROR(WriteOut(group));
   buffer.reserve(buffer_bytes_);
