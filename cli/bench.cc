@@ -296,13 +296,17 @@ Command BenchCommand() {
             .choices = {"train", "lookup", "upsert"}},
            {"--keys", "Distinct keys to draw from", kOptional, "1M"},
            {"--zipf", "Their skew; 0 is uniform", kOptional, "1.05"},
-           {"--ids", "A trace to replay instead: delimited text, or a .npy file"},
+           {.name = "--ids",
+            .help = "A trace to replay instead: delimited text, or a .npy file",
+            .path = true},
            ColumnFlag(),
            LimitFlag(),
            {"--batch-size", "Keys in a batch", kOptional, "4096"},
            {"--batches", "Batches to time", kOptional, "400"},
            {"--no-prefetch", "Do not prefetch one batch ahead", Parameter::kSwitch},
-           {"--scratch", "A folder for the scratch SSD tier; by default beside the config's"}},
+           {.name = "--scratch",
+            .help = "A folder for the scratch SSD tier; by default beside the config's",
+            .path = true}},
           Bench};
 }
 

@@ -6,6 +6,7 @@
 #include "absl/strings/cord.h"
 #include "absl/strings/numbers.h"
 #include "api/config/units.h"
+#include "base/paths.h"
 #include "base/status.h"
 
 namespace embertier::cli {
@@ -19,6 +20,10 @@ std::atomic<bool> interrupted{false};
 
 std::string Arguments::Text(const std::string& name) const {
   return Has(name) ? List(name).back() : std::string();
+}
+
+std::optional<std::string> Arguments::Optional(const std::string& name) const {
+  return Has(name) ? std::optional(Text(name)) : std::nullopt;
 }
 
 absl::StatusOr<uint64_t> Arguments::Count(const std::string& name, uint64_t low,
@@ -39,6 +44,17 @@ absl::StatusOr<double> Arguments::Real(const std::string& name, double low, doub
       absl::StrCat(name, " \"", Text(name), "\" must be a number from ", low, " to ", high));
 }
 
+absl::StatusOr<Report> Execute(const Command& command, Values values) {
+  for (const Parameter& parameter : command.parameters) {
+    std::vector<std::string>& given = values[parameter.name];
+    if (given.empty() && !parameter.fallback.empty()) given.push_back(parameter.fallback);
+    if (!parameter.path && parameter.name.starts_with('-')) continue;
+    for (const std::string& path : given)
+      RETURN_IF_ERROR(Within(parameter.name, CheckNotUrl(path)));
+  }
+  return command.run(Arguments(std::move(values)));
+}
+
 absl::Status UsageError(const std::string& message) {
   absl::Status status = absl::InvalidArgumentError(message);
   status.SetPayload(kUsagePayload, absl::Cord());
@@ -47,6 +63,10 @@ absl::Status UsageError(const std::string& message) {
 
 bool IsUsageError(const absl::Status& status) {
   return status.GetPayload(kUsagePayload).has_value();
+}
+
+absl::Status WithAdvice(const absl::Status& error, const char* advice) {
+  return {error.code(), absl::StrCat(error.message(), "; ", advice)};
 }
 
 void CatchInterrupts() {

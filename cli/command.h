@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -26,18 +27,21 @@ struct Parameter {
   Kind kind = kOptional;
   std::string fallback = {};              // The value if none is given; shown by --help.
   std::vector<std::string> choices = {};  // If any, the only values allowed, in any letter case.
+  bool path = false;                      // Of a flag; every argument is one.
 };
 
 // The values of a command's parameters, by their names.
+using Values = std::map<std::string, std::vector<std::string>>;
+
 class Arguments {
  public:
-  explicit Arguments(std::map<std::string, std::vector<std::string>> values)
-      : values_(std::move(values)) {}
+  explicit Arguments(Values values) : values_(std::move(values)) {}
 
   // Whether it was given, or has a fallback.
   bool Has(const std::string& name) const { return !List(name).empty(); }
   // Empty if absent.
   std::string Text(const std::string& name) const;
+  std::optional<std::string> Optional(const std::string& name) const;
   const std::vector<std::string>& List(const std::string& name) const { return values_.at(name); }
 
   // These give a usage error that names the parameter. A count may be 1e6, 1_000_000 or 1M.
@@ -45,7 +49,7 @@ class Arguments {
   absl::StatusOr<double> Real(const std::string& name, double low, double high) const;
 
  private:
-  std::map<std::string, std::vector<std::string>> values_;
+  Values values_;
 };
 
 struct Report {
@@ -61,9 +65,15 @@ struct Command {
   absl::StatusOr<Report> (*run)(const Arguments& arguments) = nullptr;
 };
 
+// Fills in the fallbacks, refuses a URL for a path, and runs it.
+absl::StatusOr<Report> Execute(const Command& command, Values values);
+
 // An error that exits with 2; any other exits with 1.
 absl::Status UsageError(const std::string& message);
 bool IsUsageError(const absl::Status& status);
+
+// An error, followed by what to do about it.
+absl::Status WithAdvice(const absl::Status& error, const char* advice);
 
 // For a command that has something to tidy up: from now on a first SIGINT, SIGTERM or SIGHUP only
 // makes Interrupted true.

@@ -16,6 +16,7 @@ Command VerifyCommand();
 Command DiffCommand();
 Command ImportCommand();
 Command ExportCommand();
+Command SaveCommand();
 Command LoadCommand();
 
 // In the order that --help lists them.
@@ -30,6 +31,7 @@ inline std::vector<Command> Commands() {
       DiffCommand(),
       ImportCommand(),
       ExportCommand(),
+      SaveCommand(),
       LoadCommand(),
   };
 }

@@ -84,7 +84,10 @@ std::vector<Slot> CommonSlots(const snapshot::Schema& a, const snapshot::Schema&
 
 absl::Status AddDigests(const snapshot::Batch& batch, size_t side, Spill& spill) {
   const auto add = [&](Key key, const Digest& digest) {
-    return spill.Add(key, side, reinterpret_cast<const std::byte*>(&digest));
+    const absl::Status status = spill.Add(key, side, reinterpret_cast<const std::byte*>(&digest));
+    return absl::IsResourceExhausted(status)
+               ? WithAdvice(status, "make room, or set TMPDIR to a folder on another disk")
+               : status;
   };
   for (const Key key : batch.erased) RETURN_IF_ERROR(add(key, {}));
   for (size_t i = 0; i < batch.keys.size(); ++i) {

@@ -10,6 +10,7 @@
 #include "cli/foreign_files.h"
 #include "cli/snapshot_rows.h"
 #include "cli/terminal.h"
+#include "snapshot/writer.h"
 
 namespace embertier::cli {
 namespace {
@@ -23,7 +24,9 @@ class Outputs {
  public:
   Outputs() = default;
   ~Outputs() {
-    for (const Output& output : outputs_) RemoveFile(output.file.path()).IgnoreError();
+    for (const Output& output : outputs_) {
+      RemoveFile(output.named ? output.path : output.file.path()).IgnoreError();
+    }
   }
   Outputs(const Outputs&) = delete;
   Outputs& operator=(const Outputs&) = delete;
@@ -51,8 +54,9 @@ class Outputs {
   absl::StatusOr<std::vector<Json>> Finish() {
     for (const Output& output : outputs_) RETURN_IF_ERROR(output.file.Sync());
     std::vector<Json> names;
-    for (const Output& output : outputs_) {
+    for (Output& output : outputs_) {
       RETURN_IF_ERROR(RenameFile(output.file.path(), output.path));
+      output.named = true;
       names.emplace_back(output.path.native());
     }
     RETURN_IF_ERROR(SyncDirectory(FolderOf(outputs_[0].path)));
@@ -65,6 +69,7 @@ class Outputs {
     fs::path path;
     File file;
     uint64_t size = 0;
+    bool named = false;
   };
 
   static fs::path FolderOf(const fs::path& path) {
@@ -177,6 +182,17 @@ absl::Status ToCsv(Export& job) {
   });
 }
 
+absl::StatusOr<std::vector<Json>> WriteFiles(Export& job, const Arguments& arguments) {
+  const std::string format = arguments.Text("--to");
+  if (format == "tfra") {
+    RETURN_IF_ERROR(ToTfra(job, arguments.Optional("--table").value_or(job.manifest.name),
+                           arguments.Text("--slot-scope")));
+  } else {
+    RETURN_IF_ERROR(format == "hkv" ? ToHkv(job) : ToCsv(job));
+  }
+  return job.outputs.Finish();
+}
+
 absl::StatusOr<Report> Run(const Arguments& arguments) {
   const std::string format = arguments.Text("--to");
   if (format != "tfra" && (arguments.Has("--table") || arguments.Has("--slot-scope"))) {
@@ -195,18 +211,12 @@ absl::StatusOr<Report> Run(const Arguments& arguments) {
   }
   RETURN_IF_ERROR(snapshot::CheckParts(job.source, job.manifest));
   CatchInterrupts();
-  if (format == "tfra") {
-    const std::string table =
-        arguments.Has("--table") ? arguments.Text("--table") : job.manifest.name;
-    RETURN_IF_ERROR(ToTfra(job, table, arguments.Text("--slot-scope")));
-  } else {
-    RETURN_IF_ERROR(format == "hkv" ? ToHkv(job) : ToCsv(job));
-  }
-  ASSIGN_OR_RETURN(const std::vector<Json> files, job.outputs.Finish());
+  const absl::StatusOr<std::vector<Json>> files = WriteFiles(job, arguments);
+  if (!files.ok()) return snapshot::OrElsewhere(files.status());
   const uint64_t rows = job.manifest.rows();
   return Report{
       absl::StrCat("exported ", HumanCount(rows), " rows to ", Printable(job.destination), "\n"),
-      Json::Object({{"rows", rows}, {"files", Json::Array(files)}})};
+      Json::Object({{"rows", rows}, {"files", Json::Array(*files)}})};
 }
 
 }  // namespace

@@ -88,7 +88,7 @@ class Importer {
                      snapshot::Writer::Begin(folder, manifest_, {.expected_rows = rows}));
     Spill spill(folder, layout.weight_bytes(), rows * (layout.row_bytes() + kIndexBytesPerKey));
     for (size_t source = 0; source < sources_.size(); ++source) {
-      RETURN_IF_ERROR(Read(source, spill));
+      RETURN_IF_ERROR(snapshot::OrElsewhere(Read(source, spill)));
     }
     Progress progress("writing");
     for (size_t group = 0; group < spill.groups(); ++group) {
@@ -272,10 +272,7 @@ absl::StatusOr<Report> Import(const Arguments& arguments) {
                                             : FindHkvTable(source, arguments.Text("--values")));
   if (!tfra) table.name = arguments.Text("--table");
   const std::filesystem::path folder = arguments.Text("SNAPSHOT");
-  if (std::error_code ignored; std::filesystem::exists(folder / snapshot::kManifestFile, ignored)) {
-    return absl::AlreadyExistsError(absl::StrCat(
-        folder.native(), " already holds a snapshot; remove it, or import to another folder"));
-  }
+  RETURN_IF_ERROR(CheckHoldsNoSnapshot(folder));
   CatchInterrupts();
   return Importer(std::move(table), encoding, step, static_cast<float>(accumulator)).Run(folder);
 }
@@ -298,7 +295,9 @@ Command ImportCommand() {
         "float32",
         {"float32", "float16", "bfloat16"}},
        {"--key-dtype", "The type of the keys", kOptional, "int64", {"int64", "int32"}},
-       {"--values", "hkv: the file of values; by default the keys' name, with values for keys"},
+       {.name = "--values",
+        .help = "hkv: the file of values; by default the keys' name, with values for keys",
+        .path = true},
        {"--step", "The optimizer's step, which the files do not record", kOptional, "0"},
        {"--initial-accumulator", "For keys that lack an accumulator", kOptional, "0.1"}},
       Import};

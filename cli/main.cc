@@ -13,8 +13,6 @@ namespace {
 constexpr int kFailed = 1;
 constexpr int kUsage = 2;
 
-using Values = std::map<std::string, std::vector<std::string>>;
-
 void Declare(CLI::App& app, const Parameter& parameter, std::vector<std::string>& values) {
   if (parameter.kind == Parameter::kSwitch) {
     app.add_flag_callback(
@@ -44,11 +42,7 @@ int Fail(const std::string& message, const std::string& command, bool json, int 
 }
 
 int Run(const Command& command, Values values, bool json) {
-  for (const Parameter& parameter : command.parameters) {
-    std::vector<std::string>& given = values[parameter.name];
-    if (given.empty() && !parameter.fallback.empty()) given.push_back(parameter.fallback);
-  }
-  const absl::StatusOr<Report> report = command.run(Arguments(std::move(values)));
+  const absl::StatusOr<Report> report = Execute(command, std::move(values));
   if (!report.ok()) {
     return Fail(std::string(report.status().message()), command.name, json,
                 IsUsageError(report.status()) ? kUsage : kFailed);

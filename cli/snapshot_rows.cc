@@ -9,9 +9,24 @@
 
 namespace embertier::cli {
 
+bool NamesSnapshot(const std::filesystem::path& path) {
+  std::error_code ignored;
+  if (!std::filesystem::exists(path, ignored)) return path.extension() != ".toml";
+  return std::filesystem::is_directory(path, ignored);
+}
+
+absl::Status CheckHoldsNoSnapshot(const std::filesystem::path& folder) {
+  if (folder.empty()) return absl::InvalidArgumentError("the snapshot's path is empty");
+  std::error_code ignored;
+  if (!std::filesystem::exists(folder / snapshot::kManifestFile, ignored)) return absl::OkStatus();
+  return absl::AlreadyExistsError(absl::StrCat(
+      folder.native(), " already holds a snapshot; remove it, or name another folder"));
+}
+
 absl::Status ForEachBatch(const std::string& label, const std::filesystem::path& folder,
                           const snapshot::Manifest& manifest, snapshot::ReadOptions options,
                           const std::function<absl::Status(const snapshot::Batch&)>& use) {
+  snapshot::WarnIfIncomplete(folder, manifest);
   Progress progress(label);
   const uint64_t total = manifest.rows() + manifest.erased();
   snapshot::Reader reader(folder, manifest, std::move(options));

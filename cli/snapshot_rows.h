@@ -11,6 +11,12 @@
 
 namespace embertier::cli {
 
+// For an argument that may be a snapshot's folder or a config file.
+bool NamesSnapshot(const std::filesystem::path& path);
+
+// For a folder that a command is to write.
+absl::Status CheckHoldsNoSnapshot(const std::filesystem::path& folder);
+
 // Reads to the end, and shows progress under `label`.
 absl::Status ForEachBatch(const std::string& label, const std::filesystem::path& folder,
                           const snapshot::Manifest& manifest, snapshot::ReadOptions options,

@@ -422,10 +422,7 @@ void WarnIfIncomplete(const fs::path& folder, const Manifest& manifest) {
 
 absl::Status WithWayOut(const absl::Status& status) {
   if (!absl::IsDataLoss(status) && !absl::IsNotFound(status)) return status;
-  return {
-      status.code(),
-      absl::StrCat(status.message(),
-                   "; `embertier save SNAPSHOT NEW_FOLDER --skip-damaged` copies what is intact")};
+  return {status.code(), absl::StrCat(status.message(), "; ", kWayOut)};
 }
 
 std::string JsonString(std::string_view text) { return Dump(std::string(text), -1); }

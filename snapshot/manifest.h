@@ -20,6 +20,8 @@ inline constexpr const char* kManifestFile = "manifest.json";
 inline constexpr uint64_t kMaxManifestBytes = uint64_t{64} << 20;
 inline constexpr size_t kMaxDim = 65536;
 inline constexpr size_t kMaxSlots = 1024;
+inline constexpr const char* kWayOut =
+    "`embertier save SNAPSHOT NEW_FOLDER --skip-damaged` copies what is intact";
 
 // Names a snapshot by the ids of its shares, in rank order. A shard that saved knows only its own,
 // and has 0 for the others.
@@ -97,7 +99,7 @@ absl::StatusOr<Manifest> ReadManifestFile(const std::filesystem::path& file);
 absl::StatusOr<Manifest> ReadManifest(const std::filesystem::path& folder);
 // For whoever is about to use the rows.
 void WarnIfIncomplete(const std::filesystem::path& folder, const Manifest& manifest);
-// Adds what to do, to an error that says that a snapshot's file is damaged or gone.
+// Adds kWayOut to an error that says that a snapshot's file is damaged or gone.
 absl::Status WithWayOut(const absl::Status& status);
 
 // `text` as a JSON string, with its quotes.

@@ -42,6 +42,7 @@ class Writer {
 
   // `rows` are as the schema's RowLayout says. The keys are distinct, and this shard's.
   absl::Status Append(std::span<const Key> keys, const std::byte* rows);
+  void MarkIncomplete() { manifest_.incomplete = true; }
   // Gives the snapshot's identity, as far as this shard knows it.
   absl::StatusOr<Identity> Finish();
 

@@ -12,27 +12,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Blanks do not count, in what is printed or in `pieces`.
-testing::AssertionResult Gives(const std::vector<std::string>& words, int exit_code,
-                               const std::vector<std::string>& pieces = {}) {
-  const Outcome outcome = RunCommand(words);
-  std::string printed = outcome.out + outcome.err;
-  std::erase(printed, ' ');
-  bool good = outcome.exit_code == exit_code;
-  for (std::string piece : pieces) {
-    std::erase(piece, ' ');
-    good &= printed.find(piece) != std::string::npos;
-  }
-  if (good) return testing::AssertionSuccess();
-  return testing::AssertionFailure() << "exit " << outcome.exit_code << "\n"
-                                     << outcome.out << outcome.err;
-}
-
-template <typename T>
-void WriteArray(const fs::path& path, const std::vector<T>& values) {
-  WriteText(path, {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)});
-}
-
 class SnapshotCommands : public testing::Test {
  protected:
   void WriteTfra(const std::string& stem, const std::vector<Key>& keys,
@@ -239,6 +218,35 @@ TEST_F(SnapshotCommands, ExportSparesFilesBesideItsOwn) {
   EXPECT_TRUE(Gives({"export", "--to", "csv", full_, other_}, 0));
   EXPECT_EQ(ReadText(other_ + ".tmp"), "mine");
   EXPECT_EQ(CountFiles(dir_.path()), 2);
+}
+
+TEST_F(SnapshotCommands, NoPathMayBeAUrl) {
+  const std::string config = dir_ / "table.toml";
+  WriteText(config, "dim = 3\nssd.path = 'data'");
+  for (const std::string url : {"s3://me:secret@bucket/a", "memory:/a"}) {
+    const std::vector<std::string> commands[] = {
+        {"check", url},
+        {"plan", config, url},
+        {"bench", config, "--ids", url},
+        {"bench", config, "--scratch", url},
+        {"inspect", url},
+        {"verify", url},
+        {"diff", full_, url},
+        {"import", "--from", "tfra", SourcePath("tests/fixtures/tfra/adam"), url},
+        {"import", "--from", "tfra", url, snap_},
+        {"import", "--from", "hkv", config, snap_, "--values", url},
+        {"export", "--to", "csv", full_, url},
+        {"save", full_, url},
+        {"load", config, full_, url}};
+    for (std::vector<std::string> words : commands) {
+      words.insert(words.begin(), {"env", "-C", dir_.path(), EMBERTIER_COMMAND});
+      const Outcome outcome = RunProgram(words);
+      EXPECT_EQ(outcome.exit_code, 1) << words[4];
+      EXPECT_NE(outcome.err.find("is a URL"), std::string::npos) << outcome.err;
+      EXPECT_EQ(outcome.err.find("secret"), std::string::npos);
+    }
+  }
+  EXPECT_EQ(CountFiles(dir_.path()), 1);
 }
 
 TEST_F(SnapshotCommands, ImportSparesAnExistingSnapshot) {

@@ -98,7 +98,8 @@ TEST_F(CommandTest, ReleasedFlagsStayAndAreInTheManual) {
        {"CONFIG", "--workload", "--keys", "--zipf", "--ids", "--column", "--limit", "--batch-size",
         "--batches", "--no-prefetch", "--scratch", "--json"}},
       {"inspect", {"SNAPSHOT", "--key", "--json"}},
-      {"verify", {"SNAPSHOT", "--json"}},
+      {"verify", {"SNAPSHOT", "--commit", "--json"}},
+      {"save", {"CONFIG", "SNAPSHOT", "--commit", "--skip-damaged", "--keep-unchecked", "--json"}},
       {"diff", {"A", "B", "--json"}},
       {"import",
        {"--from", "SOURCE", "SNAPSHOT", "--table", "--dim", "--dtype", "--key-dtype", "--values",
@@ -119,6 +120,9 @@ TEST_F(CommandTest, ReleasedJsonFieldsStayAndAreInTheManual) {
   const std::string manual = ReadText(SourcePath("docs/command.md"));
   const std::string config = File("t.toml", "dim = 4\nhost.rows = 100\nssd.path = 'data'");
   const std::string snap = folder_ / "snap";
+  const std::string damaged = folder_ / "damaged";
+  fs::create_directory(damaged);
+  fs::copy(SourcePath("tests/fixtures/snapshot_v1/full/manifest.json"), damaged);
   const std::pair<Words, std::string> commands[] = {
       {{"check", config},
        "detail device_bytes dim dtype host_bytes host_bytes_per_key memory name ok optimizer "
@@ -132,13 +136,18 @@ TEST_F(CommandTest, ReleasedJsonFieldsStayAndAreInTheManual) {
        "dim dtype keys_without_slot left_out name optimizer repeated rows rows_without_weights "
        "slots"},
       {{"inspect", snap},
-       "bytes delta dim dtype erased id initializer name optimizer parent parts rows seed "
+       "bytes delta dim dtype erased id incomplete initializer name optimizer parent parts rows "
+       "seed "
        "shard_count slots step width"},
       {{"inspect", snap, "--key", "1"}, "found key m state step v weights"},
       {{"verify", snap}, "bytes damaged intact rows"},
       {{"diff", snap, snap}, "count keys only_in_a only_in_b same settings state steps weights"},
       {{"export", "--to", "csv", snap, folder_ / "a.csv"}, "files rows"},
-      {{"load", config, snap}, "rows step"}};
+      {{"load", config, snap}, "rows step"},
+      {{"verify", config}, "bytes damaged intact rows"},
+      {{"save", config, folder_ / "saved"}, "damaged incomplete rows shard_count step tag"},
+      {{"save", damaged, folder_ / "rescued", "--skip-damaged"},
+       "damaged error file incomplete keys lost_rows rows shard_count step tag"}};
   for (const auto& [words, expected] : commands) {
     std::set<std::string> names;
     AddFieldNames(JsonOf(words), names);
