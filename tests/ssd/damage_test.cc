@@ -261,6 +261,26 @@ TEST(RocksDbDamageTest, CompactionMendsAFlippedBit) {
   EXPECT_TRUE(got.files.empty());
 }
 
+TEST(RocksDbDamageTest, NoFlippedBitInTheFooterOrThePropertiesReachesRocksDb) {
+  const DamagePlace place(SsdEngine::kRocksDb);
+  const fs::path path = place.RowFile(/*newest=*/true);
+  const std::string sound = ReadText(path);
+  const size_t footer = sound.size() - 53;
+  const size_t list = sound.rfind("rocksdb.properties");
+  // With the top bit of the count that ends the properties, RocksDB would abort.
+  const size_t properties = sound.find("rocksdb.block.based");
+  ASSERT_LT(properties, list);
+  for (size_t offset = properties; offset < footer + 6; offset += offset + 80 < list ? 59 : 1) {
+    std::string bytes = sound;
+    bytes[offset] = static_cast<char>(bytes[offset] ^ 128);
+    WriteText(path, bytes);
+    ASSERT_TRUE(Fails(place.TryOpenReader(), Code::kDataLoss, path)) << offset;
+    if (offset % 8 == 0 || offset >= footer) {
+      ASSERT_EQ(Value(place.Rescue()).rows, place.model) << offset;
+    }
+  }
+}
+
 TEST(RocksDbDamageTest, AKeyThatTheDamagedBlockErasedIsAbsent) {
   const DamagePlace place(SsdEngine::kRocksDb);
   FlipBit(place.RowFile(/*newest=*/true), 100);

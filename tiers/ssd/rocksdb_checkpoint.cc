@@ -69,6 +69,11 @@ absl::StatusOr<std::string> CheckCheckpoint(const Directory& directory, uint64_t
     if (found.size != size) {
       return Damaged(path, absl::StrCat("it has ", found.size, " bytes, not ", size));
     }
+    if (mender == nullptr && IsTable(path.native())) {
+      ASSIGN_OR_RETURN(const std::vector<Patch> needed, CheckTableEnd(path));
+      if (!needed.empty())
+        return Damaged(path, absl::StrCat("byte ", needed[0].offset, " is wrong"));
+    }
     if (found.checksum == checksum) continue;
     if (mender == nullptr || !Mend(path, checksum, *mender)) {
       return Damaged(path, "its checksum is wrong");

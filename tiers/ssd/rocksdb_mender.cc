@@ -22,13 +22,13 @@ uint32_t Load32(const char* at) {
 // Gives more than any length if `bytes` ends first.
 uint64_t TakeVarint(std::string_view& bytes) {
   uint64_t value = 0;
-  for (int shift = 0; shift < 35 && !bytes.empty(); shift += 7) {
+  for (int shift = 0; shift < 49 && !bytes.empty(); shift += 7) {
     const auto byte = static_cast<uint8_t>(bytes.front());
     bytes.remove_prefix(1);
     value |= uint64_t{byte & 127U} << shift;
     if (byte < 128) return value;
   }
-  return uint64_t{1} << 40;
+  return uint64_t{1} << 50;
 }
 
 // A block of rows has entries, then 4-byte offsets and their count. An entry has three lengths: of
@@ -55,7 +55,94 @@ std::vector<Key> KeysIn(std::string_view block, size_t row_bytes) {
   return keys;
 }
 
+struct Block {
+  bool IsSound() const {
+    const size_t size = contents().size();
+    return bytes[size] == 0 &&
+           static_cast<uint32_t>(Checksum(bytes.data(), size)) == Load32(&bytes[size + 1]);
+  }
+  std::string_view contents() const { return {bytes.data(), bytes.size() - kTrailerBytes}; }
+
+  uint64_t offset = 0;
+  std::string bytes;  // With the trailer.
+};
+
+absl::StatusOr<Block> ReadBlock(const File& file, uint64_t offset, uint64_t size) {
+  ASSIGN_OR_RETURN(const uint64_t end, file.Size());
+  if (size > end || offset > end || offset + size + kTrailerBytes > end) {
+    return Damaged(file.path(), "it points past its end");
+  }
+  Block block = {offset, std::string(size + kTrailerBytes, '\0')};
+  RETURN_IF_ERROR(file.ReadAt(offset, std::as_writable_bytes(std::span(block.bytes))));
+  return block;
+}
+
+// `handles` starts with a block's offset and size.
+absl::StatusOr<Block> TakeBlock(const File& file, std::string_view& handles) {
+  const uint64_t offset = TakeVarint(handles);
+  return ReadBlock(file, offset, TakeVarint(handles));
+}
+
+std::optional<Patch> MendBlock(const File& file, Block& block) {
+  const std::optional<size_t> at = MendBit(block.bytes, [&] { return block.IsSound(); });
+  if (!at) return std::nullopt;
+  return Patch{file.path(), block.offset + *at, block.bytes[*at]};
+}
+
 }  // namespace
+
+// The footer has the checksums' type, the handles of a list of blocks and of the index, the
+// format's version and a magic number. Only the right handles lead to blocks that are sound.
+absl::StatusOr<std::vector<Patch>> CheckTableEnd(const std::filesystem::path& path) {
+  constexpr char kCrc32c = 1;  // The default of RocksDB before 7.8.
+  constexpr char kXxh3 = 4;
+  constexpr uint64_t kMagic = 0x88e241b785f4cff7;
+  constexpr std::string_view kProperties = "rocksdb.properties";
+  std::string footer(53, '\0');
+  ASSIGN_OR_RETURN(const File file, File::Open(path, File::Mode::kRead));
+  ASSIGN_OR_RETURN(const uint64_t size, file.Size());
+  if (size < footer.size()) return Damaged(path, "it is cut short");
+  const uint64_t start = size - footer.size();
+  RETURN_IF_ERROR(file.ReadAt(start, std::as_writable_bytes(std::span(footer))));
+  std::vector<Patch> patches;
+  if (footer[0] == kCrc32c) return patches;
+
+  const auto is_footer = [&] {
+    return footer[0] == kXxh3 && Load32(&footer[41]) == 5 && Load64(&footer[45]) == kMagic;
+  };
+  const auto is_sound = [&] {
+    std::string_view handles = std::string_view(footer).substr(1);
+    const auto leads_to_a_block = [&] {
+      const absl::StatusOr<Block> block = TakeBlock(file, handles);
+      return block.ok() && block->IsSound();
+    };
+    const bool has_list = is_footer() && leads_to_a_block();
+    return has_list && leads_to_a_block();
+  };
+  if (const std::optional<size_t> at = is_sound() ? std::nullopt : MendBit(footer, is_sound)) {
+    patches.push_back({path, start + *at, footer[*at]});
+  }
+  if (!is_footer()) return Damaged(path, "it does not end as a table file does");
+
+  const auto take_sound = [&](std::string_view& handles) -> absl::StatusOr<Block> {
+    ASSIGN_OR_RETURN(Block block, TakeBlock(file, handles));
+    if (block.IsSound()) return block;
+    const std::optional<Patch> patch = MendBlock(file, block);
+    if (!patch)
+      return Damaged(path, absl::StrCat("the block at byte ", block.offset, " fails its checksum"));
+    patches.push_back(*patch);
+    return block;
+  };
+  std::string_view handles = std::string_view(footer).substr(1);
+  ASSIGN_OR_RETURN(const Block list, take_sound(handles));
+  RETURN_IF_ERROR(take_sound(handles).status());
+  // The list has whole names, each followed by its block's handle.
+  if (const size_t at = list.contents().find(kProperties); at != std::string_view::npos) {
+    handles = list.contents().substr(at + kProperties.size());
+    RETURN_IF_ERROR(take_sound(handles).status());
+  }
+  return patches;
+}
 
 std::optional<std::filesystem::path> TableNamedBy(const absl::Status& error,
                                                   const std::filesystem::path& folder) {
@@ -79,28 +166,17 @@ std::optional<Patch> Mender::Diagnose(const absl::Status& error) const {
   if (!(words >> word >> word >> offset >> word >> size) || size > kMostBytesToTry) {
     return std::nullopt;
   }
-  std::string block(size + kTrailerBytes, '\0');
   const absl::StatusOr<File> file = File::Open(*path, File::Mode::kRead);
-  if (!file.ok() || !file->ReadAt(offset, std::as_writable_bytes(std::span(block))).ok()) {
-    return std::nullopt;
-  }
-  const std::optional<size_t> at = MendBit(block, [&] {
-    return block[size] == 0 &&
-           static_cast<uint32_t>(Checksum(block.data(), size)) == Load32(&block[size + 1]);
-  });
-  if (!at) return std::nullopt;
-  return Patch{*path, offset + *at, block[*at], KeysIn({block.data(), size}, row_bytes_)};
+  absl::StatusOr<Block> block = file.ok() ? ReadBlock(*file, offset, size) : file.status();
+  std::optional<Patch> patch = block.ok() ? MendBlock(*file, *block) : std::nullopt;
+  if (patch) patch->keys = KeysIn(block->contents(), row_bytes_);
+  return patch;
 }
 
 bool Mender::Add(const Patch& patch) {
   const std::lock_guard lock(mutex_);
   any_ = true;
   return bytes_.try_emplace({patch.file.filename(), patch.offset}, patch.byte).second;
-}
-
-void Mender::Remove(const Patch& patch) {
-  const std::lock_guard lock(mutex_);
-  bytes_.erase({patch.file.filename(), patch.offset});
 }
 
 void Mender::Apply(std::string_view path, uint64_t offset, std::span<char> bytes) const {

@@ -13,7 +13,7 @@
 #include <string_view>
 #include <vector>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "embertier/types.h"
 
 namespace embertier::ssd {
@@ -30,6 +30,10 @@ struct Patch {
 std::optional<std::filesystem::path> TableNamedBy(const absl::Status& error,
                                                   const std::filesystem::path& folder);
 
+// RocksDB parses a table file's footer and properties before it checks them, and may abort or hang
+// on damage there. Gives the patches that they and the blocks that lead to them need, or DataLoss.
+absl::StatusOr<std::vector<Patch>> CheckTableEnd(const std::filesystem::path& path);
+
 // Safe to call from many threads.
 class Mender {
  public:
@@ -44,7 +48,6 @@ class Mender {
   bool any() const { return any_.load(); }
   // False if it had that patch.
   bool Add(const Patch& patch);
-  void Remove(const Patch& patch);
   // `bytes` were read from `offset` of the file at `path`.
   void Apply(std::string_view path, uint64_t offset, std::span<char> bytes) const;
 

@@ -2,13 +2,11 @@
 #include <rocksdb/sst_file_reader.h>
 
 #include <algorithm>
-#include <array>
 
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "base/file.h"
-#include "base/guarded.h"
 #include "base/status.h"
 #include "tiers/ssd/encoding.h"
 #include "tiers/ssd/rocksdb_checkpoint.h"
@@ -33,62 +31,24 @@ bool MendBlock(const Directory& directory, Mender& mender, const absl::Status& e
   return true;
 }
 
-// Mends what it can of the table files, before the database needs their indexes to open.
-class TableChecker {
- public:
-  TableChecker(const Directory& directory, Mender& mender)
-      : directory_(directory), mender_(mender), env_(HookedEnv(mender)) {}
-
-  void Check(const fs::path& path) {
-    absl::Status status;
-    do {
-      status = Verify(path);
-    } while (!status.ok() &&
-             (MendBlock(directory_, mender_, status) || (!opened_ && MendFooter(path))));
-    // The scan counts the rows that this costs.
-    if (!status.ok()) directory_.Report({.file = path, .what = CauseOf(status)});
-  }
-
- private:
-  absl::Status Verify(const fs::path& path) {
-    opened_ = false;
-    // A damaged footer may ask for any amount of memory.
-    return Guarded([&] {
-      rocksdb::Options options = RocksDbOptions({});
-      options.env = env_.get();
-      rocksdb::SstFileReader table(options);
-      RETURN_IF_ERROR(FromRocksDb(table.Open(path), mender_.folder()));
-      opened_ = true;
-      return FromRocksDb(table.VerifyChecksum(), mender_.folder());
-    });
-  }
-
-  // The footer has no checksum, but only the right one leads to blocks that pass theirs.
-  bool MendFooter(const fs::path& path) {
-    std::array<char, 53> footer = {};
-    const absl::StatusOr<File> file = File::Open(path, File::Mode::kRead);
-    const uint64_t start = (file.ok() ? file->Size().value_or(0) : 0) - footer.size();
-    if (!file.ok() || !file->ReadAt(start, std::as_writable_bytes(std::span(footer))).ok()) {
-      return false;
-    }
-    for (size_t bit = 0; bit < footer.size() * 8; ++bit) {
-      const Patch patch = {path, start + bit / 8,
-                           static_cast<char>(footer[bit / 8] ^ (1 << bit % 8))};
-      if (!mender_.Add(patch)) continue;
-      if (Verify(path).ok()) {
-        directory_.ReportMended(path);
-        return true;
-      }
-      mender_.Remove(patch);
-    }
-    return false;
-  }
-
-  const Directory& directory_;
-  Mender& mender_;
-  const std::unique_ptr<rocksdb::Env> env_;
-  bool opened_ = false;  // Whether the last Verify got that far.
-};
+// Mends what it can of a table file, before the database needs it to open.
+absl::Status MendTable(const Directory& directory, Mender& mender, const fs::path& path) {
+  ASSIGN_OR_RETURN(const std::vector<Patch> patches, CheckTableEnd(path));
+  for (const Patch& patch : patches) mender.Add(patch);
+  if (!patches.empty()) directory.ReportMended(path);
+  const std::unique_ptr<rocksdb::Env> env = HookedEnv(mender);
+  rocksdb::Options options = RocksDbOptions({});
+  options.env = env.get();
+  absl::Status status;
+  do {
+    rocksdb::SstFileReader table(options);
+    const rocksdb::Status opened = table.Open(path);
+    status = FromRocksDb(opened.ok() ? table.VerifyChecksum() : opened, mender.folder());
+  } while (MendBlock(directory, mender, status));
+  // The scan counts the rows that this costs.
+  if (!status.ok()) directory.Report({.file = path, .what = CauseOf(status)});
+  return absl::OkStatus();
+}
 
 // A block that cannot be mended makes a gap in the keys. There, the other files offer keys, and a
 // read of each tells whether the block may have had a newer row. The block's own keys are lost with
@@ -218,9 +178,8 @@ absl::StatusOr<StoredCommit> RescueRocksDb(std::unique_ptr<Directory> directory,
   if (!unlisted) RETURN_IF_ERROR(notes.status());
   RETURN_IF_ERROR(CheckRocksDbCanStart(/*read_only=*/true));
   ASSIGN_OR_RETURN(const std::vector<std::string> names, ListDirectory(folder));
-  TableChecker checker(*directory, *mender);
   for (const std::string& name : names) {
-    if (IsTable(name)) checker.Check(folder / name);
+    if (IsTable(name)) RETURN_IF_ERROR(MendTable(*directory, *mender, folder / name));
   }
   ASSIGN_OR_RETURN(
       auto database,
