@@ -8,25 +8,28 @@
 #include <mutex>
 #include <optional>
 #include <span>
-#include <string>
-#include <string_view>
 #include <vector>
 
-#include "absl/status/status.h"
 #include "embertier/types.h"
+#include "engine/notes.h"
 
 namespace embertier {
+
+class RowCount;
 
 // Safe to call from many threads.
 class ChangeLog {
  public:
-  // Why the changes since the parent are not known. Stored.
-  enum class Gap : uint8_t { kNone, kCleared, kUncleanStop };
+  // It keeps this many erased keys, or half of the most rows that the table has had if that is
+  // more. Past that a full snapshot is the smaller burden, and there can be no delta.
+  static constexpr uint64_t kFewestErasedKept = uint64_t{1} << 18;
+  // In a hash set, and in the copies that a commit makes.
+  static constexpr uint64_t kBytesPerErasedKey = 48;
 
-  // Snapshots are named as in snapshot/manifest.h; empty means none.
+  // As in StoredChanges.
   struct Standing {
     std::vector<uint64_t> parent;
-    std::vector<uint64_t> half_loaded;  // A load that began and did not end.
+    std::vector<uint64_t> half_loaded;
     bool modified = false;
     Gap gap = Gap::kNone;
   };
@@ -38,24 +41,24 @@ class ChangeLog {
     std::vector<Key> erased;  // Sorted.
   };
 
-  ChangeLog();
+  explicit ChangeLog(const RowCount& count);
   ~ChangeLog();
 
   // For each key, in the order in which the home sees them. Nearly free while there is no parent.
-  void NoteWritten(std::span<const Key> keys);
-  void NoteErased(std::span<const Key> keys);
+  // A lack of memory leaves a gap.
+  void NoteWritten(std::span<const Key> keys) noexcept;
+  void NoteErased(std::span<const Key> keys) noexcept;
   void NoteCleared();
 
   // For RowMeta::epoch of each row on its way to a Redis or SSD home.
   uint32_t epoch() const { return epoch_.load(std::memory_order_relaxed); }
 
   // Grows with the keys erased, not with those written.
-  std::string Serialize() const;
-  // Empty `bytes` are a new table. Unless `clean`, rows may have changed after they were stored.
-  absl::Status Restore(std::string_view bytes, bool clean);
+  StoredChanges Store() const;
+  void Restore(StoredChanges stored);
 
-  // The rest is for one save or load at a time. The home has every earlier write, and none is in
-  // flight, except at the end of a save. Beyond `key_limit` written keys, only epochs tell.
+  // The rest is for one save or load at a time, with no write in flight, except at the end of a
+  // save. They go by what the home has. Beyond `key_limit` written keys, only epochs tell.
 
   Standing standing() const;
   Changes changes() const;
@@ -63,21 +66,21 @@ class ChangeLog {
   // Later notes count towards the next delta. Earlier ones are kept until the save has succeeded.
   void BeginSave(uint64_t key_limit);
   void FinishSave(std::vector<uint64_t> snapshot);
-  void AbandonSave();
+  void AbandonSave() noexcept;
 
-  // Notes are ignored from here on: they are the load's own.
+  // Notes are ignored until a load finishes, or the table is cleared: they are the load's own.
   void BeginLoad(std::vector<uint64_t> snapshot);
   void FinishLoad(uint64_t key_limit);
-  // The load stays half done. With `flushed`, none of its own writes is still to be noted.
-  void AbandonLoad(bool flushed);
 
  private:
   struct Period;
 
-  // These two need `mutex_`.
-  void StartPeriod(uint64_t key_limit);
+  // These three need `mutex_`.
+  std::unique_ptr<Period> NextPeriod(uint64_t key_limit);
   void UpdateListening();
+  uint64_t erased_limit() const;
 
+  const RowCount& count_;
   mutable std::mutex mutex_;
   std::atomic<bool> listening_{false};
   std::atomic<uint32_t> epoch_{0};

@@ -7,7 +7,6 @@
 #include <functional>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -15,6 +14,8 @@
 #include "embertier/table.h"
 #include "engine/change_log.h"
 #include "engine/gate.h"
+#include "engine/last_checkpoint.h"
+#include "engine/notes.h"
 #include "engine/pipeline.h"
 #include "kernels/row_spec.h"
 #include "tiers/store.h"
@@ -28,8 +29,8 @@ class Stores;
 // Lets a test stand between the engine and its home.
 using HomeWrapper = std::function<std::unique_ptr<Home>(std::unique_ptr<Home>)>;
 
-// Table calls SaveSnapshot and LoadSnapshot on an open table, with `maintenance` held, the
-// floating-point mode set, and no pass of the gate.
+// Table calls SaveSnapshot and LoadSnapshot on an open table, with `snapshotting` and `maintenance`
+// held, the floating-point mode set, and no pass of the gate.
 class Core {
  public:
   // `config` is valid and has its defaults.
@@ -48,13 +49,26 @@ class Core {
   // Whether the home is an SSD tier, whose scans show one instant.
   bool versioned();
 
-  // Needs a pass. Flushes, which brings `changes` up to date, and then scans the home: all rows, or
-  // those of the distinct `only` that exist. Under kFreeze the scan shows one instant, and if
-  // versioned() it still does once the pass is released. Give Next rows aligned to 16 bytes.
-  absl::StatusOr<std::unique_ptr<RowScan>> Scan(
-      std::optional<std::vector<Key>> only = std::nullopt);
+  // Flushes, which brings `changes` up to date. False if the home takes no rows but still gives
+  // them, as on a full disk. Needs a pass, or `maintenance`.
+  absl::StatusOr<bool> TryFlush();
+  // Needs `maintenance`, and no pass. Does the bulk of a flush, and with `sync` of a commit, while
+  // writers go on, so that a freeze is left with only what they wrote meanwhile.
+  absl::Status FlushAhead(bool sync);
 
-  // Needs kExclusive. Empties every tier, ends open exports and calls changes.NoteCleared().
+  // These two need a pass, and a TryFlush, which gave `flushed`. Under kFreeze a scan shows one
+  // instant, and if `flushed` and versioned() it still does once the pass is released. Give Next
+  // rows aligned to 16 bytes.
+  absl::StatusOr<std::unique_ptr<RowScan>> Scan(bool flushed);
+  // Those of the distinct `keys` that exist, after a flush.
+  absl::StatusOr<std::unique_ptr<RowScan>> ScanOnly(std::vector<Key> keys);
+
+  // Needs `maintenance`, and no pass.
+  absl::StatusOr<uint64_t> EraseOlderThan(int64_t oldest_kept);
+
+  // These two need kExclusive. They empty every tier and end open exports; ClearRows, for a load,
+  // leaves `changes` and `unfinished` to its caller.
+  absl::Status Clear();
   absl::Status ClearRows();
 
   // Needs kFreeze or kExclusive. With a writable Redis home, flushes and stores the step, the
@@ -69,32 +83,50 @@ class Core {
   // Needs a pass. If FollowsHome, takes the step and the size from the server.
   absl::Status Refresh();
 
+  // Needs kFreeze. If FollowsHome, takes all that its writer stored.
+  absl::Status RefreshNotes();
+
+  // What a call needs of the rows. Readers may see a delta half applied; calls that replace all
+  // rows, or look at none, need nothing.
+  enum class Need { kNothing, kReadable, kWhole };
+  // Needs a pass, or `maintenance`.
+  absl::Status Check(Need need) const;
+
+  // Needs a pass.
+  Stats Describe();
+
   // Cancelled if Config::interrupted says so.
   absl::Status CheckInterrupt() const;
 
   const Config config;
   const RowSpec spec;
   Stalls stalls;
-  // Held throughout each save, load, commit, rollback, clear and close; taken before the gate.
+  // Held throughout each save, load, rollback, clear and close; taken first.
+  std::mutex snapshotting;
+  // Held throughout those, a commit and an expiry, but not while a save streams from an SSD tier;
+  // taken before the gate.
   std::mutex maintenance;
   Gate gate{stalls.barrier};
   RowCount count;
-  ChangeLog changes;
+  ChangeLog changes{count};
   std::atomic<int64_t> step{0};
   // Accumulate calls so far. It varies their 16-bit rounding, so it is saved with the step.
   std::atomic<uint64_t> accumulations{0};
   // Whether a commit would differ from the last one. Table sets it for saves and loads too.
   std::atomic<bool> uncommitted{false};
-  // Written with both `maintenance` and kExclusive; either one, or any pass, allows reading them.
+  // Written with both `maintenance` and kExclusive; either one, or any pass, allows reading it.
   bool closed = false;
-  bool half_rolled_back = false;
+  // Written with `maintenance`, and kFreeze or kExclusive. Such a table is never committed.
+  std::atomic<Unfinished> unfinished{Unfinished::kNothing};
+  LastCheckpoint last_save;
 
  private:
   absl::Status OpenStores(const HomeWrapper& wrap);
   absl::Status OpenCaches();
-  absl::Status AdoptHomeState();
-  absl::Status Recount();
+  absl::StatusOr<Notes> AdoptHomeState();
+  void WarnOfOrigin(const Notes& notes) const;
 
+  LastCheckpoint last_commit_;
   std::unique_ptr<Stores> stores_;
   std::unique_ptr<HostPipeline> host_;
   std::unique_ptr<Pipeline> gpu_;

@@ -55,12 +55,10 @@ absl::Status GpuCall::AdmitOnly(uint64_t granted) {
 
 absl::Status GpuCall::Failed(const absl::Status& status) const {
   if (!batch.view.creates || absl::IsInvalidArgument(status)) return status;
-  std::vector<uint8_t> mask(batch.view.size);
-  for (size_t i = 0; i < mask.size(); ++i) {
+  return WithApplied(status, batch.view.size, [&](size_t i) {
     const bool now = applied && (refused.empty() || refused[i] == 0);
-    mask[i] = now || (!skip.empty() && skip[i] != 0) ? 1 : 0;
-  }
-  return WithApplied(status, mask);
+    return now || (!skip.empty() && skip[i] != 0);
+  });
 }
 
 }  // namespace embertier

@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "base/guarded.h"
 #include "base/status.h"
 #include "engine/gpu_call.h"
 #include "engine/gpu_writer.h"
@@ -181,15 +182,12 @@ class GpuPipeline final : public Pipeline {
     absl::Status status = backlog_.Drain();
     Fetched below;
     if (status.ok()) status = Fetch(batch, below);
-    if (!status.ok()) return WithApplied(status, std::vector<uint8_t>(keys.size()));
+    if (!status.ok()) return WithApplied(status, keys.size(), [](size_t) { return false; });
+    backlog_.Reserve(keys.size(), 0);
     size_t count = 0;
     {
       const std::unique_lock paused = writer_->Pause();
-      const Turn turn(*tier_, *work);
-      work->ClearCounters();
-      work->Launch(gpu::Vacate{turn.table(), batch.view, vacated}, keys.size());
-      ASSIGN_OR_RETURN(const Counters counters, work->ReadCounters());
-      count = counters.listed;
+      ASSIGN_OR_RETURN(count, Vacate(batch, vacated));
     }
     work->Download(erased, vacated, count);
     RETURN_IF_ERROR(work->Finish());
@@ -200,7 +198,7 @@ class GpuPipeline final : public Pipeline {
     count_.Release(count);
     if (status.ok()) return status;
     ++errors_;
-    return WithApplied(status, std::vector<uint8_t>(keys.size(), 1));
+    return WithApplied(status, keys.size(), [](size_t) { return true; });
   }
 
   absl::Status Prefetch(std::span<const Key> keys) override {
@@ -229,6 +227,40 @@ class GpuPipeline final : public Pipeline {
     RETURN_IF_ERROR(work->Finish());
     return lower_.Drop();
   }
+
+  absl::Status ListUnwritten(std::vector<Key>& keys) override {
+    ASSIGN_OR_RETURN(const Lease work, Borrow(0, {}));
+    const std::lock_guard moving(moving_);
+    keys.insert(keys.end(), backlog_.keys().begin(), backlog_.keys().end());
+    RETURN_IF_ERROR(tier_->ListUnwritten(*work, keys));
+    return lower_.ListUnwritten(keys);  // Last, because rows may go down meanwhile.
+  }
+
+  absl::Status Peek(std::span<const Key> keys, std::byte* rows, uint8_t* found) override {
+    const std::lock_guard moving(moving_);
+    RETURN_IF_ERROR(lower_.Peek(keys, rows, found));
+    backlog_.Overlay(keys, rows, found);
+    ASSIGN_OR_RETURN(const Lease work, Borrow(keys.size(), {}));
+    return tier_->Overlay(*work, keys, rows, found);
+  }
+
+  absl::Status EraseThrough(std::span<const Key> keys) override {
+    std::vector<Key> sorted(keys.begin(), keys.end());
+    std::ranges::sort(sorted);
+    ASSIGN_OR_RETURN(const Lease work, Borrow(keys.size(), {}));
+    Batch batch(*tier_, *work, work->Copied(keys), keys.size());
+    batch.Dedup(Batch::Leader::kFirst);
+    Key* vacated = work->Take<Key>(keys.size());
+    RETURN_IF_ERROR(work->Finish());
+
+    const std::lock_guard moving(moving_);
+    const std::unique_lock paused = writer_->Pause();
+    RETURN_IF_ERROR(lower_.EraseThrough(keys));
+    backlog_.Forget(sorted);
+    return Vacate(batch, vacated).status();
+  }
+
+  uint64_t nonfinite_gradients() const override { return nonfinite_gradients_; }
 
   void Describe(std::vector<TierStats>& tiers) override {
     const absl::StatusOr<Counters> census = TakeCensus();
@@ -274,6 +306,15 @@ class GpuPipeline final : public Pipeline {
     return lock;
   }
 
+  // Holding moving_ and the writer's pause. Frees the slots of the batch's keys, and lists those.
+  absl::StatusOr<size_t> Vacate(Batch& batch, Key* vacated) {
+    Turn turn(*tier_, batch.work);
+    batch.Find(turn, Touch::kNone);
+    batch.work.Launch(gpu::Vacate{turn.table(), batch.view, vacated}, batch.view.size);
+    ASSIGN_OR_RETURN(const Counters counters, batch.work.ReadCounters());
+    return counters.listed;
+  }
+
   absl::StatusOr<Counters> TakeCensus() {
     ASSIGN_OR_RETURN(const Lease work, Borrow(0, {}));
     const Turn turn(*tier_, *work);
@@ -309,6 +350,7 @@ class GpuPipeline final : public Pipeline {
       misses_ += counters.missing;
       (batch.view.creates ? rows_written_ : rows_read_) += batch.view.size;
     }
+    nonfinite_gradients_ += counters.nonfinite;
     if (counters.missing != 0) return false;
     if (counters.absent != 0) RETURN_IF_ERROR(AdmitAndApply(call, counters.absent, apply));
     return true;
@@ -345,6 +387,7 @@ class GpuPipeline final : public Pipeline {
       evictions_ += counters.evicted;
       if (!writes) return absl::OkStatus();
       unplaced = counters.unplaced;
+      backlog_.Reserve(unplaced, unplaced);
       keys = work.Take<Key>(unplaced);
       rows = work.Take<std::byte>(unplaced * layout_.row_bytes());
       dirty = work.Take<uint8_t>(unplaced);
@@ -379,9 +422,12 @@ class GpuPipeline final : public Pipeline {
   // Within the turn that counted `absent`.
   absl::Status AdmitAndApply(GpuCall& call, uint32_t absent, absl::FunctionRef<void()> apply) {
     const uint64_t granted = absent > 0 ? count_.Admit(absent) : 0;
-    absl::Status status = granted < absent ? call.AdmitOnly(granted) : absl::OkStatus();
+    absl::Status status =
+        granted < absent ? Guarded([&] { return call.AdmitOnly(granted); }) : absl::OkStatus();
     if (status.ok()) apply();
-    status.Update(call.batch.work.Finish());
+    const absl::StatusOr<Counters> counters = call.batch.work.ReadCounters();
+    status.Update(counters.status());
+    if (counters.ok()) nonfinite_gradients_ += counters->nonfinite;
     call.applied = status.ok();
     if (!status.ok()) count_.Release(granted);
     return status;
@@ -405,16 +451,17 @@ class GpuPipeline final : public Pipeline {
   absl::Status Fetch(Batch& batch, Fetched& below) {
     RETURN_IF_ERROR(FindMisses(batch, below));
     if (below.keys.empty()) return absl::OkStatus();
-    return backlog_.Read(below.keys, below.rows, below.present);
+    RETURN_IF_ERROR(lower_.ReadRows(below.keys, below.rows, below.present));
+    backlog_.Overlay(below.keys, below.rows, below.present);
+    return absl::OkStatus();
   }
 
-  // Waits for the stores without moving_, which the current step may need. The rows may be stale
-  // by the time it is taken, so they are read again then, from the host tier.
+  // Waits for the stores without moving_, which the current step may need. The rows are then
+  // fetched from the host tier, to which the two together are one use.
   absl::Status WarmHost(Batch& batch) {
     Fetched below;
     RETURN_IF_ERROR(FindMisses(batch, below));
-    if (below.keys.empty()) return absl::OkStatus();
-    return lower_.ReadRows(below.keys, below.rows, below.present);
+    return below.keys.empty() ? absl::OkStatus() : lower_.Prefetch(below.keys);
   }
 
   const RowLayout layout_;
@@ -430,6 +477,7 @@ class GpuPipeline final : public Pipeline {
   std::atomic<uint64_t> rows_written_{0};
   std::atomic<uint64_t> evictions_{0};
   std::atomic<uint64_t> errors_{0};
+  std::atomic<uint64_t> nonfinite_gradients_{0};
   Histogram read_latency_;
   Histogram write_latency_;
 

@@ -94,6 +94,11 @@ absl::Status GpuWriter::WriteRange(uint32_t first, uint32_t slots, bool only_col
   return status;
 }
 
+void GpuBacklog::Reserve(size_t keys, size_t rows) {
+  keys_.reserve(keys);
+  rows_.reserve(rows * row_bytes_);
+}
+
 absl::Status GpuBacklog::Write(std::span<const Key> keys, const std::byte* rows) {
   absl::Status status = Guarded([&] { return lower_.WriteRows(keys, rows); });
   if (status.ok()) return status;
@@ -111,10 +116,9 @@ absl::Status GpuBacklog::Erase(std::span<const Key> keys) {
   return status;
 }
 
-absl::Status GpuBacklog::Read(std::span<const Key> keys, std::byte* rows, uint8_t* found) {
-  RETURN_IF_ERROR(lower_.ReadRows(keys, rows, found));
-  if (keys_.empty()) return absl::OkStatus();
-  absl::flat_hash_map<Key, size_t> held;
+void GpuBacklog::Overlay(std::span<const Key> keys, std::byte* rows, uint8_t* found) const {
+  if (keys_.empty()) return;
+  absl::flat_hash_map<Key, size_t> held(2 * keys_.size());
   for (size_t i = 0; i < keys_.size(); ++i) held[keys_[i]] = i;
   for (size_t i = 0; i < keys.size(); ++i) {
     const auto match = held.find(keys[i]);
@@ -123,7 +127,19 @@ absl::Status GpuBacklog::Read(std::span<const Key> keys, std::byte* rows, uint8_
     if (found[i] != 0)
       memcpy(rows + i * row_bytes_, &rows_[match->second * row_bytes_], row_bytes_);
   }
-  return absl::OkStatus();
+}
+
+void GpuBacklog::Forget(std::span<const Key> erased) {
+  const size_t row_bytes = rows_.empty() ? 0 : row_bytes_;
+  size_t kept = 0;
+  for (size_t i = 0; i < keys_.size(); ++i) {
+    if (std::ranges::binary_search(erased, keys_[i])) continue;
+    if (row_bytes != 0) memmove(&rows_[kept * row_bytes], &rows_[i * row_bytes], row_bytes);
+    keys_[kept++] = keys_[i];
+  }
+  keys_.resize(kept);
+  rows_.resize(kept * row_bytes);
+  size_ = kept;
 }
 
 absl::Status GpuBacklog::Drain() {

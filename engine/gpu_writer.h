@@ -64,12 +64,17 @@ class GpuBacklog {
  public:
   GpuBacklog(LowerTiers& lower, size_t row_bytes) : lower_(lower), row_bytes_(row_bytes) {}
 
+  // Takes the memory for a Write of `rows` or an Erase of `keys`, before the change is made.
+  void Reserve(size_t keys, size_t rows);
   // These two need an empty backlog. The change is safe whether or not they give an error.
   absl::Status Write(std::span<const Key> keys, const std::byte* rows);
   absl::Status Erase(std::span<const Key> keys);
 
-  // LowerTiers::ReadRows, as if the backlog had been drained.
-  absl::Status Read(std::span<const Key> keys, std::byte* rows, uint8_t* found);
+  // Corrects what was read from below, as if the backlog had been drained.
+  void Overlay(std::span<const Key> keys, std::byte* rows, uint8_t* found) const;
+  std::span<const Key> keys() const { return keys_; }
+  // Drops the changes to `erased`, which is sorted.
+  void Forget(std::span<const Key> erased);
   absl::Status Drain();
   void Clear();
 

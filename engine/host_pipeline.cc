@@ -1,6 +1,7 @@
 #include "engine/host_pipeline.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <utility>
 
@@ -14,7 +15,9 @@ using Context = HostPipeline::Context;
 // Keeps the table's size, and a host home's record of erased keys.
 class Counting : public RowVisitor {
  public:
-  explicit Counting(const Context& context) : context_(context) {}
+  // A visitor that creates rows needs `spare`: room for one row's weights.
+  explicit Counting(const Context& context, float* spare = nullptr)
+      : context_(context), spare_(spare) {}
 
   bool Admit() override { return context_.count.Admit(1) == 1; }
   void Erased(std::span<const Key> keys) override {
@@ -28,24 +31,23 @@ class Counting : public RowVisitor {
   }
   const RowSpec& spec() const { return context_.spec; }
   const RowLayout& layout() const { return context_.spec.layout; }
+  float* spare() const { return spare_; }
 
   // `weights_of(at)` gives a new row's weights, or null for the initial ones.
   template <typename WeightsOf>
   void Start(RowRefs rows, const Key* keys, int64_t step, WeightsOf weights_of) {
     StartRows(spec(), rows, step);
-    initial_.resize(layout().dim);
     for (const RowRef ref : rows) {
       const float* weights = weights_of(ref.at);
-      if (weights == nullptr) InitialWeights(spec(), keys[ref.at], initial_.data());
+      if (weights == nullptr) InitialWeights(spec(), keys[ref.at], spare_);
       const RowRef alone{ref.row, 0};
-      ScatterWeights(layout(), {&alone, 1}, weights != nullptr ? weights : initial_.data(), nullptr,
-                     step);
+      ScatterWeights(layout(), {&alone, 1}, weights != nullptr ? weights : spare_, nullptr, step);
     }
   }
 
  private:
   const Context& context_;
-  std::vector<float> initial_;
+  float* spare_;
 };
 
 // `options.found` starts as all ones.
@@ -53,8 +55,8 @@ class Reader : public Counting {
  public:
   // `origins` is null, or gives each key's position in the arrays.
   Reader(const Context& context, const Key* keys, const uint32_t* origins, std::span<float> rows,
-         const LookupOptions& options, int64_t step)
-      : Counting(context),
+         const LookupOptions& options, int64_t step, float* spare = nullptr)
+      : Counting(context, spare),
         keys_(keys),
         origins_(origins),
         rows_(rows),
@@ -62,16 +64,10 @@ class Reader : public Counting {
         step_(step) {}
 
   void Present(RowRefs rows) override {
-    if (origins_ != nullptr) {
-      moved_.assign(rows.begin(), rows.end());
-      for (RowRef& ref : moved_) ref.at = origins_[ref.at];
-      rows = moved_;
-    }
-    if (!rows_.empty()) GatherWeights(layout(), rows, rows_.data());
-    if (options_.state.empty()) return;
-    for (const RowRef ref : rows) {
-      std::copy_n(layout().State(ref.row), layout().state_dim, StateAt(ref.at));
-    }
+    if (origins_ == nullptr) return CopyOut(rows);
+    std::array<RowRef, kMostRowsAtOnce> moved;
+    for (size_t i = 0; i < rows.size(); ++i) moved[i] = {rows[i].row, origins_[rows[i].at]};
+    CopyOut({moved.data(), rows.size()});
   }
 
   void Absent(std::span<const uint32_t> positions) override {
@@ -96,6 +92,13 @@ class Reader : public Counting {
   }
 
  private:
+  void CopyOut(RowRefs rows) const {
+    if (!rows_.empty()) GatherWeights(layout(), rows, rows_.data());
+    if (options_.state.empty()) return;
+    for (const RowRef ref : rows) {
+      std::copy_n(layout().State(ref.row), layout().state_dim, StateAt(ref.at));
+    }
+  }
   float* StateAt(size_t at) const { return &options_.state[at * layout().state_dim]; }
   const float* DefaultAt(size_t at) const {
     return &options_.defaults[options_.defaults.size() == layout().dim ? 0 : at * layout().dim];
@@ -106,7 +109,6 @@ class Reader : public Counting {
   std::span<float> rows_;
   const LookupOptions& options_;
   int64_t step_;
-  std::vector<RowRef> moved_;
 };
 
 class Upserter : public Counting {
@@ -140,18 +142,24 @@ class Upserter : public Counting {
 class Updater : public Counting {
  public:
   Updater(const Context& context, const Key* keys, const Gradient* gradients,
-          const UpdateParams& params)
-      : Counting(context), keys_(keys), gradients_(gradients), params_(params) {}
+          const UpdateParams& params, float* spare)
+      : Counting(context, spare), keys_(keys), gradients_(gradients), params_(params) {}
 
   void Created(RowRefs rows) override {
     Start(rows, keys_, params_.step, [](uint32_t) -> const float* { return nullptr; });
   }
-  void Present(RowRefs rows) override { UpdateRows(layout(), params_, rows, keys_, gradients_); }
+  void Present(RowRefs rows) override {
+    UpdateRows(layout(), params_, rows, keys_, gradients_, spare());
+    nonfinite_ += CountNonFinite(layout().dim, rows, gradients_);
+  }
+
+  uint64_t nonfinite() const { return nonfinite_; }
 
  private:
   const Key* keys_;
   const Gradient* gradients_;
   const UpdateParams& params_;
+  uint64_t nonfinite_ = 0;
 };
 
 // Moves whole rows for the tier above, which does the counting.
@@ -185,33 +193,6 @@ class RowMover : public Counting {
   uint8_t* found_ = nullptr;
 };
 
-class ChosenKeysScan : public RowScan {
- public:
-  ChosenKeysScan(LowerTiers& tiers, size_t row_bytes, std::vector<Key> keys)
-      : tiers_(tiers), row_bytes_(row_bytes), keys_(std::move(keys)) {}
-
-  absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows) override {
-    size_t count = 0;
-    while (count == 0 && next_ < keys_.size()) {
-      std::vector<uint8_t> found(std::min(keys.size(), keys_.size() - next_));
-      RETURN_IF_ERROR(tiers_.ReadRows({&keys_[next_], found.size()}, rows, found.data()));
-      for (size_t i = 0; i < found.size(); ++i) {
-        if (found[i] == 0) continue;
-        std::memmove(rows + count * row_bytes_, rows + i * row_bytes_, row_bytes_);
-        keys[count++] = keys_[next_ + i];
-      }
-      next_ += found.size();
-    }
-    return count;
-  }
-
- private:
-  LowerTiers& tiers_;
-  size_t row_bytes_;
-  std::vector<Key> keys_;
-  size_t next_ = 0;
-};
-
 // A thread's working memory, kept between calls unless the batch was unusually large.
 class Scratch {
  public:
@@ -228,6 +209,12 @@ class Scratch {
   }
   Parts* operator->() const { return &Own(); }
 
+  float* Floats(size_t count) const {
+    std::vector<float>& rows = Own().rows;
+    rows.resize(std::max(rows.size(), count));
+    return rows.data();
+  }
+
  private:
   static Parts& Own() {
     thread_local Parts parts;
@@ -239,14 +226,12 @@ class Scratch {
 
 // Turns a mask over the distinct keys into one over the batch.
 absl::Status WithAppliedKeys(absl::Status status, const Dedup& dedup,
-                             const std::vector<uint8_t>& done) {
-  if (done.empty()) return status;
-  std::vector<uint8_t> applied;
-  applied.reserve(dedup.inverse().size());
-  for (const uint32_t key : dedup.inverse()) {
-    applied.push_back(key == Dedup::kSkipped ? 1 : done[key]);
-  }
-  return WithApplied(std::move(status), applied);
+                             std::span<const uint8_t> handled) {
+  if (handled.empty()) return status;
+  return WithApplied(std::move(status), dedup.inverse().size(), [&](size_t at) {
+    const uint32_t key = dedup.inverse()[at];
+    return key == Dedup::kSkipped || handled[key] != 0;
+  });
 }
 
 }  // namespace
@@ -255,22 +240,31 @@ HostPipeline::HostPipeline(const RowSpec& spec, std::unique_ptr<HostCache> cache
                            int threads, RowCount& count, ChangeLog& changes, Stalls& stalls)
     : context_{spec, count, stores == nullptr ? &changes : nullptr},
       stores_(stores),
-      runner_(std::move(cache), stores, threads, count, stalls) {}
+      runner_(std::move(cache), stores, threads, count, stalls),
+      prefetches_(runner_.cache().options().rows) {}
 
 absl::Status HostPipeline::RunWrite(const Request& request) {
-  std::vector<uint8_t> done;
-  absl::Status status = runner_.Run(request, &done);
-  return done.empty() ? status : WithApplied(std::move(status), done);
+  std::span<const uint8_t> handled;
+  absl::Status status = runner_.Run(request, &handled);
+  if (handled.empty()) return status;
+  return WithApplied(std::move(status), handled.size(),
+                     [&](size_t at) { return handled[at] != 0; });
 }
 
 absl::Status HostPipeline::Lookup(std::span<const Key> keys, std::span<float> rows,
                                   const LookupOptions& options, int64_t step) {
   std::ranges::fill(options.found, 1);
   if (options.insert) return LookupAndInsert(keys, rows, options, step);
+  if (!rows.empty()) return Read(keys, rows, options, prefetches_.NoteLookup(keys));
   Reader reader(context_, keys.data(), nullptr, rows, options, step);
-  if (rows.empty()) return runner_.Run({keys, Access::kRead, Use::kNone, &reader});
+  return runner_.Run({keys, Access::kRead, Use::kNone, &reader});
+}
+
+absl::Status HostPipeline::Read(std::span<const Key> keys, std::span<float> rows,
+                                const LookupOptions& options, PrefetchBudget::Outlook outlook) {
+  Reader reader(context_, keys.data(), nullptr, rows, options, 0);
   return runner_.Run({keys, Access::kRead, Use::kLookup, &reader, BytesUsed(!options.state.empty()),
-                      Floats(rows)});
+                      Floats(rows), outlook});
 }
 
 // Duplicates copy the first one's answer, so that all say "not found" and read the same row.
@@ -280,12 +274,18 @@ absl::Status HostPipeline::LookupAndInsert(std::span<const Key> keys, std::span<
   const Scratch scratch(keys.size(), 0);
   Dedup& dedup = scratch->dedup;
   dedup.Run(keys);
-  Reader reader(context_, dedup.keys().data(), dedup.first().data(), rows, options, step);
-  std::vector<uint8_t> done;
-  absl::Status status = runner_.Run(
-      {dedup.keys(), Access::kInsert, Use::kLookup, &reader, BytesUsed(!options.state.empty())},
-      &done);
-  if (!status.ok()) return WithAppliedKeys(std::move(status), dedup, done);
+  Reader reader(context_, dedup.keys().data(), dedup.first().data(), rows, options, step,
+                scratch.Floats(layout.dim));
+  std::span<const uint8_t> handled;
+  absl::Status status = runner_.Run({dedup.keys(),
+                                     Access::kInsert,
+                                     Use::kLookup,
+                                     &reader,
+                                     BytesUsed(!options.state.empty()),
+                                     {},
+                                     prefetches_.NoteLookup(keys)},
+                                    &handled);
+  if (!status.ok()) return WithAppliedKeys(std::move(status), dedup, handled);
   for (size_t at = 0; at < keys.size(); ++at) {
     const size_t first = dedup.first()[dedup.inverse()[at]];
     if (first == at) continue;
@@ -307,11 +307,11 @@ absl::Status HostPipeline::LookupPooled(const Bags& bags, std::span<float> poole
   std::ranges::fill(pooled, 0.0F);
   // The gathered rows should stay in the processor's cache, but the stores like long batches.
   const size_t chunk = std::max<size_t>((stores_ != nullptr ? 1 << 20 : 1 << 17) / dim, 1);
-  scratch->rows.resize(std::max(scratch->rows.size(), std::min(chunk, n) * dim));
+  float* const rows = scratch.Floats(std::min(chunk, n) * dim);
+  const PrefetchBudget::Outlook outlook = prefetches_.NoteLookup(bags.keys);
   for (size_t first = 0; first < n; first += chunk) {
     const size_t count = std::min(chunk, n - first);
-    float* const rows = scratch->rows.data();
-    RETURN_IF_ERROR(Lookup(bags.keys.subspan(first, count), {rows, count * dim}, {}, 0));
+    RETURN_IF_ERROR(Read(bags.keys.subspan(first, count), {rows, count * dim}, {}, outlook));
     AddToBags(scratch->pooling, first, count, rows, dim, pooled.data());
   }
   return absl::OkStatus();
@@ -319,6 +319,7 @@ absl::Status HostPipeline::LookupPooled(const Bags& bags, std::span<float> poole
 
 absl::Status HostPipeline::Upsert(std::span<const Key> keys, std::span<const float> rows,
                                   const UpsertOptions& options, int64_t step) {
+  prefetches_.NoteUpdate();
   Upserter upserter(context_, rows.data(), options, step);
   return RunWrite({keys, Access::kWrite, Use::kWrite, &upserter, BytesUsed(!options.state.empty()),
                    Floats(rows)});
@@ -334,13 +335,17 @@ absl::Status HostPipeline::Update(const UpdateBatch& batch) {
   if (pooled) scratch->pooling.Compute(bags.offsets, bags.combiner, bags.weights);
   scratch->sums.Compute(dedup, batch.terms.data(), pooled ? &scratch->pooling : nullptr, dim);
 
-  Updater updater(context_, dedup.keys().data(), scratch->sums.gradients(), batch.params);
+  Updater updater(context_, dedup.keys().data(), scratch->sums.gradients(), batch.params,
+                  scratch.Floats(dim));
   const Use use = batch.params.rule == Rule::kAdd ? Use::kWrite : Use::kGradient;
   const CallerRows sums{.row_bytes = dim * sizeof(float), .gradients = scratch->sums.gradients()};
-  std::vector<uint8_t> done;
+  std::span<const uint8_t> handled;
   absl::Status status = runner_.Run(
-      {dedup.keys(), Access::kWrite, use, &updater, BytesUsed(use == Use::kGradient), sums}, &done);
-  return WithAppliedKeys(std::move(status), dedup, done);
+      {dedup.keys(), Access::kWrite, use, &updater, BytesUsed(use == Use::kGradient), sums},
+      &handled);
+  prefetches_.NoteUpdate();
+  if (updater.nonfinite() != 0) nonfinite_gradients_ += updater.nonfinite();
+  return WithAppliedKeys(std::move(status), dedup, handled);
 }
 
 absl::Status HostPipeline::Erase(std::span<const Key> keys, Placement) {
@@ -353,14 +358,19 @@ absl::Status HostPipeline::Prefetch(std::span<const Key> keys) {
   runner_.cache().BeginPrefetch();
   const Scratch scratch(keys.size(), 0);
   scratch->dedup.Run(keys);
+  const PrefetchBudget::Grant grant = prefetches_.Announce(scratch->dedup.keys());
   RowVisitor nothing;
-  return runner_.Run({scratch->dedup.keys(), Access::kPrefetch, Use::kNone, &nothing});
+  return runner_.Run({.keys = grant.keys,
+                      .access = Access::kPrefetch,
+                      .visitor = &nothing,
+                      .pins_hot_rows = grant.tight});
 }
 
 absl::Status HostPipeline::ReadRows(std::span<const Key> keys, std::byte* rows, uint8_t* found) {
   std::fill_n(found, keys.size(), 0);
   RowMover mover(context_, rows, found);
-  return runner_.Run({keys, Access::kRead, Use::kLookup, &mover, BytesUsed(true), WholeRows(rows)});
+  return runner_.Run({keys, Access::kRead, Use::kLookup, &mover, BytesUsed(true), WholeRows(rows),
+                      prefetches_.NoteLookup(keys)});
 }
 
 absl::Status HostPipeline::WriteRows(std::span<const Key> keys, const std::byte* rows) {
@@ -387,10 +397,32 @@ absl::Status HostPipeline::Drop() {
   return absl::OkStatus();
 }
 
-std::unique_ptr<RowScan> HostPipeline::Scan(std::optional<std::vector<Key>> only) {
-  if (!only) return runner_.cache().Scan();
-  return std::make_unique<ChosenKeysScan>(*this, context_.spec.layout.row_bytes(),
-                                          *std::move(only));
+absl::Status HostPipeline::ListUnwritten(std::vector<Key>& keys) {
+  if (stores_ == nullptr) return absl::OkStatus();
+  runner_.write_back()->WhilePaused([&] { runner_.cache().ListDirty(keys); });
+  return absl::OkStatus();
+}
+
+// A key that the tier does not know has its current row in the stores.
+absl::Status HostPipeline::Peek(std::span<const Key> keys, std::byte* rows, uint8_t* found) {
+  const size_t row_bytes = context_.spec.layout.row_bytes();
+  std::vector<size_t> unknown;
+  for (size_t i = 0; i < keys.size(); ++i) {
+    const std::optional<bool> cached = runner_.cache().Peek(keys[i], rows + i * row_bytes);
+    found[i] = cached.value_or(false) ? 1 : 0;
+    if (!cached) unknown.push_back(i);
+  }
+  return unknown.empty() ? absl::OkStatus() : stores_->Peek(keys, unknown, rows, found);
+}
+
+absl::Status HostPipeline::EraseThrough(std::span<const Key> keys) {
+  if (stores_ == nullptr) return EraseRows(keys);
+  absl::Status status;
+  runner_.write_back()->WhilePaused([&] {
+    status = stores_->Erase(keys);
+    if (status.ok()) runner_.cache().MarkAbsent(keys);
+  });
+  return status;
 }
 
 }  // namespace embertier

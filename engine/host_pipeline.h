@@ -2,6 +2,7 @@
 #ifndef EMBERTIER_ENGINE_HOST_PIPELINE_H_
 #define EMBERTIER_ENGINE_HOST_PIPELINE_H_
 
+#include <atomic>
 #include <memory>
 #include <vector>
 
@@ -9,6 +10,7 @@
 #include "engine/host_runner.h"
 #include "engine/lower_tiers.h"
 #include "engine/pipeline.h"
+#include "eviction/prefetch_budget.h"
 #include "kernels/row_spec.h"
 
 namespace embertier {
@@ -35,10 +37,11 @@ class HostPipeline : public Pipeline, public LowerTiers {
 
   absl::Status Flush() override;
   absl::Status Drop() override;
+  absl::Status ListUnwritten(std::vector<Key>& keys) override;
+  absl::Status Peek(std::span<const Key> keys, std::byte* rows, uint8_t* found) override;
+  absl::Status EraseThrough(std::span<const Key> keys) override;
   void Describe(std::vector<TierStats>& tiers) override { runner_.Describe(tiers); }
-
-  // As Home::Scan, for when the host is the home.
-  std::unique_ptr<RowScan> Scan(std::optional<std::vector<Key>> only);
+  uint64_t nonfinite_gradients() const override { return nonfinite_gradients_; }
 
   HostRunner& runner() { return runner_; }
 
@@ -52,6 +55,8 @@ class HostPipeline : public Pipeline, public LowerTiers {
  private:
   absl::Status LookupAndInsert(std::span<const Key> keys, std::span<float> rows,
                                const LookupOptions& options, int64_t step);
+  absl::Status Read(std::span<const Key> keys, std::span<float> rows, const LookupOptions& options,
+                    PrefetchBudget::Outlook outlook);
   absl::Status RunWrite(const Request& request);
   size_t BytesUsed(bool with_state) const {
     return with_state ? context_.spec.layout.used_bytes() : context_.spec.layout.state_offset();
@@ -65,7 +70,9 @@ class HostPipeline : public Pipeline, public LowerTiers {
 
   Context context_;
   Stores* stores_;
+  std::atomic<uint64_t> nonfinite_gradients_{0};
   HostRunner runner_;
+  PrefetchBudget prefetches_;
 };
 
 }  // namespace embertier

@@ -15,14 +15,22 @@ namespace {
 constexpr std::chrono::seconds kPatience{120};
 // With fewer misses than this, handing their read to another thread costs more than it hides.
 constexpr size_t kFewestToOverlap = 256;
+constexpr size_t kMostKeptMaskKeys = size_t{1} << 20;
 
 }  // namespace
 
 struct HostRunner::Scratch {
-  absl::Status ReserveRows(size_t row_bytes) {
-    const size_t bytes = std::max(kReadBufferBytes, row_bytes);
-    if (rows.size() < bytes) {
-      ASSIGN_OR_RETURN(rows, Pages::Map(bytes));
+  // Takes all that a call needs before it changes anything. Most of it is never touched.
+  absl::Status Reserve(size_t chunk, size_t read_bytes, size_t mask_keys) {
+    pass.Reserve(chunk);
+    pending.reserve(chunk);
+    refused.reserve(chunk);
+    found.reserve(chunk);
+    if (handled.capacity() > std::max(mask_keys, kMostKeptMaskKeys))
+      handled = std::vector<uint8_t>();
+    handled.reserve(mask_keys);
+    if (rows.size() < read_bytes) {
+      ASSIGN_OR_RETURN(rows, Pages::Map(read_bytes));
     }
     return absl::OkStatus();
   }
@@ -32,6 +40,7 @@ struct HostRunner::Scratch {
   std::vector<uint32_t> refused;
   Pages rows;
   std::vector<uint8_t> found;
+  std::vector<uint8_t> handled;
 };
 
 HostRunner::HostRunner(std::unique_ptr<HostCache> cache, Stores* stores, int threads,
@@ -47,7 +56,7 @@ size_t HostRunner::most_fills() const {
   return std::max<size_t>(kReadBufferBytes / cache_->options().row_bytes, 1);
 }
 
-absl::Status HostRunner::Run(const Request& request, std::vector<uint8_t>* done) {
+absl::Status HostRunner::Run(const Request& request, std::span<const uint8_t>* handled) {
   thread_local Scratch scratch;
   const size_t n = request.keys.size();
   std::optional<Timed<Histogram>> timed;
@@ -56,9 +65,11 @@ absl::Status HostRunner::Run(const Request& request, std::vector<uint8_t>* done)
     timed.emplace(reads ? read_latency_ : write_latency_);
     (reads ? rows_read_ : rows_written_).fetch_add(n, std::memory_order_relaxed);
   }
-  if (stores_ != nullptr) RETURN_IF_ERROR(scratch.ReserveRows(cache_->options().row_bytes));
   // Each round probes all that is left of a chunk, so a tiny tier takes small ones.
   const size_t chunk = std::clamp<size_t>(cache_->options().rows, 64, 32768);
+  const size_t read_bytes = std::max(kReadBufferBytes, cache_->options().row_bytes);
+  RETURN_IF_ERROR(scratch.Reserve(std::min(chunk, n), stores_ != nullptr ? read_bytes : 0,
+                                  handled != nullptr ? n : 0));
   scratch.refused.clear();
   absl::Status status;
   size_t end = 0;
@@ -66,14 +77,17 @@ absl::Status HostRunner::Run(const Request& request, std::vector<uint8_t>* done)
     scratch.pending.resize(std::min(chunk, n - end));
     std::iota(scratch.pending.begin(), scratch.pending.end(), static_cast<uint32_t>(end));
     end += scratch.pending.size();
-    status = RunChunk(request, scratch);
-    if (status.ok() && !scratch.refused.empty()) status = count_.Full();
+    status = Guarded([&] {
+      RETURN_IF_ERROR(RunChunk(request, scratch));
+      return scratch.refused.empty() ? absl::OkStatus() : count_.Full();
+    });
   }
-  if (!status.ok() && done != nullptr) {
-    done->assign(end, 1);
-    done->resize(n, 0);
-    for (const uint32_t at : scratch.pending) (*done)[at] = 0;
-    for (const uint32_t at : scratch.refused) (*done)[at] = 0;
+  if (!status.ok() && handled != nullptr) {
+    scratch.handled.assign(end, 1);
+    scratch.handled.resize(n, 0);
+    for (const uint32_t at : scratch.pending) scratch.handled[at] = 0;
+    for (const uint32_t at : scratch.refused) scratch.handled[at] = 0;
+    *handled = scratch.handled;
   }
   return status;
 }
@@ -126,10 +140,7 @@ absl::Status HostRunner::RunRound(const Request& request, Scratch& scratch) {
     if (cache_->shard_count() == 1 || pass.fills().size() < kFewestToOverlap) return;
     early = pass.fills();
     // If no thread takes them, they are read below.
-    Guarded([&] {
-      early_read.emplace([&] { early_status = read(early, 0); }).Wake();
-      return absl::OkStatus();
-    }).IgnoreError();
+    Attempt([&] { early_read.emplace([&] { early_status = read(early, 0); }).Wake(); });
   });
   if (pass.wants_write_back()) write_back_->Wake();
 
@@ -148,7 +159,7 @@ absl::Status HostRunner::RunRound(const Request& request, Scratch& scratch) {
     status.ok() ? pass.Install(scratch.rows.data(), scratch.found.data()) : pass.Abandon();
     if (pass.wants_write_back()) write_back_->Wake();
   }
-  scratch.pending.swap(pass.deferred());
+  scratch.pending.assign(pass.deferred().begin(), pass.deferred().end());
   scratch.refused.assign(pass.refused().begin(), pass.refused().end());
   return status;
 }

@@ -30,8 +30,9 @@ class HostRunner {
   // Null if the host is the home.
   WriteBack* write_back() { return write_back_ ? &*write_back_ : nullptr; }
 
-  // After an error `done`, if given, has 1 for each key that was handled.
-  absl::Status Run(const Request& request, std::vector<uint8_t>* done = nullptr);
+  // After an error `handled`, if given, has 1 for each key that was handled. It stays empty if none
+  // was tried, and lasts until the thread's next call.
+  absl::Status Run(const Request& request, std::span<const uint8_t>* handled = nullptr);
 
   void Describe(std::vector<TierStats>& tiers);
 

@@ -5,11 +5,18 @@
 
 #include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
+#include "base/guarded.h"
 
 namespace embertier {
 namespace {
 
 constexpr char kAppliedPayload[] = "embertier/applied";
+
+// Made in advance, like kOutOfMemory.
+const absl::Status* const kAppliedUnknown =
+    new absl::Status(absl::StatusCode::kAborted,
+                     "a write failed part-way, and no memory was left to say which keys it "
+                     "changed; go back to a commit or a snapshot");
 
 }  // namespace
 
@@ -20,6 +27,18 @@ uint64_t RowCount::Admit(uint64_t wanted) {
     granted = std::min(wanted, limit_ - std::min(limit_, before));
   } while (!rows_.compare_exchange_weak(before, before + granted, std::memory_order_relaxed));
   return granted;
+}
+
+void RowCount::Release(uint64_t count) {
+  const uint64_t before = rows_.fetch_sub(count, std::memory_order_relaxed);
+  uint64_t most = most_.load(std::memory_order_relaxed);
+  while (most < before && !most_.compare_exchange_weak(most, before, std::memory_order_relaxed)) {
+  }
+}
+
+void RowCount::Reset(uint64_t rows, uint64_t most) {
+  rows_.store(rows, std::memory_order_relaxed);
+  most_.store(most, std::memory_order_relaxed);
 }
 
 absl::Status RowCount::Full() const {
@@ -33,9 +52,18 @@ void RowCount::SetLimit(uint64_t limit, const char* section) {
   section_ = section;
 }
 
-absl::Status WithApplied(absl::Status status, std::span<const uint8_t> applied) {
-  status.SetPayload(kAppliedPayload, absl::Cord(std::string(applied.begin(), applied.end())));
-  return status;
+absl::Status WithApplied(absl::Status status, size_t keys,
+                         absl::FunctionRef<bool(size_t)> applied) {
+  const bool attached = Attempt([&] {
+    std::string mask(keys, '\0');
+    for (size_t i = 0; i < keys; ++i) mask[i] = applied(i) ? 1 : 0;
+    status.SetPayload(kAppliedPayload, absl::Cord(std::move(mask)));
+  });
+  return attached ? status : *kAppliedUnknown;
+}
+
+bool TriedKeys(const absl::Status& status) {
+  return status.GetPayload(kAppliedPayload).has_value() || status == *kAppliedUnknown;
 }
 
 std::optional<std::vector<uint8_t>> AppliedMask(const absl::Status& status) {

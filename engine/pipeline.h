@@ -1,14 +1,17 @@
-// A cache tier together with all that lies below it. Table calls the top one.
+// The operations on batches, as a cache tier does them. Table calls the top one.
 #ifndef EMBERTIER_ENGINE_PIPELINE_H_
 #define EMBERTIER_ENGINE_PIPELINE_H_
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <span>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "embertier/table.h"
+#include "engine/cache_stack.h"
 #include "kernels/optimizer.h"
 
 namespace embertier {
@@ -24,18 +27,21 @@ class RowCount {
   // Claims room for up to `wanted` new keys, and says for how many.
   uint64_t Admit(uint64_t wanted);
   // Keys were erased, or admitted and then not created.
-  void Release(uint64_t count) { rows_.fetch_sub(count, std::memory_order_relaxed); }
+  void Release(uint64_t count);
   // What to answer when Admit grants too few.
   absl::Status Full() const;
 
   uint64_t rows() const { return rows_.load(std::memory_order_relaxed); }
-  void Reset(uint64_t rows) { rows_.store(rows, std::memory_order_relaxed); }
+  // The most rows that the table has had at once.
+  uint64_t most() const { return std::max(most_.load(std::memory_order_relaxed), rows()); }
+  void Reset(uint64_t rows, uint64_t most = 0);
   uint64_t limit() const { return limit_; }
   // Before any other call. `section` is the config section that sets the limit.
   void SetLimit(uint64_t limit, const char* section);
 
  private:
   std::atomic<uint64_t> rows_{0};
+  std::atomic<uint64_t> most_{0};  // Before the last Release.
   uint64_t limit_ = UINT64_MAX;
   const char* section_ = "";
 };
@@ -52,10 +58,8 @@ struct UpdateBatch {
 // Table has checked all lengths, and offsets that are in host memory; has set the floating-point
 // mode; and passes no batch without keys, except to LookupPooled. A failed write gives
 // WithApplied(...). Any number of threads may call at once.
-class Pipeline {
+class Pipeline : public virtual CacheStack {
  public:
-  virtual ~Pipeline() = default;
-
   // `rows` is empty for Contains. `step` is for the rows that `options.insert` creates.
   virtual absl::Status Lookup(std::span<const Key> keys, std::span<float> rows,
                               const LookupOptions& options, int64_t step) = 0;
@@ -66,21 +70,15 @@ class Pipeline {
   virtual absl::Status Update(const UpdateBatch& batch) = 0;
   virtual absl::Status Erase(std::span<const Key> keys, Placement placement) = 0;
 
-  // Brings rows up, on the table's prefetch thread. `keys` is in host memory.
-  virtual absl::Status Prefetch(std::span<const Key> keys) = 0;
-
-  // Returns when the home has every earlier write.
-  virtual absl::Status Flush() = 0;
-  // Forgets every cached row, dirty or not, here and in the caches below. No other call is in
-  // flight, and no background write is once it returns.
-  virtual absl::Status Drop() = 0;
-
-  // Appends this tier and those below it.
-  virtual void Describe(std::vector<TierStats>& tiers) = 0;
+  // As in Stats.
+  virtual uint64_t nonfinite_gradients() const = 0;
 };
 
-// Attaches the mask that AppliedMask reads.
-absl::Status WithApplied(absl::Status status, std::span<const uint8_t> applied);
+// Attaches the mask that AppliedMask reads. Where no memory is left for it, the error says so.
+absl::Status WithApplied(absl::Status status, size_t keys, absl::FunctionRef<bool(size_t)> applied);
+
+// Whether a failed write got as far as any key.
+bool TriedKeys(const absl::Status& status);
 
 // Checks offsets that are in host memory against the number of keys.
 absl::Status CheckOffsets(std::span<const int64_t> offsets, size_t keys);

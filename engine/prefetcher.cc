@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/guarded.h"
 #include "base/status.h"
 #include "engine/owner.h"
 
@@ -27,7 +28,7 @@ class Prefetcher::Pending : public PendingPrefetch {
     const std::lock_guard lock(mutex_);
     done_ = true;
     code_ = status.code();
-    message_ = std::string(status.message());
+    Attempt([&] { message_ = std::string(status.message()); });
     finished_.notify_all();
   }
 

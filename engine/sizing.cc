@@ -4,6 +4,7 @@
 
 #include "base/status.h"
 #include "embertier/table.h"
+#include "engine/change_log.h"
 #include "engine/gpu_pipeline.h"
 #include "engine/host_runner.h"
 #include "kernels/row_spec.h"
@@ -50,13 +51,15 @@ absl::StatusOr<Footprint> EstimateFootprint(const Config& given) {
     bytes += 2 * HostRunner::kReadBufferBytes +
              WriteBack::BufferBytes(host.row_bytes, config.eviction.threads);
   }
-  // The keys changed since a snapshot, in a hash set while it grows. Above a store, only a
-  // sixteenth of them are kept.
-  const uint64_t per_key = host.role == HostCache::Role::kCache ? 2 : 32;
-  footprint.tiers.push_back({.name = "host",
-                             .rows = host.rows,
-                             .host_bytes = bytes,
-                             .host_bytes_per_key = config.read_only ? 0 : per_key});
+  // The keys changed since a snapshot: the written ones in a hash set while it grows, above a store
+  // only a sixteenth of them, and the erased ones.
+  uint64_t per_key = 0;
+  if (!config.read_only) {
+    per_key = (host.role == HostCache::Role::kCache ? 3 : 36) + ChangeLog::kBytesPerErasedKey / 2;
+    bytes += ChangeLog::kFewestErasedKept * ChangeLog::kBytesPerErasedKey;
+  }
+  footprint.tiers.push_back(
+      {.name = "host", .rows = host.rows, .host_bytes = bytes, .host_bytes_per_key = per_key});
 
   if (config.redis) {
     // The scan of a home remembers one bucket's keys.

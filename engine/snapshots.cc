@@ -1,10 +1,10 @@
 #include "engine/snapshots.h"
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
+#include "base/guarded.h"
 #include "base/log.h"
 #include "base/names.h"
 #include "base/status.h"
@@ -23,7 +23,6 @@ using snapshot::Manifest;
 using snapshot::Matches;
 using snapshot::Reader;
 using snapshot::ShortName;
-using Gap = ChangeLog::Gap;
 
 template <typename... Pieces>
 absl::Status Refuse(const Pieces&... pieces) {
@@ -42,9 +41,15 @@ uint64_t KeyLimit(Core& core) {
 }
 
 const char* Explain(Gap gap) {
-  return gap == Gap::kCleared ? "the table was cleared after its last save or load"
-                              : "the table's last writer did not close it, so what it changed "
-                                "in Redis is not known";
+  switch (gap) {
+    case Gap::kCleared:
+      return "the table was cleared after its last save or load";
+    case Gap::kUncleanStop:
+      return "the table's last writer did not close it, so what it changed in Redis is not known";
+    default:
+      return "more keys were erased or changed after the table's last save or load than it could "
+             "keep in memory";
+  }
 }
 
 absl::Status HalfLoaded(const ChangeLog::Standing& standing) {
@@ -52,7 +57,8 @@ absl::Status HalfLoaded(const ChangeLog::Standing& standing) {
                 " stopped part-way; load it again, or load a full snapshot");
 }
 
-absl::Status CheckSavable(const Core& core, const ChangeLog::Standing& standing, bool delta) {
+absl::Status CheckSavable(const Core& core, const ChangeLog::Standing& standing, bool delta,
+                          bool flushed) {
   if (!standing.half_loaded.empty()) return HalfLoaded(standing);
   if (!delta) return absl::OkStatus();
   if (FollowsHome(core.config))
@@ -61,7 +67,10 @@ absl::Status CheckSavable(const Core& core, const ChangeLog::Standing& standing,
     return Refuse("a delta needs an earlier save or load to build on; save a full snapshot first");
   }
   if (standing.gap != Gap::kNone) return Refuse(Explain(standing.gap), "; save a full snapshot");
-  return absl::OkStatus();
+  if (flushed) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      "a delta needs the last tier to take the latest rows, and it is full or failing; save a full "
+      "snapshot");
 }
 
 Manifest Describe(const Core& core) {
@@ -82,17 +91,12 @@ absl::Status CopyRows(const Core& core, RowScan& scan, uint32_t since, snapshot:
   uint64_t foreign = 0;
   const auto copy = [&](std::span<Key> keys, std::byte* rows) {
     RETURN_IF_ERROR(core.CheckInterrupt());
-    size_t kept = 0;
-    for (size_t i = 0; i < keys.size(); ++i) {
-      const std::byte* row = rows + i * row_bytes;
-      if (RowLayout::Meta(row).epoch < since) continue;
-      if (!Owns(core.config.shard, keys[i])) {
-        ++foreign;
-        continue;
-      }
-      if (kept != i) std::memcpy(rows + kept * row_bytes, row, row_bytes);
-      keys[kept++] = keys[i];
-    }
+    const size_t kept = KeepRows(keys, rows, row_bytes, [&](size_t i) {
+      if (RowLayout::Meta(rows + i * row_bytes).epoch < since) return false;
+      if (Owns(core.config.shard, keys[i])) return true;
+      ++foreign;
+      return false;
+    });
     return writer.Append(keys.first(kept), rows);
   };
   RETURN_IF_ERROR(VisitRows(scan, row_bytes, copy));
@@ -200,12 +204,15 @@ class Loader {
   // Runs `change` as the load. Needs kFreeze or kExclusive.
   absl::Status Apply(const std::function<absl::Status()>& change) {
     core_.changes.BeginLoad(manifest_.identity());
-    absl::Cleanup abandon = [this] { core_.changes.AbandonLoad(core_.top().Flush().ok()); };
+    core_.unfinished = manifest_.schema.delta ? Unfinished::kDeltaLoad : Unfinished::kFullLoad;
+    // Redis learns of the load before any row changes, in case this process dies in it.
+    RETURN_IF_ERROR(core_.PublishState());
+    core_.uncommitted = !core_.config.read_only;
     RETURN_IF_ERROR(change());
-    std::move(abandon).Cancel();
     core_.step.store(manifest_.step);
     core_.accumulations.store(manifest_.accumulations);
     core_.changes.FinishLoad(KeyLimit(core_));
+    core_.unfinished = Unfinished::kNothing;
     TellHome(core_);
     return absl::OkStatus();
   }
@@ -215,7 +222,8 @@ class Loader {
   bool CanUndo() const {
     const ChangeLog::Standing standing = core_.changes.standing();
     return core_.count.rows() == 0 && (core_.home() == nullptr || core_.versioned()) &&
-           standing.parent.empty() && standing.half_loaded.empty();
+           standing.parent.empty() && standing.half_loaded.empty() &&
+           core_.unfinished == Unfinished::kNothing;
   }
 
   absl::Status LoadFull() {
@@ -238,24 +246,23 @@ class Loader {
         }));
     RETURN_IF_ERROR(CheckRoom(rows));
     const Gate::Pass pass = core_.gate.Enter(Gate::Mode::kExclusive);
-    RETURN_IF_ERROR(core_.top().Flush());  // A home that is away fails the load before it begins.
+    // A home that is away or full fails the load before it begins.
+    RETURN_IF_ERROR(core_.versioned() ? core_.top().Flush() : core_.PublishState());
+    return ClearAndWriteRows();
+  }
+
+  absl::Status ClearAndWriteRows() {
     return Apply([this] {
       RETURN_IF_ERROR(core_.ClearRows());
-      RETURN_IF_ERROR(core_.PublishState());
       return WriteRows();
     });
   }
 
   absl::Status FillEmptyTable() {
     if (core_.config.shard.count == 1) RETURN_IF_ERROR(CheckRoom(manifest_.rows()));
-    const std::string before = core_.changes.Serialize();
-    absl::Status status = Apply([this] {
-      RETURN_IF_ERROR(core_.ClearRows());
-      return WriteRows();
-    });
-    if (!status.ok() && core_.ClearRows().ok()) {
-      core_.changes.Restore(before, /*clean=*/true).IgnoreError();
-    }
+    StoredChanges before = core_.changes.Store();
+    absl::Status status = Guarded([this] { return ClearAndWriteRows(); });
+    if (!status.ok() && core_.Clear().ok()) core_.changes.Restore(std::move(before));
     return status;
   }
 
@@ -325,7 +332,6 @@ class Loader {
     }));
     RETURN_IF_ERROR(CheckRoomForDelta());
     return Apply([&] {
-      RETURN_IF_ERROR(core_.PublishState());
       for (const std::vector<Key>& keys : erased) RETURN_IF_ERROR(core_.top().Erase(keys, {}));
       return WriteRows();
     });
@@ -339,12 +345,14 @@ class Loader {
 
 }  // namespace
 
-absl::Status SaveSnapshot(Core& core, const fs::path& folder, const SaveOptions& options) {
+absl::Status SaveSnapshot(Core& core, const fs::path& folder, const SaveOptions& options,
+                          std::unique_lock<std::mutex>& maintenance) {
+  core.FlushAhead(/*sync=*/false).IgnoreError();
   Gate::Pass pass = core.gate.Enter(Gate::Mode::kFreeze);
-  RETURN_IF_ERROR(core.Refresh());
-  RETURN_IF_ERROR(core.top().Flush());
+  RETURN_IF_ERROR(core.RefreshNotes());
+  ASSIGN_OR_RETURN(const bool flushed, core.TryFlush());
   const ChangeLog::Standing standing = core.changes.standing();
-  RETURN_IF_ERROR(CheckSavable(core, standing, options.delta));
+  RETURN_IF_ERROR(CheckSavable(core, standing, options.delta, flushed));
 
   Manifest manifest = Describe(core);
   snapshot::WriteOptions write{.rank = core.config.shard.rank,
@@ -361,18 +369,28 @@ absl::Status SaveSnapshot(Core& core, const fs::path& folder, const SaveOptions&
     if (changes.written) write.expected_rows = changes.written->size();
   }
   const uint32_t since = changes.written ? 0 : changes.since;
-  ASSIGN_OR_RETURN(std::unique_ptr<RowScan> scan, core.Scan(std::move(changes.written)));
+  ASSIGN_OR_RETURN(std::unique_ptr<RowScan> scan, changes.written
+                                                      ? core.ScanOnly(*std::move(changes.written))
+                                                      : core.Scan(flushed));
+  const int64_t step = manifest.step;
   core.changes.BeginSave(KeyLimit(core));
   const absl::Cleanup abandon = [&core] { core.changes.AbandonSave(); };
-  const bool frozen = !core.versioned();
-  if (!frozen) pass.Release();
+  const bool frozen = !core.versioned() || !flushed;
+  if (!frozen) {
+    pass.Release();
+    maintenance.unlock();
+  }
 
   ASSIGN_OR_RETURN(const std::unique_ptr<snapshot::Writer> writer,
                    snapshot::Writer::Begin(folder, std::move(manifest), std::move(write)));
   RETURN_IF_ERROR(CopyRows(core, *scan, since, *writer));
   scan.reset();
   ASSIGN_OR_RETURN(snapshot::Identity identity, writer->Finish());
+  if (!frozen) maintenance.lock();
   core.changes.FinishSave(std::move(identity));
+  core.last_save.Set(step);
+  core.uncommitted =
+      !core.config.read_only;  // The home has yet to learn of the next delta's parent.
   if (frozen) TellHome(core);
   return absl::OkStatus();
 }
@@ -384,6 +402,7 @@ absl::Status LoadSnapshot(Core& core, const fs::path& folder) {
         "through a table that is not read-only, such as with `embertier load`");
   }
   ASSIGN_OR_RETURN(const Manifest manifest, snapshot::ReadManifest(folder));
+  snapshot::WarnIfIncomplete(folder, manifest);
   return Loader(core, folder, manifest).Load();
 }
 

@@ -2,6 +2,7 @@
 #include "embertier/stats.h"
 
 #include <array>
+#include <map>
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_cat.h"
@@ -44,6 +45,11 @@ Json JsonOf(const Latency& latency) {
       {"count", latency.count}, {"p50", latency.p50}, {"p90", latency.p90}, {"p99", latency.p99}};
 }
 
+Json JsonOf(const std::optional<CheckpointStats>& checkpoint) {
+  if (!checkpoint) return nullptr;
+  return {{"step", checkpoint->step}, {"age_seconds", checkpoint->age_seconds}};
+}
+
 // The format needs UTF-8, and three characters escaped.
 std::string Label(const char* name, const std::string& value) {
   const auto valid = Json::parse(Dump(value)).get<std::string>();
@@ -55,15 +61,23 @@ std::string Label(const char* name, const std::string& value) {
 // Writes one metric at a time, with the samples of all tables together as the format demands.
 class Exposition {
  public:
-  explicit Exposition(std::span<const Stats> tables) : tables_(tables) {}
+  explicit Exposition(std::span<const Stats> tables) : tables_(tables) {
+    // A scrape with two series alike is refused whole.
+    std::map<std::string, int> seen;
+    for (const Stats& table : tables) {
+      std::string& labels = labels_.emplace_back(
+          absl::StrCat(Label("table", table.name), ",shard=\"", table.shard, "\""));
+      if (const int earlier = seen[labels]++; earlier > 0) {
+        absl::StrAppend(&labels, ",duplicate=\"", earlier, "\"");
+      }
+    }
+  }
 
   template <typename Each>
   void ForTables(const std::string& name, const char* type, const char* help, Each each) {
     name_ = "embertier_" + name;
     absl::StrAppend(&text_, "# HELP ", name_, " ", help, "\n# TYPE ", name_, " ", type, "\n");
-    for (const Stats& table : tables_) {
-      each(table, absl::StrCat(Label("table", table.name), ",shard=\"", table.shard, "\""));
-    }
+    for (size_t i = 0; i < tables_.size(); ++i) each(tables_[i], labels_[i]);
   }
 
   template <typename Each>
@@ -87,10 +101,24 @@ class Exposition {
     });
   }
 
+  void Checkpoints(const std::string& kind, std::optional<CheckpointStats> Stats::*field) {
+    ForTables("last_" + kind + "_step", "gauge", ("The step of the last " + kind + ".").c_str(),
+              [&](const Stats& table, const std::string& labels) {
+                if (const auto& last = table.*field) Sample(labels, last->step);
+              });
+    ForTables("last_" + kind + "_age_seconds", "gauge",
+              ("Time since the last " + kind + ".").c_str(),
+              [&](const Stats& table, const std::string& labels) {
+                if (const auto& last = table.*field)
+                  Sample(labels, absl::StrFormat("%.3f", last->age_seconds));
+              });
+  }
+
   const std::string& text() const { return text_; }
 
  private:
   std::span<const Stats> tables_;
+  std::vector<std::string> labels_;  // Of each table.
   std::string name_;
   std::string text_;
 };
@@ -111,7 +139,10 @@ std::string ToJson(const Stats& stats) {
                {"rows", stats.rows},
                {"step", stats.step},
                {"tiers", tiers},
-               {"stall_seconds", stats.stall_seconds}});
+               {"stall_seconds", stats.stall_seconds},
+               {"last_commit", JsonOf(stats.last_commit)},
+               {"last_save", JsonOf(stats.last_save)},
+               {"nonfinite_gradients", stats.nonfinite_gradients}});
 }
 
 std::string ToPrometheus(std::span<const Stats> tables) {
@@ -128,6 +159,11 @@ std::string ToPrometheus(std::span<const Stats> tables) {
                                absl::StrFormat("%.6f", seconds));
                   }
                 });
+  out.Checkpoints("commit", &Stats::last_commit);
+  out.Checkpoints("save", &Stats::last_save);
+  out.ForTables(
+      "nonfinite_gradients_total", "counter", "Rows updated with a NaN or an infinity.",
+      [&](const Stats& table, Labels labels) { out.Sample(labels, table.nonfinite_gradients); });
   for (const TierField& field : kTierFields) {
     out.ForTiers(
         absl::StrCat(field.name, field.counter ? "_total" : ""),

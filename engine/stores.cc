@@ -4,6 +4,7 @@
 #include <cstring>
 #include <utility>
 
+#include "base/guarded.h"
 #include "base/status.h"
 #include "kernels/row_layout.h"
 
@@ -85,20 +86,40 @@ absl::Status Stores::Read(std::span<const Key> keys, std::byte* rows, uint8_t* f
   return absl::OkStatus();
 }
 
+absl::Status Stores::Peek(std::span<const Key> keys, std::span<const size_t> positions,
+                          std::byte* rows, uint8_t* found) {
+  std::vector<Key> wanted;
+  wanted.reserve(positions.size());
+  for (const size_t at : positions) wanted.push_back(keys[at]);
+  const auto buffer = std::make_unique_for_overwrite<std::byte[]>(wanted.size() * row_bytes_);
+  std::vector<uint8_t> at_home(wanted.size());
+  const absl::Status status = metered_home_.Read(wanted, buffer.get(), at_home.data());
+  if (std::ranges::count(at_home, kDamagedRow) == 0) RETURN_IF_ERROR(status);
+  for (size_t i = 0; i < positions.size(); ++i) {
+    found[positions[i]] = at_home[i];
+    if (at_home[i] != 1) continue;
+    std::memcpy(rows + positions[i] * row_bytes_, buffer.get() + i * row_bytes_, row_bytes_);
+  }
+  return absl::OkStatus();
+}
+
 // If the home fails, the rows stay dirty in the host tier, which hides the older copies in Redis.
 absl::Status Stores::Write(Outgoing& batch) {
+  RETURN_IF_ERROR(Erase(batch.erased));  // First, since it may make the room for the rest.
   const uint32_t epoch = changes_.epoch();
   for (size_t i = 0; i < batch.keys.size(); ++i) {
     RowLayout::Meta(batch.rows + i * row_bytes_).epoch = epoch;
   }
   RETURN_IF_ERROR(metered_home_.Write(batch.keys, batch.rows));
-  RETURN_IF_ERROR(metered_home_.Erase(batch.erased));
-  if (!batch.keys.empty()) changes_.NoteWritten(batch.keys);
-  if (!batch.erased.empty()) changes_.NoteErased(batch.erased);
-  if (copies_) {
-    metered_copies_.Write(batch.keys, batch.rows).IgnoreError();
-    metered_copies_.Erase(batch.erased).IgnoreError();
-  }
+  changes_.NoteWritten(batch.keys);
+  if (copies_) metered_copies_.Write(batch.keys, batch.rows).IgnoreError();
+  return absl::OkStatus();
+}
+
+absl::Status Stores::Erase(std::span<const Key> keys) {
+  RETURN_IF_ERROR(metered_home_.Erase(keys));
+  changes_.NoteErased(keys);
+  if (copies_) Attempt([&] { metered_copies_.Erase(keys).IgnoreError(); });
   return absl::OkStatus();
 }
 

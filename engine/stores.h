@@ -25,7 +25,11 @@ class Stores {
   // With `promote`, rows from the home are also copied to Redis. That is safe only while the caller
   // has their slots reserved, so that no write of those keys can be under way.
   absl::Status Read(std::span<const Key> keys, std::byte* rows, uint8_t* found, bool promote);
+  // As CacheStack::Peek, for the keys at `positions`.
+  absl::Status Peek(std::span<const Key> keys, std::span<const size_t> positions, std::byte* rows,
+                    uint8_t* found);
   absl::Status Write(Outgoing& batch);
+  absl::Status Erase(std::span<const Key> keys);
   // For when the home's rows change by another way than Write.
   void ForgetCopies();
 

@@ -13,7 +13,7 @@
 #include "engine/exports.h"
 #include "engine/owner.h"
 #include "engine/prefetcher.h"
-#include "engine/scans.h"
+#include "engine/rescue.h"
 #include "engine/snapshots.h"
 #include "kernels/float_mode.h"
 
@@ -21,6 +21,7 @@ namespace embertier {
 namespace {
 
 using Mode = Gate::Mode;
+using Need = Core::Need;
 
 constexpr size_t kMostKeys = size_t{1} << 30;
 constexpr size_t kLongestTag = 1024;
@@ -63,13 +64,6 @@ struct Table::Impl {
           return Batch(Mode::kRead, keys.size(), {}, [&] { return core.top().Prefetch(keys); });
         }) {}
 
-  absl::Status CheckOpen() const {
-    if (core.closed) return absl::FailedPreconditionError("the table is closed");
-    if (!core.half_rolled_back) return absl::OkStatus();
-    return absl::FailedPreconditionError(
-        "a rollback failed part-way; repeat it, or reopen the table");
-  }
-
   absl::Status CheckWritable() const {
     if (!core.config.read_only) return absl::OkStatus();
     return absl::FailedPreconditionError("the table was opened with read_only = true");
@@ -83,12 +77,19 @@ struct Table::Impl {
   // Runs `call` beside other batches.
   template <typename Call>
   auto Batch(Mode mode, size_t keys, Placement placement, Call call) -> decltype(call()) {
+    return Batch(mode, mode == Mode::kWrite ? Need::kWhole : Need::kReadable, keys, placement,
+                 call);
+  }
+
+  template <typename Call>
+  auto Batch(Mode mode, Need need, size_t keys, Placement placement, Call call)
+      -> decltype(call()) {
     RETURN_IF_ERROR(owner.Check());
     if (keys > kMostKeys) {
       return absl::InvalidArgumentError(absl::StrCat("a batch has at most ", kMostKeys, " keys"));
     }
     const Gate::Pass pass = core.gate.Enter(mode);
-    RETURN_IF_ERROR(CheckOpen());
+    RETURN_IF_ERROR(core.Check(need));
     if (placement.on_device && !core.has_gpu()) {
       return absl::InvalidArgumentError("a batch in device memory needs a [gpu] tier");
     }
@@ -99,13 +100,33 @@ struct Table::Impl {
     return InEngine(call);
   }
 
-  // Runs `call` while no other save, load, commit or the like does.
+  // Runs `call` while no other commit, load or the like does. A save may be streaming.
   template <typename Call>
-  auto Maintain(Call call) -> decltype(call()) {
+  auto Maintain(Need need, Call call) -> decltype(call()) {
     RETURN_IF_ERROR(owner.Check());
     const std::lock_guard lock(core.maintenance);
-    RETURN_IF_ERROR(CheckOpen());
+    RETURN_IF_ERROR(core.Check(need));
     return InEngine(call);
+  }
+
+  // The same with no save either. `call` gets the lock on `maintenance`, and checks the table.
+  template <typename Call>
+  absl::Status MaintainAlone(Call call) {
+    RETURN_IF_ERROR(owner.Check());
+    const std::lock_guard alone(core.snapshotting);
+    std::unique_lock maintenance(core.maintenance);
+    return InEngine([&] { return call(maintenance); });
+  }
+
+  // Gives a write that met a damaged row or a full disk a second try, with the table to itself.
+  template <typename Call>
+  absl::Status Rescue(const absl::Status& failure, Placement placement, Call call) {
+    if (!core.config.ssd || placement.on_device) return failure;
+    const absl::Status rescued = Maintain(Need::kWhole, [&] {
+      const Gate::Pass pass = core.gate.Enter(Mode::kExclusive);
+      return call();
+    });
+    return rescued.ok() || TriedKeys(rescued) ? rescued : failure;
   }
 
   absl::Status ApplyGradients(UpdateBatch batch, const GradientOptions& options) {
@@ -131,32 +152,11 @@ struct Table::Impl {
       const int64_t before = options.step ? core.step.exchange(*options.step) : core.step++;
       int64_t step = options.step.value_or(before + 1);
       batch.params = core.spec.GradientParams(options.lr, step);
-      absl::Status status = batch.bags.keys.empty() ? absl::OkStatus() : core.top().Update(batch);
-      // Arrays in device memory are checked only there, and a refused call takes no step.
-      if (absl::IsInvalidArgument(status)) core.step.compare_exchange_strong(step, before);
+      if (batch.bags.keys.empty()) return absl::OkStatus();
+      absl::Status status = Guarded([&] { return core.top().Update(batch); });
+      if (!status.ok() && !TriedKeys(status)) core.step.compare_exchange_strong(step, before);
       return status;
     });
-  }
-
-  absl::StatusOr<uint64_t> EraseOlderThan(int64_t step) {
-    const size_t row_bytes = core.spec.layout.row_bytes();
-    ASSIGN_OR_RETURN(const std::unique_ptr<RowScan> scan, core.Scan());
-    uint64_t erased = 0;
-    const auto erase_old = [&](std::span<Key> keys, std::byte* rows) {
-      RETURN_IF_ERROR(core.CheckInterrupt());
-      size_t old = 0;
-      for (size_t i = 0; i < keys.size(); ++i) {
-        if (RowLayout::Meta(rows + i * row_bytes).step < step) keys[old++] = keys[i];
-      }
-      if (old == 0) return absl::OkStatus();
-      core.uncommitted = true;
-      erased += old;
-      const absl::Status status = core.top().Erase(keys.first(old), {});
-      // Without the mask, which is about keys that the caller never saw.
-      return absl::Status(status.code(), status.message());
-    };
-    RETURN_IF_ERROR(VisitRows(*scan, row_bytes, erase_old));
-    return erased;
   }
 
   static constexpr int64_t kLastStep = int64_t{1} << 62;
@@ -198,12 +198,12 @@ Table::~Table() {
 }
 
 absl::Status Table::Close(const CloseOptions& options) {
-  RETURN_IF_ERROR(impl_->owner.Check());
   Core& core = impl_->core;
-  const std::lock_guard lock(core.maintenance);
-  if (core.closed) return absl::OkStatus();
-  const Gate::Pass pass = core.gate.Enter(Mode::kExclusive);
-  return InEngine([&] { return core.Close(options.commit); });
+  return impl_->MaintainAlone([&](auto&) {
+    if (core.closed) return absl::OkStatus();
+    const Gate::Pass pass = core.gate.Enter(Mode::kExclusive);
+    return core.Close(options.commit);
+  });
 }
 
 absl::Status Table::Lookup(std::span<const Key> keys, std::span<float> rows,
@@ -244,9 +244,16 @@ absl::Status Table::Upsert(std::span<const Key> keys, std::span<const float> row
   RETURN_IF_ERROR(CheckOptional("state", options.state.size(), n, state_dim()));
   RETURN_IF_ERROR(CheckOptional("steps", options.steps.size(), n));
   RETURN_IF_ERROR(CheckOptional("scores", options.scores.size(), n));
-  return impl_->Batch(Mode::kWrite, n, options.placement, [&] {
-    return n == 0 ? absl::OkStatus()
-                  : impl_->core.top().Upsert(keys, rows, options, impl_->core.step);
+  Core& core = impl_->core;
+  const auto upsert = [&] {
+    return n == 0 ? absl::OkStatus() : core.top().Upsert(keys, rows, options, core.step);
+  };
+  absl::Status status = impl_->Batch(Mode::kWrite, n, options.placement, upsert);
+  if (!absl::IsDataLoss(status)) return status;
+  return impl_->Rescue(status, options.placement, [&] {
+    RETURN_IF_ERROR(EraseInHome(core, keys, Erasing::kDamaged));
+    core.uncommitted = true;
+    return upsert();
   });
 }
 
@@ -281,24 +288,28 @@ absl::Status Table::ApplyPooledGradients(const Bags& bags, std::span<const float
 }
 
 absl::Status Table::Erase(std::span<const Key> keys, Placement placement) {
-  return impl_->Batch(Mode::kWrite, keys.size(), placement, [&] {
-    return keys.empty() ? absl::OkStatus() : impl_->core.top().Erase(keys, placement);
+  Core& core = impl_->core;
+  absl::Status status = impl_->Batch(Mode::kWrite, keys.size(), placement, [&] {
+    return keys.empty() ? absl::OkStatus() : core.top().Erase(keys, placement);
   });
+  if (!absl::IsDataLoss(status) && !absl::IsResourceExhausted(status)) return status;
+  return impl_->Rescue(status, placement, [&] { return EraseInHome(core, keys, Erasing::kAll); });
 }
 
 absl::Status Table::Clear() {
-  return impl_->Maintain([&] {
+  Core& core = impl_->core;
+  return impl_->MaintainAlone([&](auto&) {
+    RETURN_IF_ERROR(core.Check(Need::kNothing));
     RETURN_IF_ERROR(impl_->CheckWritable());
-    const Gate::Pass pass = impl_->core.gate.Enter(Mode::kExclusive);
-    return impl_->core.ClearRows();
+    const Gate::Pass pass = core.gate.Enter(Mode::kExclusive);
+    return core.Clear();
   });
 }
 
 absl::StatusOr<uint64_t> Table::EraseOlderThan(int64_t step) {
-  return impl_->Maintain([&]() -> absl::StatusOr<uint64_t> {
+  return impl_->Maintain(Need::kWhole, [&]() -> absl::StatusOr<uint64_t> {
     RETURN_IF_ERROR(impl_->CheckWritable());
-    const Gate::Pass pass = impl_->core.gate.Enter(Mode::kFreeze);
-    return impl_->EraseOlderThan(step);
+    return impl_->core.EraseOlderThan(step);
   });
 }
 
@@ -312,10 +323,12 @@ absl::StatusOr<std::shared_ptr<PendingPrefetch>> Table::Prefetch(std::span<const
 
 absl::StatusOr<std::unique_ptr<Exporter>> Table::Export(const ExportOptions& options) {
   Core& core = impl_->core;
-  return impl_->Batch(Mode::kRead, 0, {}, [&]() -> absl::StatusOr<std::unique_ptr<Exporter>> {
-    ASSIGN_OR_RETURN(std::unique_ptr<RowScan> scan, core.Scan());
-    return core.exports().Start(std::move(scan), core.spec.layout, options);
-  });
+  return impl_->Batch(Mode::kRead, Need::kWhole, 0, {},
+                      [&]() -> absl::StatusOr<std::unique_ptr<Exporter>> {
+                        ASSIGN_OR_RETURN(const bool flushed, core.TryFlush());
+                        ASSIGN_OR_RETURN(std::unique_ptr<RowScan> scan, core.Scan(flushed));
+                        return core.exports().Start(std::move(scan), core.spec.layout, options);
+                      });
 }
 
 absl::StatusOr<uint64_t> Table::Size() {
@@ -326,20 +339,8 @@ absl::StatusOr<uint64_t> Table::Size() {
 }
 
 absl::StatusOr<Stats> Table::GetStats() {
-  Core& core = impl_->core;
-  return impl_->Batch(Mode::kRead, 0, {}, [&]() -> absl::StatusOr<Stats> {
-    core.Refresh().IgnoreError();  // Stats are wanted most when Redis is away.
-    Stats stats{.name = core.config.name,
-                .shard = core.config.shard.rank,
-                .rows = core.count.rows(),
-                .step = core.step,
-                .stall_seconds = {{"read", core.stalls.read.seconds()},
-                                  {"room", core.stalls.room.seconds()},
-                                  {"fill", core.stalls.fill.seconds()},
-                                  {"barrier", core.stalls.barrier.seconds()}}};
-    core.top().Describe(stats.tiers);
-    return stats;
-  });
+  return impl_->Batch(Mode::kRead, Need::kNothing, 0, {},
+                      [&]() -> absl::StatusOr<Stats> { return impl_->core.Describe(); });
 }
 
 int64_t Table::step() const {
@@ -369,7 +370,7 @@ absl::Status Table::Flush() {
   RETURN_IF_ERROR(impl_->Batch(Mode::kRead, 0, {}, [&] { return core.top().Flush(); }));
   if (!core.config.redis || core.config.ssd || core.config.read_only) return absl::OkStatus();
   // Readers of a Redis home see the step and the size too.
-  return impl_->Maintain([&] {
+  return impl_->Maintain(Need::kReadable, [&] {
     const Gate::Pass pass = core.gate.Enter(Mode::kFreeze);
     return core.PublishState();
   });
@@ -381,7 +382,8 @@ absl::StatusOr<uint64_t> Table::Commit(std::string_view tag) {
   if (tag.size() > kLongestTag) {
     return absl::InvalidArgumentError(absl::StrCat("a tag has at most ", kLongestTag, " bytes"));
   }
-  return impl_->Maintain([&] {
+  return impl_->Maintain(Need::kWhole, [&]() -> absl::StatusOr<uint64_t> {
+    RETURN_IF_ERROR(impl_->core.FlushAhead(/*sync=*/true));
     const Gate::Pass pass = impl_->core.gate.Enter(Mode::kFreeze);
     return impl_->core.Commit(tag);
   });
@@ -389,30 +391,33 @@ absl::StatusOr<uint64_t> Table::Commit(std::string_view tag) {
 
 absl::StatusOr<std::vector<CommitInfo>> Table::Commits() {
   RETURN_IF_ERROR(impl_->CheckVersioned());
-  return impl_->Maintain(
-      [&]() -> absl::StatusOr<std::vector<CommitInfo>> { return impl_->core.home()->Commits(); });
+  return impl_->Maintain(Need::kNothing, [&]() -> absl::StatusOr<std::vector<CommitInfo>> {
+    return impl_->core.home()->Commits();
+  });
 }
 
 absl::Status Table::Rollback(uint64_t commit_id) {
-  RETURN_IF_ERROR(impl_->owner.Check());
-  RETURN_IF_ERROR(impl_->CheckVersioned());
-  RETURN_IF_ERROR(impl_->CheckWritable());
   Core& core = impl_->core;
-  const std::lock_guard lock(core.maintenance);
-  if (core.closed) return impl_->CheckOpen();
-  const Gate::Pass pass = core.gate.Enter(Mode::kExclusive);
-  return InEngine([&] { return core.Rollback(commit_id); });
+  return impl_->MaintainAlone([&](auto&) {
+    RETURN_IF_ERROR(impl_->CheckVersioned());
+    RETURN_IF_ERROR(impl_->CheckWritable());
+    if (core.closed) return core.Check(Need::kNothing);
+    const Gate::Pass pass = core.gate.Enter(Mode::kExclusive);
+    return core.Rollback(commit_id);
+  });
 }
 
 absl::Status Table::Save(const std::filesystem::path& folder, const SaveOptions& options) {
-  return impl_->Maintain([&] {
+  return impl_->MaintainAlone([&](std::unique_lock<std::mutex>& maintenance) {
+    RETURN_IF_ERROR(impl_->core.Check(Need::kWhole));
     if (!config().read_only) impl_->core.uncommitted = true;
-    return SaveSnapshot(impl_->core, folder, options);
+    return SaveSnapshot(impl_->core, folder, options, maintenance);
   });
 }
 
 absl::Status Table::Load(const std::filesystem::path& folder) {
-  return impl_->Maintain([&] {
+  return impl_->MaintainAlone([&](auto&) {
+    RETURN_IF_ERROR(impl_->core.Check(Need::kNothing));
     if (!config().read_only) impl_->core.uncommitted = true;
     return LoadSnapshot(impl_->core, folder);
   });

@@ -10,13 +10,15 @@ uint16_t Fingerprint(uint64_t hash) { return static_cast<uint16_t>(hash >> 32) |
 }  // namespace
 
 Policy::Policy(EvictionPolicy kind, uint32_t capacity, std::byte* ranks, size_t stride)
-    : kind_(kind), capacity_(capacity), ranks_(ranks), stride_(stride) {}
+    : kind_(kind), capacity_(capacity), ranks_(ranks), stride_(stride), queue_memory_(capacity) {
+  if (kind == EvictionPolicy::kAdaptive) ghosts_.reserve(capacity);
+}
 
 void Policy::Admit(uint32_t slot, uint64_t hash) {
   Restart(slot);
-  if (kind_ != EvictionPolicy::kAdaptive) return main_.push_back(slot);
+  if (kind_ != EvictionPolicy::kAdaptive) return main_.Push(slot);
   if (ghosts_.empty() || ghosts_[ScaleTo(hash, capacity_)] != Fingerprint(hash)) {
-    return small_.push_back(slot);
+    return small_.Push(slot);
   }
   Spare(slot);
 }
@@ -29,7 +31,7 @@ void Policy::Restart(uint32_t slot) {
 
 void Policy::Spare(uint32_t slot) {
   if (kind_ == EvictionPolicy::kAdaptive) SetRank(slot, kInMain);
-  main_.push_back(slot);
+  main_.Push(slot);
 }
 
 void Policy::Evicted(uint32_t slot, uint64_t hash) {
@@ -39,17 +41,15 @@ void Policy::Evicted(uint32_t slot, uint64_t hash) {
 }
 
 void Policy::Clear() {
-  small_.clear();
-  main_.clear();
+  small_.Clear();
+  main_.Clear();
   ghosts_.clear();
 }
 
-uint32_t Policy::Pop(std::deque<uint32_t>& queue) {
-  constexpr size_t kAhead = 16;
-  if (queue.size() > kAhead) PrefetchLine(ranks_ + queue[kAhead] * stride_);
-  const uint32_t slot = queue.front();
-  queue.pop_front();
-  return slot;
+uint32_t Policy::Pop(SlotQueue& queue) {
+  constexpr uint32_t kAhead = 16;
+  if (queue.size() > kAhead) PrefetchLine(ranks_ + queue.Peek(kAhead) * stride_);
+  return queue.Pop();
 }
 
 std::optional<uint32_t> Policy::Victim(absl::FunctionRef<bool(uint32_t)> busy) {
@@ -69,7 +69,7 @@ std::optional<uint32_t> Policy::FromSmall(absl::FunctionRef<bool(uint32_t)> busy
     if ((Rank(slot) & kUses) != 0) {
       Spare(slot);
     } else if (busy(slot)) {
-      small_.push_back(slot);
+      small_.Push(slot);
       --patience;
     } else {
       return slot;
@@ -86,7 +86,7 @@ std::optional<uint32_t> Policy::FromMain(absl::FunctionRef<bool(uint32_t)> busy)
     } else if (!busy(slot)) {
       return slot;
     }
-    main_.push_back(slot);
+    main_.Push(slot);
   }
   return std::nullopt;
 }
@@ -106,7 +106,7 @@ std::optional<uint32_t> Policy::FromSample(absl::FunctionRef<bool(uint32_t)> bus
       }
       if (Rank(slot) - origin < Rank(lowest) - origin) std::swap(slot, lowest);
     }
-    main_.push_back(slot);
+    main_.Push(slot);
   }
   return sampled > 0 ? std::optional(lowest) : std::nullopt;
 }

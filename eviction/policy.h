@@ -6,12 +6,12 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
-#include <deque>
 #include <optional>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "embertier/config.h"
+#include "eviction/slot_queue.h"
 #include "kernels/hash.h"
 #include "kernels/prefetch.h"
 
@@ -19,7 +19,7 @@ namespace embertier {
 
 // "adaptive" is S3-FIFO: new rows pass through a small queue, and only those used again, or seen
 // again soon after leaving, reach the main one. The others take the lowest rank of a sample.
-// Not thread-safe.
+// Not thread-safe. Only the constructor allocates.
 class Policy {
  public:
   // An upper bound on the memory that it takes for each slot.
@@ -28,6 +28,9 @@ class Policy {
   // Each slot's rank is a 32-bit word that the cache keeps, `stride` bytes after the last, so that
   // a hit touches no other memory. Under kScore the cache writes it; otherwise the policy does.
   Policy(EvictionPolicy kind, uint32_t capacity, std::byte* ranks, size_t stride);
+
+  // For the two queues in which a cache may keep its victims.
+  SlotQueue::Pool& queue_memory() { return queue_memory_; }
 
   EvictionPolicy kind() const { return kind_; }
   uint32_t Rank(uint32_t slot) const {
@@ -76,7 +79,7 @@ class Policy {
   void SetRank(uint32_t slot, uint32_t rank) {
     std::memcpy(ranks_ + slot * stride_, &rank, sizeof(rank));
   }
-  uint32_t Pop(std::deque<uint32_t>& queue);
+  uint32_t Pop(SlotQueue& queue);
   std::optional<uint32_t> FromSmall(absl::FunctionRef<bool(uint32_t)> busy, size_t keep,
                                     size_t patience);
   std::optional<uint32_t> FromMain(absl::FunctionRef<bool(uint32_t)> busy);
@@ -87,8 +90,9 @@ class Policy {
   std::byte* ranks_;
   size_t stride_;
   uint32_t clock_ = 0;
-  std::deque<uint32_t> small_;
-  std::deque<uint32_t> main_;
+  SlotQueue::Pool queue_memory_;
+  SlotQueue small_{queue_memory_};
+  SlotQueue main_{queue_memory_};
   std::vector<uint16_t> ghosts_;  // Fingerprints of keys that left the small queue.
 };
 

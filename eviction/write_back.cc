@@ -56,6 +56,8 @@ absl::StatusOr<size_t> WriteBack::WriteBatch(Lane& lane,
   // Rows that were taken look clean until they are settled.
   const absl::Status status = Guarded([&] {
     batch.sources.reserve(batch.limit);
+    batch.keys.reserve(batch.limit);
+    batch.erased.reserve(batch.limit);
     take(batch);
     return batch.sources.empty() ? absl::OkStatus() : sink_(batch);
   });

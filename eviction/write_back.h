@@ -38,6 +38,7 @@ class DirtySource {
   virtual ~DirtySource() = default;
 
   virtual size_t shard_count() const = 0;
+  // `batch` has the memory for its limit.
   // Adds the dirty rows that are next to be evicted.
   virtual void TakeCold(uint32_t shard, Outgoing& batch) = 0;
   // Adds the dirty rows from slot `cursor` on, which it advances. True at the shard's end.

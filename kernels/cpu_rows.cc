@@ -212,21 +212,20 @@ void ScatterWeights(const RowLayout& layout, RowRefs rows, const float* weights,
 }
 
 void UpdateRows(const RowLayout& layout, const UpdateParams& params, RowRefs rows, const Key* keys,
-                const Gradient* gradients) {
+                const Gradient* gradients, float* wide) {
   const size_t dim = layout.dim;
   const DType dtype = layout.dtype;
-  const auto update = [&](RowRefs some, float* wide) {
+  const auto update = [&](RowRefs some, float* weights) {
     UpdateFloats(layout, params, some, gradients,
-                 [wide](RowRef ref) { return wide != nullptr ? wide : Floats(ref.row); });
+                 [weights](RowRef ref) { return weights != nullptr ? weights : Floats(ref.row); });
   };
   if (dtype == DType::kFloat32) return update(rows, nullptr);
 
-  std::vector<float> wide(dim);
   for (const RowRef& ref : rows) {
     uint16_t* const halves = Halves(ref.row);
-    Vectorized([&] { WidenRow(dtype, halves, dim, wide.data()); });
-    update({&ref, 1}, wide.data());
-    Vectorized([&, key = keys[ref.at], noise = params.noise, weights = wide.data()] {
+    Vectorized([&] { WidenRow(dtype, halves, dim, wide); });
+    update({&ref, 1}, wide);
+    Vectorized([&, key = keys[ref.at], noise = params.noise, weights = wide] {
       const auto narrow = [&](DType to) {
         ForColumns(dim, [&](size_t c) {
           halves[c] = NarrowStochastic(to, weights[c], RoundingNoise(noise, key, c));
@@ -235,6 +234,31 @@ void UpdateRows(const RowLayout& layout, const UpdateParams& params, RowRefs row
       dtype == DType::kBFloat16 ? narrow(DType::kBFloat16) : narrow(DType::kFloat16);
     });
   }
+}
+
+size_t CountNonFinite(size_t dim, RowRefs rows, const Gradient* gradients) {
+  const auto any_in = [=](RowRefs some) {
+    uint32_t marks = 0;
+    Vectorized([=, &marks] {
+      std::array<uint32_t, kBlock> lanes{};
+      uint32_t rest = 0;
+      for (const RowRef ref : some) {
+        const auto [values, scale] = gradients[ref.at];
+        size_t column = 0;
+        for (; column + kBlock <= dim; column += kBlock) {
+          for (size_t lane = 0; lane < kBlock; ++lane) {
+            lanes[lane] |= NonFiniteMark(scale * values[column + lane]);
+          }
+        }
+        for (; column < dim; ++column) rest |= NonFiniteMark(scale * values[column]);
+      }
+      for (const uint32_t lane : lanes) rest |= lane;
+      marks = rest;
+    });
+    return HasNonFiniteMark(marks);
+  };
+  if (!any_in(rows)) return 0;
+  return std::ranges::count_if(rows, [&](const RowRef& ref) { return any_in({&ref, 1}); });
 }
 
 void BagTerms::Compute(std::span<const int64_t> offsets, Combiner combiner,

@@ -44,8 +44,12 @@ void GatherWeights(const RowLayout& layout, RowRefs rows, float* weights);
 void ScatterWeights(const RowLayout& layout, RowRefs rows, const float* weights,
                     const int64_t* steps, int64_t step);
 
+// `wide` is room for `dim` floats.
 void UpdateRows(const RowLayout& layout, const UpdateParams& params, RowRefs rows, const Key* keys,
-                const Gradient* gradients);
+                const Gradient* gradients, float* wide);
+
+// How many of the rows have a NaN or an infinity in their gradient.
+size_t CountNonFinite(size_t dim, RowRefs rows, const Gradient* gradients);
 
 // For each position of a pooled batch: its bag, and its TermScale.
 struct BagTerms {

@@ -52,6 +52,13 @@ struct UpdateParams {
   uint64_t noise = 0;  // For RoundingNoise.
 };
 
+// The marks of many values may be joined with `|`: an exponent of all ones carries into the top
+// bit.
+EMBERTIER_HD uint32_t NonFiniteMark(float g) {
+  return (BitCast<uint32_t>(g) & 0x7f800000U) + 0x00800000U;
+}
+EMBERTIER_HD constexpr bool HasNonFiniteMark(uint32_t marks) { return (marks >> 31) != 0; }
+
 // Updates a row's accumulator, and gives the rate that UpdateElement takes as `s0`.
 EMBERTIER_HD float RowwiseRate(const UpdateParams& p, float sum_of_squares, uint32_t dim,
                                float& accumulator) {

@@ -14,6 +14,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "api/config/units.h"
+#include "base/paths.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "embertier/config.h"
@@ -320,6 +321,10 @@ absl::StatusOr<std::filesystem::path> Path::Read(const Value& value) {
 }
 
 absl::Status Path::Check(const std::filesystem::path& path) {
+  if (!CheckNotUrl(path).ok()) {
+    return Refuse(
+        "is a URL, and only local paths work; for a folder that is named so, start with ./");
+  }
   return Text{kMaxPathBytes}.Check(path.native());
 }
 

@@ -333,6 +333,18 @@ struct CopyOut {
   uint8_t* dirty;  // May be null.
 };
 
+// For each position that Find found: copies its whole row, and changes nothing.
+struct CopyFound {
+  EMBERTIER_DEVICE void operator()(Tile tile, uint32_t i) const {
+    if (batch.found[i] == 0) return;
+    CopyRow(tile, rows + size_t{i} * table.row_bytes, table.Row(batch.places[i]), table.row_bytes);
+  }
+
+  TableView table;
+  BatchView batch;
+  std::byte* rows;
+};
+
 // For each listed slot, after the write below. A row that changed meanwhile is dirty again already.
 struct Settle {
   EMBERTIER_DEVICE void operator()(Tile, uint32_t item) const {

@@ -10,9 +10,10 @@
 
 namespace embertier::gpu {
 
-using Kernel = std::variant<DedupInsert, DedupResolve, Find, ListMisses, Claim, Install, Locate,
-                            Vacate, ListDirty, CopyOut, Settle, Census, Gather, Assign, CheckBags,
-                            ScaleTerms, Pool, BoundTerms, SumRuns, Optimize, DenseGather>;
+using Kernel =
+    std::variant<DedupInsert, DedupResolve, Find, ListMisses, Claim, Install, Locate, Vacate,
+                 ListDirty, CopyOut, CopyFound, Settle, Census, Gather, Assign, CheckBags,
+                 ScaleTerms, Pool, BoundTerms, SumRuns, Optimize, DenseGather>;
 
 // A stable sort of (key, value) pairs by the low `bits` of the keys.
 struct SortJob {

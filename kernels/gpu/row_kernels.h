@@ -295,6 +295,12 @@ struct Optimize {
       if (slots > 0) s0 = LoadPack<N>(state + column);
       if (slots > 1) s1 = LoadPack<N>(state + terms.dim + column);
       const Floats<N> g = terms.Gradient<N>(i, column);
+      uint32_t marks = 0;
+      for (int c = 0; c < N; ++c) marks |= NonFiniteMark(g.at[c]);
+      // The sorted leaders have done their job, so one of them records that the row was counted.
+      if (HasNonFiniteMark(marks) && AtomicExchange(terms.leaders[i], kMissing) != kMissing) {
+        AtomicAdd(batch.counters->nonfinite, 1);
+      }
       VisitRule(params.rule, [&]<Rule kRule>() {
         for (int c = 0; c < N; ++c) {
           w.at[c] = UpdateElement<kRule>(params, w.at[c], g.at[c], s0.at[c], s1.at[c]);

@@ -171,6 +171,7 @@ struct Counters {
   uint32_t unplaced;  // Missed keys that got no slot.
   uint32_t evicted;
   uint32_t dirty;
+  uint32_t nonfinite;    // Rows updated with a NaN or an infinity.
   uint32_t bad_offsets;  // Last, because it outlives the others.
 };
 

@@ -114,6 +114,9 @@ constexpr void Use(const Values&...) {}
   const Stats stats = *table.GetStats();
   Use(stats.name, stats.shard, stats.rows, stats.step, stats.stall_seconds, stats.tier("host"));
   Use(ToJson(stats), ToPrometheus({&stats, 1}));
+  const CheckpointStats last =
+      stats.last_commit.value_or(stats.last_save.value_or(CheckpointStats{}));
+  Use(last.step, last.age_seconds, stats.nonfinite_gradients);
   const TierStats& tier = stats.tiers[0];
   Use(tier.name, tier.detail, tier.hits, tier.misses, tier.rows, tier.bytes, tier.capacity_rows,
       tier.dirty_rows, tier.evictions, tier.bytes_read, tier.bytes_written, tier.errors,

@@ -203,6 +203,7 @@ TEST(ConfigTest, MistakesAreRefusedWithLineKeyAndFix) {
       {"host.when_full = 'drop'\ngpu.rows = 1", "no other tier"},
       {"\n[gpu]", ":3: [gpu] needs a capacity"},
       {"gpu = {rows = 1, device = -1}", "\"local_rank\" or \"emulated\""},
+      {"ssd.path = 's3://bucket/items'", "is a URL"},
       {"[ssd]", ":2: [ssd] needs a path"},
       {"[redis]\nurl = 'redis://127.0.0.1'", ":2: [redis] needs the table's name"},
       {"redis.timeout = 2", "has no unit"},

@@ -46,6 +46,15 @@ class ScriptedTiers final : public LowerTiers {
 
   absl::Status Flush() override { return absl::OkStatus(); }
   absl::Status Drop() override { return absl::OkStatus(); }
+  absl::Status Prefetch(std::span<const Key> /*keys*/) override {
+    if (during_read) std::exchange(during_read, nullptr)();
+    return absl::OkStatus();
+  }
+  absl::Status ListUnwritten(std::vector<Key>& /*keys*/) override { return absl::OkStatus(); }
+  absl::Status Peek(std::span<const Key> keys, std::byte* rows, uint8_t* found) override {
+    return ReadRows(keys, rows, found);
+  }
+  absl::Status EraseThrough(std::span<const Key> keys) override { return EraseRows(keys); }
   void Describe(std::vector<TierStats>& /*tiers*/) override {}
 
   void Set(Key key, float weight) {

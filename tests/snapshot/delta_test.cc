@@ -3,7 +3,6 @@
 #include <random>
 #include <thread>
 
-#include "engine/change_log.h"
 #include "tests/snapshot/helpers.h"
 #include "tests/support/faulty_files.h"
 
@@ -155,10 +154,14 @@ TEST_P(Delta, HalfAppliedCanOnlyBeLoadedAgain) {
   armed = true;
   ASSERT_TRUE(Fails(table->Load(a_), Code::kCancelled));
   armed = false;
-  if (has("redis") || has("ssd")) {
+  if (has("ssd")) {
+    EXPECT_TRUE(Fails(table->Commit(), kRefused, "stopped part-way"));
+  } else if (has("redis")) {
     ASSERT_OK(table->Close());
     table = Open(config);
   }
+  EXPECT_EQ(Rows(*table, {1}), std::vector<float>{1});
+  EXPECT_TRUE(Fails(Put(*table, {9}, 1), kRefused, "stopped part-way"));
   EXPECT_TRUE(Fails(table->Load(b_), kRefused, "stopped part-way"));
   EXPECT_TRUE(Fails(table->Save(folder() / "half"), kRefused, "stopped part-way"));
   ASSERT_OK(table->Load(a_));
@@ -283,28 +286,6 @@ TEST_P(DeltaOnRedis, ReplicasFollowTheWriterAndCannotLoad) {
   EXPECT_TRUE(Eventually([&] { return Rows(*replica, {1}) == std::vector<float>{2}; }));
   ASSERT_OK(replica->Save(folder() / "copy"));
   EXPECT_EQ(ManifestOf(folder() / "copy").rows(), 1);
-}
-
-TEST(ChangeLog, StoresErasedKeysButNotWrittenOnes) {
-  ChangeLog log;
-  log.BeginSave(UINT64_MAX);
-  log.FinishSave({7});
-  const size_t empty = log.Serialize().size();
-  log.NoteWritten(Range(0, 1000));
-  log.NoteErased(Range(1, 2));
-  const std::string bytes = log.Serialize();
-  EXPECT_EQ(bytes.size(), empty + 2 * sizeof(Key));
-
-  ChangeLog restored;
-  ASSERT_OK(restored.Restore(bytes, /*clean=*/true));
-  EXPECT_EQ(restored.changes().erased, Range(1, 2));
-  EXPECT_FALSE(restored.changes().written);
-  EXPECT_EQ(restored.changes().since, log.epoch());
-  ASSERT_OK(restored.Restore(bytes, /*clean=*/false));
-  EXPECT_EQ(restored.standing().gap, ChangeLog::Gap::kUncleanStop);
-  for (size_t size = 1; size < bytes.size(); ++size) {
-    EXPECT_TRUE(Fails(restored.Restore(bytes.substr(0, size), true), Code::kDataLoss)) << size;
-  }
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <fstream>
 #include <list>
+#include <set>
 #include <unordered_map>
 
 #include "absl/strings/match.h"
@@ -119,6 +120,25 @@ TEST_F(CachingTest, TrainingOnceOverColdKeysLeavesTheHotSet) {
   EXPECT_EQ(MissesOf(hot), 0U);
 }
 
+TEST(GpuCachingTest, APrefetchedScanLeavesTheHostsHotSet) {
+  Tiers tiers("gpu_host_ssd");
+  Config config = tiers.MakeConfig(1, 1000);
+  config.gpu = GpuConfig{.rows = 64, .device = GpuConfig::kEmulated};
+  const auto table = Open(config);
+  const auto read = [&](Key first, Key end) {
+    for (; first < end; first += 20) {
+      EXPECT_OK(Value(table->Prefetch(Range(first, 20)))->Wait());
+      Rows(*table, Range(first, 20));
+    }
+  };
+  const auto reads = [&] { return Value(table->GetStats()).tier("ssd")->misses; };
+  for (int round = 0; round < 3; ++round) read(0, 600);
+  read(1000, 9000);
+  const uint64_t before = reads();
+  read(0, 600);
+  EXPECT_EQ(reads(), before);
+}
+
 TEST_F(CachingTest, LfuCountsEveryOccurrenceAndForgetsAnErasedKey) {
   Make(2, EvictionPolicy::kLfu);
   ASSERT_OK(table_->Upsert(std::vector<Key>{5, 5, 5, 9}, Floats(4, 1)));
@@ -155,6 +175,39 @@ TEST_F(CachingTest, PrefetchedRowsStayUntilUsed) {
   ASSERT_OK(Value(table_->Prefetch(Range(0, 40)))->Wait());
   for (Key first = 100; first < 900; first += 20) Rows(*table_, Range(first, 20));
   EXPECT_EQ(MissesOf(Range(0, 40)), 0U);
+}
+
+TEST_F(CachingTest, PrefetchingIntoATightCacheAddsNoReads) {
+  constexpr size_t kSteps = 20;
+  std::vector<std::vector<Key>> batches(kSteps + 2, std::vector<Key>(1000));
+  KeySampler sampler(30000, 1.05, 1);
+  for (std::vector<Key>& batch : batches) sampler.Fill(batch);
+  const size_t distinct = std::set<Key>(batches[0].begin(), batches[0].end()).size();
+
+  enum class When { kNever, kBeforeLookup, kBeforeUpdate };
+  const auto reads = [&](uint64_t rows, When when, size_t depth) {
+    table_.reset();
+    Make(rows);
+    for (size_t step = 0; step < kSteps; ++step) {
+      const auto prefetch = [&] {
+        EXPECT_OK(Value(table_->Prefetch(batches[step + depth]))->Wait());
+      };
+      if (when == When::kBeforeLookup) prefetch();
+      const Floats grads = Rows(*table_, batches[step]);
+      if (when == When::kBeforeUpdate) prefetch();
+      EXPECT_OK(table_->ApplyGradients(batches[step], grads));
+    }
+    const TierStats ssd = *Value(table_->GetStats()).tier("ssd");
+    EXPECT_OK(table_->Close({.commit = false}));
+    return ssd.hits + ssd.misses;
+  };
+  for (const uint64_t rows : {distinct * 4 / 5, distinct * 6 / 5, distinct * 3 / 2, distinct * 2}) {
+    const uint64_t without = reads(rows, When::kNever, 0);
+    for (const size_t depth : {1, 2}) {
+      EXPECT_LE(reads(rows, When::kBeforeLookup, depth), without) << rows << " " << depth;
+      EXPECT_LE(reads(rows, When::kBeforeUpdate, depth), without) << rows << " " << depth;
+    }
+  }
 }
 
 TEST_F(CachingTest, ExportLeavesTheCacheAlone) {

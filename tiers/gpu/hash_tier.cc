@@ -87,6 +87,41 @@ absl::StatusOr<std::unique_ptr<HashTier>> HashTier::Open(Device& device, uint32_
 
 uint32_t HashTier::row_lanes() const { return LanesFor(row_bytes() / 16); }
 
+absl::Status HashTier::ListUnwritten(Workspace& work, std::vector<Key>& keys) {
+  const uint32_t piece = std::min<uint32_t>(capacity(), 1 << 16);
+  Entry* const entries = work.Take<Entry>(piece, Space::kPinned);
+  for (uint32_t first = 0; first < capacity(); first += piece) {
+    const uint32_t count = std::min(piece, capacity() - first);
+    work.Download(entries, Turn(*this, work).table().entries + first, count);
+    RETURN_IF_ERROR(work.Finish());
+    for (const Entry& entry : std::span(entries, count)) {
+      if ((entry.marks & (kDirty | kWriting)) != 0) keys.push_back(entry.key);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status HashTier::Overlay(Workspace& work, std::span<const Key> keys, std::byte* rows,
+                               uint8_t* found) {
+  const size_t bytes = keys.size() * row_bytes();
+  Batch batch(*this, work, work.Copied(keys), keys.size());
+  auto* const device_rows = work.Take<std::byte>(bytes);
+  auto* const here = work.Take<uint8_t>(keys.size(), Space::kPinned);
+  work.Upload(device_rows, rows, bytes);
+  {
+    Turn turn(*this, work);
+    batch.Find(turn, Touch::kNone);
+    work.Launch(CopyFound{batch.table, batch.view, device_rows}, keys.size(), row_lanes());
+  }
+  work.Download(rows, device_rows, bytes);
+  work.Download(here, batch.view.found, keys.size());
+  RETURN_IF_ERROR(work.Finish());
+  for (size_t i = 0; i < keys.size(); ++i) {
+    if (here[i] != 0) found[i] = 1;
+  }
+  return absl::OkStatus();
+}
+
 Columns Columns::For(const RowLayout& layout, std::initializer_list<const void*> arrays) {
   const bool wide =
       layout.dim % 4 == 0 && (layout.state_dim < layout.dim || layout.state_offset() % 16 == 0) &&

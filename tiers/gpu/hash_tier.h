@@ -59,6 +59,13 @@ class HashTier {
   // The tile that copies a whole row.
   uint32_t row_lanes() const;
 
+  // These two take turns of their own, and change nothing. Their arrays are in host memory.
+
+  // Appends the keys of the rows that are dirty, or on their way down.
+  absl::Status ListUnwritten(Workspace& work, std::vector<Key>& keys);
+  // Replaces the row of each key that has one here, and sets its `found`.
+  absl::Status Overlay(Workspace& work, std::span<const Key> keys, std::byte* rows, uint8_t* found);
+
  private:
   friend class Batch;
 

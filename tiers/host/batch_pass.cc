@@ -12,19 +12,27 @@ namespace {
 // How far the probe runs ahead of itself: first to a key's bucket, then to its slot.
 constexpr size_t kBucketLead = 48;
 constexpr size_t kSlotLead = 24;
-// Rows go to the visitor in blocks that are still in the nearest cache.
-constexpr size_t kBlock = 32;
+constexpr size_t kMostShards = 64;
 
 }  // namespace
+
+void BatchPass::Reserve(size_t keys) {
+  const auto reserve = [keys](auto&... lists) { (lists.reserve(keys + kBucketLead), ...); };
+  reserve(hashes_, entries_, misses_, absent_, erased_, fills_, waiters_, deferred_, refused_);
+  starts_.reserve(kMostShards + 1);
+  hits_.resize(kMostRowsAtOnce);
+  present_.reserve(kMostRowsAtOnce);
+  created_.reserve(kMostRowsAtOnce);
+}
 
 // A stable counting sort by shard.
 void BatchPass::Group(std::span<const uint32_t> positions) {
   const size_t n = positions.size();
   const size_t shards = cache_->shard_count();
-  const auto shard_of = [mask = shards - 1](uint64_t hash) { return (hash >> 58) & mask; };
+  const auto shard_of = [shards](uint64_t hash) { return HostCache::ShardOf(hash, shards); };
   hashes_.resize(n);
   entries_.resize(n + kBucketLead);  // The probe may look past the end.
-  std::array<uint32_t, 64> next{};
+  std::array<uint32_t, kMostShards> next{};
   const Key* const keys = request_.keys.data();
   uint64_t* const hashes = hashes_.data();
   for (size_t i = 0; i < n; ++i) {
@@ -52,13 +60,11 @@ void BatchPass::Probe(HostCache& cache, const Request& request, std::span<const 
   }
   most_fills_ = most_fills;
   fills_.clear();
-  fills_.reserve(std::min(most_fills, positions.size()));
   waiters_.clear();
   deferred_.clear();
   refused_.clear();
   crowded_shard_.reset();
   wants_write_back_ = table_full_ = false;
-  hits_.resize(kBlock);
   Group(positions);
 
   uint64_t left = 0;
@@ -88,10 +94,17 @@ inline void BatchPass::NoteUse(Shard& shard, uint32_t slot, SlotHeader& header) 
   if (policy == nullptr) return;
   // Most keys of a batch are hot. A store would pull their lines back and forth between the
   // caller's core and the prefetch thread's.
-  if (policy->IsHot(slot) && header.pin == 0 && !header.has(SlotHeader::kCold)) return;
-  if (is(Access::kPrefetch)) header.pin = shard.current_pin();
+  if (policy->IsHot(slot) && header.pin == 0 && !header.has(SlotHeader::kCold) &&
+      !request_.pins_hot_rows)
+    return;
+  if (is(Access::kPrefetch)) shard.Pin(header, /*looked_up=*/false);
   if (request_.use == Use::kNone) return;
-  if (request_.use != Use::kGradient) header.pin = 0;
+  if (request_.use != Use::kLookup) {
+    if (request_.use == Use::kWrite || header.has(SlotHeader::kLookedUp)) header.pin = 0;
+  } else if (!shard.PinnedByLast(header, request_.outlook.later_batches)) {
+    header.pin = 0;
+    if (request_.outlook.update_follows) shard.Pin(header, /*looked_up=*/true);
+  }
   if (header.has(SlotHeader::kFresh)) return header.clear(SlotHeader::kFresh);
   if (request_.use != Use::kLookup) {
     // Only a second write shows that a row which nobody looks up is in use.
@@ -124,7 +137,7 @@ template <bool kTracked>
     if (dirties) shard.MarkDirty(slot, header);
     caller_rows.Prefetch(wanted.at);
     hits[count++] = {header.row(), wanted.at};
-    if (count == kBlock) request_.visitor->Present({hits, std::exchange(count, 0)});
+    if (count == kMostRowsAtOnce) request_.visitor->Present({hits, std::exchange(count, 0)});
     return true;
   };
   const auto guess = [&](Entry& ahead) {
@@ -183,7 +196,7 @@ void BatchPass::VisitShard(uint32_t number) {
       if (shard.policy() != nullptr) shard.policy()->Expect(misses_[i + 8].hash);
     }
     VisitMiss(number, shard, misses_[i]);
-    if (present_.size() == kBlock) Deliver();
+    if (present_.size() == kMostRowsAtOnce) Deliver();
   }
   Deliver();
   wants_write_back_ |= shard.ShortOfCleanSlots();
@@ -206,7 +219,9 @@ uint32_t BatchPass::Allocate(uint32_t number, Shard& shard, const Entry& entry) 
     (home_ ? refused_ : deferred_).push_back(entry.at);
   } else if (is(Access::kPrefetch)) {
     shard.slot(slot).flags |= SlotHeader::kFresh;
-    shard.slot(slot).pin = shard.current_pin();
+    shard.Pin(shard.slot(slot), /*looked_up=*/false);
+  } else if (request_.outlook.update_follows) {
+    shard.Pin(shard.slot(slot), /*looked_up=*/true);
   }
   return slot;
 }
@@ -255,9 +270,7 @@ void BatchPass::Apply(Shard& shard, uint32_t slot, uint32_t at) {
     if (live) erased_.push_back(header.key);
     if (home_) return shard.Free(slot);
     if (live || is(Access::kForget)) shard.MarkDirty(slot, header);
-    header.meta().score = 0;
-    shard.policy()->Restart(slot);
-    return shard.SetState(header, SlotState::kAbsent);
+    return shard.MarkAbsent(slot);
   }
   if (!live) {
     table_full_ = table_full_ || !request_.visitor->Admit();
@@ -315,7 +328,7 @@ void BatchPass::Install(const std::byte* rows, const uint8_t* found) {
       shard.SetState(header, found[fill] != 0 ? SlotState::kLive : SlotState::kAbsent);
     }
     Apply(shard, waiters_[i].slot, waiters_[i].at);
-    if (present_.size() == kBlock) Deliver();
+    if (present_.size() == kMostRowsAtOnce) Deliver();
   });
 }
 

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "eviction/prefetch_budget.h"
 #include "kernels/cpu_rows.h"
 #include "kernels/prefetch.h"
 #include "tiers/host/host_cache.h"
@@ -31,7 +32,11 @@ enum class Access : uint8_t {
 // What the policy makes of an access. A step's lookup and write are one use, or a scan looks hot.
 enum class Use : uint8_t { kNone, kLookup, kWrite, kGradient };
 
+// Rows go to the visitor in blocks that are still in the nearest cache.
+inline constexpr size_t kMostRowsAtOnce = 32;
+
 // What a call does to rows. Called under their shard's lock; duplicates come in batch order.
+// No method may throw: the pass has changed slots by then.
 class RowVisitor {
  public:
   virtual ~RowVisitor() = default;
@@ -66,11 +71,16 @@ struct Request {
   RowVisitor* visitor = nullptr;
   size_t bytes_used = 0;  // Of each row, from its start; for prefetching.
   CallerRows caller_rows = {};
+  PrefetchBudget::Outlook outlook = {};  // For a lookup.
+  bool pins_hot_rows = false;  // For a prefetch into a tier so small that not even they are safe.
 };
 
 // Holds only scratch between calls, so a thread can keep one for all tables.
 class BatchPass {
  public:
+  // Takes all the memory that passes over up to `keys` positions need. Nothing else here can throw.
+  void Reserve(size_t keys);
+
   // Handles the keys at `positions` (rising, for any one key) that the tier can answer, and
   // reserves slots for up to `most_fills` others. Calls `halfway` once, with no lock held; the
   // fills so far stay where they are.
@@ -84,7 +94,7 @@ class BatchPass {
   void Abandon();
 
   // Positions not handled: to be tried again, and new keys that the table had no room for.
-  std::vector<uint32_t>& deferred() { return deferred_; }
+  std::span<const uint32_t> deferred() const { return deferred_; }
   std::span<const uint32_t> refused() const { return refused_; }
   // A shard in which keys were deferred because it had no clean slot.
   std::optional<uint32_t> crowded_shard() const { return crowded_shard_; }

@@ -127,6 +127,41 @@ void HostCache::BeginPrefetch() {
   }
 }
 
+void HostCache::ListDirty(std::vector<Key>& keys) {
+  for (const auto& shard : shards_) {
+    const std::lock_guard lock(shard->mutex());
+    for (uint32_t at = shard->NextDirty(0); at != kNoSlot; at = shard->NextDirty(at + 1)) {
+      keys.push_back(shard->slot(at).key);
+    }
+  }
+}
+
+std::optional<bool> HostCache::Peek(Key key, std::byte* row) {
+  const uint64_t hash = IndexHash(key);
+  Shard& shard = *shards_[ShardOf(hash, shards_.size())];
+  const std::lock_guard lock(shard.mutex());
+  const uint32_t at = shard.Find(key, hash);
+  const SlotState state = at != kNoSlot ? shard.slot(at).state : SlotState::kUnknown;
+  if (state == SlotState::kLive) {
+    std::memcpy(row, shard.slot(at).row(), options_.row_bytes);
+    return true;
+  }
+  if (state == SlotState::kAbsent || options_.role != Role::kCache) return false;
+  return std::nullopt;
+}
+
+void HostCache::MarkAbsent(std::span<const Key> keys) {
+  for (const Key key : keys) {
+    const uint64_t hash = IndexHash(key);
+    Shard& shard = *shards_[ShardOf(hash, shards_.size())];
+    const std::lock_guard lock(shard.mutex());
+    const uint32_t at = shard.Find(key, hash);
+    if (at == kNoSlot) continue;
+    shard.MarkClean(at);
+    shard.MarkAbsent(at);
+  }
+}
+
 void HostCache::DrainWritten(const std::function<void(std::span<const Key>)>& report) {
   constexpr size_t kBatch = 4096;
   std::vector<uint32_t> slots;

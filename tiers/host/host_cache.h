@@ -46,6 +46,9 @@ class HostCache : public DirtySource {
   const Options& options() const { return options_; }
   size_t shard_count() const override { return shards_.size(); }
   Shard& shard(size_t number) { return *shards_[number]; }
+  static size_t ShardOf(uint64_t hash, size_t shard_count) {
+    return (hash >> 58) & (shard_count - 1);
+  }
   // For a new row of a home: scans that began earlier leave it out, so no key comes twice.
   uint32_t generation() const { return generation_.load(std::memory_order_relaxed); }
 
@@ -60,6 +63,13 @@ class HostCache : public DirtySource {
   bool WaitForProgress(uint64_t seen, std::chrono::seconds patience);
 
   void BeginPrefetch();
+
+  // Appends the keys of the rows and tombstones that are dirty. No batch is on its way down.
+  void ListDirty(std::vector<Key>& keys);
+  // Whether the table has `key`, if this tier can tell; then it also copies the row.
+  std::optional<bool> Peek(Key key, std::byte* row);
+  // For a cache: the home has no such keys any more. No batch is in flight, in either direction.
+  void MarkAbsent(std::span<const Key> keys);
 
   // For a home. Reports the keys written since the last call, under their shard's lock.
   void DrainWritten(const std::function<void(std::span<const Key>)>& report);

@@ -7,13 +7,20 @@
 #include <cstring>
 #include <utility>
 
+#include "eviction/prefetch_budget.h"
+
 namespace embertier {
 namespace {
 
 constexpr size_t kHugePage = size_t{2} << 20;
 constexpr int kCollapseToHugePage = 25;  // MADV_COLLAPSE, from Linux 6.1; harmless before.
-constexpr uint8_t kPinLifetime = 8;
-constexpr size_t kAhead = 8;
+constexpr uint32_t kAhead = 8;
+
+// Scores are never negative, so their bits order as they do.
+size_t RankOffset(std::optional<EvictionPolicy> policy) {
+  return policy == EvictionPolicy::kScore ? sizeof(SlotHeader) + offsetof(RowMeta, score)
+                                          : offsetof(SlotHeader, rank);
+}
 
 }  // namespace
 
@@ -23,15 +30,15 @@ Shard::Shard(const Options& options, Pages slots, SlotIndex::Bucket* buckets)
       capacity_(options.capacity),
       reserve_(options.reserve),
       index_(buckets, capacity_),
-      unused_(capacity_) {
+      has_policy_(options.policy.has_value()),
+      policy_(options.policy.value_or(EvictionPolicy::kLru), has_policy_ ? capacity_ : 0,
+              slots_.data() + RankOffset(options.policy), stride_),
+      unused_(capacity_),
+      ready_(policy_.queue_memory()),
+      to_write_(policy_.queue_memory()) {
+  dirty_bits_.reserve(capacity_ / 64 + 1);
   // A nearly empty table must not cost a huge page for each shard.
   madvise(slots_.data(), std::min(kHugePage, slots_.size()), MADV_NOHUGEPAGE);
-  if (!options.policy) return;
-  // Scores are never negative, so their bits order as they do.
-  const size_t rank = *options.policy == EvictionPolicy::kScore
-                          ? sizeof(SlotHeader) + offsetof(RowMeta, score)
-                          : offsetof(SlotHeader, rank);
-  policy_.emplace(*options.policy, capacity_, slots_.data() + rank, stride_);
 }
 
 void Shard::GrowIndex() {
@@ -73,7 +80,7 @@ uint32_t Shard::Allocate(Key key, uint64_t hash, bool for_prefetch) {
   header.pin = 0;
   header.meta().score = 0;
   index_.Insert(hash, at);
-  if (policy_) queued ? policy_->Restart(at) : policy_->Admit(at, hash);
+  if (has_policy_) queued ? policy_.Restart(at) : policy_.Admit(at, hash);
   return at;
 }
 
@@ -88,9 +95,9 @@ void Shard::Free(uint32_t at) {
 }
 
 Key Shard::DropVictim() {
-  const uint32_t at = policy_->Victim([](uint32_t) { return false; }).value_or(0);
+  const uint32_t at = policy_.Victim([](uint32_t) { return false; }).value_or(0);
   const Key key = slot(at).key;
-  policy_->Evicted(at, IndexHash(key));
+  policy_.Evicted(at, IndexHash(key));
   Free(at);
   slot(at).clear(SlotHeader::kQueued);
   ++evictions_;
@@ -99,21 +106,20 @@ Key Shard::DropVictim() {
 
 void Shard::BeginPrefetch() {
   current_pin_ = current_pin_ == UINT8_MAX ? 1 : current_pin_ + 1;
-  live_pins_ = std::min<uint8_t>(live_pins_ + 1, kPinLifetime);
+  live_pins_ = std::min<uint8_t>(live_pins_ + 1, PrefetchBudget::kMostAnnounced);
 }
 
 bool Shard::Busy(const SlotHeader& header) const {
-  return header.state == SlotState::kFilling ||
-         (header.pin != 0 && static_cast<uint8_t>(current_pin_ - header.pin) < live_pins_);
+  return header.state == SlotState::kFilling || PinnedByLast(header, live_pins_);
 }
 
 bool Shard::ChooseVictim() {
   const std::optional<uint32_t> victim =
-      policy_->Victim([&](uint32_t at) { return Busy(slot(at)); });
+      policy_.Victim([&](uint32_t at) { return Busy(slot(at)); });
   if (!victim) return false;
   SlotHeader& header = slot(*victim);
   header.flags |= SlotHeader::kCold;
-  (header.has(SlotHeader::kDirty) ? to_write_ : ready_).push_back(*victim);
+  (header.has(SlotHeader::kDirty) ? to_write_ : ready_).Push(*victim);
   return true;
 }
 
@@ -121,7 +127,7 @@ bool Shard::Spared(uint32_t at) {
   SlotHeader& header = slot(at);
   if (!header.has(SlotHeader::kWanted) && !Busy(header)) return false;
   header.clear(SlotHeader::kCold | SlotHeader::kWanted);
-  policy_->Spare(at);
+  policy_.Spare(at);
   return true;
 }
 
@@ -135,21 +141,20 @@ uint32_t Shard::EvictClean(bool for_prefetch) {
       continue;
     }
     if (ready_.size() > 2 * kAhead) {
-      PrefetchLine(&slot(ready_[2 * kAhead]));
-      const uint64_t later = IndexHash(slot(ready_[kAhead]).key);
+      PrefetchLine(&slot(ready_.Peek(2 * kAhead)));
+      const uint64_t later = IndexHash(slot(ready_.Peek(kAhead)).key);
       index().Prefetch(later);
-      policy_->Expect(later);
+      policy_.Expect(later);
     }
-    const uint32_t at = ready_.front();
-    ready_.pop_front();
+    const uint32_t at = ready_.Pop();
     if (Spared(at)) continue;
     if (slot(at).has(SlotHeader::kDirty | SlotHeader::kWriting)) {
-      to_write_.push_back(at);
+      to_write_.Push(at);
       continue;
     }
     const uint64_t hash = IndexHash(slot(at).key);
     index_.Remove(hash, at);
-    policy_->Evicted(at, hash);
+    policy_.Evicted(at, hash);
     evictions_ += slot(at).state == SlotState::kLive ? 1 : 0;
     return at;
   }
@@ -160,6 +165,12 @@ void Shard::MarkClean(uint32_t at) {
   slot(at).clear(SlotHeader::kDirty);
   dirty_bits_[at / 64] &= ~(uint64_t{1} << (at % 64));
   --dirty_;
+}
+
+void Shard::MarkAbsent(uint32_t at) {
+  slot(at).meta().score = 0;
+  policy_.Restart(at);
+  SetState(slot(at), SlotState::kAbsent);
 }
 
 uint32_t Shard::NextDirty(uint32_t from) const {
@@ -189,13 +200,13 @@ bool Shard::TakeCold(uint32_t number, Outgoing& batch) {
   while (dirty_ > 0 && unused_ + ready_.size() + to_write_.size() < reserve_ && ChooseVictim()) {
     moved = true;
   }
-  for (; !to_write_.empty() && !batch.full(); to_write_.pop_front()) {
-    if (to_write_.size() > kAhead) PrefetchRange(&slot(to_write_[kAhead]), stride_);
-    const uint32_t at = to_write_.front();
+  while (!to_write_.empty() && !batch.full()) {
+    if (to_write_.size() > kAhead) PrefetchRange(&slot(to_write_.Peek(kAhead)), stride_);
+    const uint32_t at = to_write_.Pop();
     moved = true;
     if (Spared(at)) continue;
     if (slot(at).has(SlotHeader::kDirty)) CopyOut(number, at, batch);
-    ready_.push_back(at);
+    ready_.Push(at);
   }
   return moved;
 }
@@ -211,13 +222,13 @@ bool Shard::TakeDirty(uint32_t number, uint32_t& cursor, Outgoing& batch) {
 void Shard::Clear() {
   slots_.Zero();
   index_.Reset(0);
-  if (policy_) policy_->Clear();
+  if (has_policy_) policy_.Clear();
   high_water_ = live_ = dirty_ = 0;
   unused_ = capacity_;
   first_free_ = kNoSlot;
   dirty_bits_.clear();
-  ready_.clear();
-  to_write_.clear();
+  ready_.Clear();
+  to_write_.Clear();
 }
 
 void Shard::AddTo(TierStats& stats) const {

@@ -3,7 +3,6 @@
 #define EMBERTIER_TIERS_HOST_SHARD_H_
 
 #include <cstdint>
-#include <deque>
 #include <mutex>
 #include <optional>
 #include <vector>
@@ -32,11 +31,12 @@ enum class SlotState : uint8_t {
 // `step`, in a table whose rows expire, is the time at which the row was read.
 struct SlotHeader {
   static constexpr uint8_t kDirty = 1;
-  static constexpr uint8_t kWriting = 2;  // A copy is on its way down.
-  static constexpr uint8_t kCold = 4;     // Chosen as a victim, and waiting its turn.
-  static constexpr uint8_t kWanted = 8;   // Used since it became cold.
-  static constexpr uint8_t kFresh = 16;   // Prefetched, which was its first use.
-  static constexpr uint8_t kQueued = 32;  // Free, but still in the policy's queue.
+  static constexpr uint8_t kWriting = 2;    // A copy is on its way down.
+  static constexpr uint8_t kCold = 4;       // Chosen as a victim, and waiting its turn.
+  static constexpr uint8_t kWanted = 8;     // Used since it became cold.
+  static constexpr uint8_t kFresh = 16;     // Prefetched, which was its first use.
+  static constexpr uint8_t kQueued = 32;    // Free, but still in the policy's queue.
+  static constexpr uint8_t kLookedUp = 64;  // Its pin now waits for the step's update.
 
   std::byte* row() { return reinterpret_cast<std::byte*>(this + 1); }
   RowMeta& meta() { return RowLayout::Meta(row()); }
@@ -47,11 +47,11 @@ struct SlotHeader {
   uint32_t rank;
   SlotState state;
   uint8_t flags;
-  uint8_t pin;  // The prefetch that asked for it, until it is looked up; or 0.
+  uint8_t pin;  // The prefetch that asked for it, until it has been used; or 0.
 };
 static_assert(sizeof(SlotHeader) == 16);
 
-// Every method but `mutex` and `slot` needs the mutex.
+// Every method but `mutex` and `slot` needs the mutex. None that changes a slot can throw.
 class alignas(64) Shard {
  public:
   struct Options {
@@ -78,7 +78,7 @@ class alignas(64) Shard {
   Slots slots() const { return {slots_.data(), stride_}; }
   SlotHeader& slot(uint32_t at) const { return slots()[at]; }
   const SlotIndex::View& index() const { return index_.view(); }
-  Policy* policy() { return policy_ ? &*policy_ : nullptr; }
+  Policy* policy() { return has_policy_ ? &policy_ : nullptr; }
   // Slots from here on have never held a key.
   uint32_t high_water() const { return high_water_; }
 
@@ -105,12 +105,21 @@ class alignas(64) Shard {
     ++dirty_;
   }
   void MarkClean(uint32_t at);
+  // For a cache: the key was erased, so the policy forgets its uses.
+  void MarkAbsent(uint32_t at);
   // The first dirty slot from `from` on, or kNoSlot.
   uint32_t NextDirty(uint32_t from) const;
 
   // Pins last for a few prefetches, so that those never used do not stay for ever.
   void BeginPrefetch();
-  uint8_t current_pin() const { return current_pin_; }
+  bool PinnedByLast(const SlotHeader& header, uint8_t prefetches) const {
+    return header.pin != 0 && static_cast<uint8_t>(current_pin_ - header.pin) < prefetches;
+  }
+  void Pin(SlotHeader& header, bool looked_up) const {
+    header.pin = current_pin_;
+    header.flags =
+        (header.flags & ~SlotHeader::kLookedUp) | (looked_up ? SlotHeader::kLookedUp : 0);
+  }
 
   bool ShortOfCleanSlots() const {
     return dirty_ > 0 && unused_ + ready_.size() < reserve_ - reserve_ / 4;
@@ -141,7 +150,8 @@ class alignas(64) Shard {
   uint32_t capacity_;
   uint32_t reserve_;
   SlotIndex index_;
-  std::optional<Policy> policy_;
+  bool has_policy_;
+  Policy policy_;
 
   alignas(64) std::mutex mutex_;
   uint32_t high_water_ = 0;
@@ -151,8 +161,8 @@ class alignas(64) Shard {
   uint32_t dirty_ = 0;
   std::vector<uint64_t> dirty_bits_;
   // The cold slots: those that were clean when last seen, and those that were not.
-  std::deque<uint32_t> ready_;
-  std::deque<uint32_t> to_write_;
+  SlotQueue ready_;
+  SlotQueue to_write_;
   uint8_t current_pin_ = 0;
   uint8_t live_pins_ = 0;
   uint64_t hits_ = 0;

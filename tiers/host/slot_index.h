@@ -12,7 +12,8 @@
 #include <bit>
 #include <cstdint>
 #include <cstring>
-#include <vector>
+#include <memory>
+#include <new>
 
 #include "kernels/hash.h"
 #include "kernels/prefetch.h"
@@ -86,8 +87,9 @@ class SlotIndex {
   void Reset(uint32_t slots) {
     constexpr size_t kMostOnHeap = 2048;
     view_.size = std::min<size_t>(limit_, std::max<size_t>(BucketsFor(slots) * 3, 16));
-    heap_ = std::vector<Bucket>(view_.size <= kMostOnHeap && view_.size < limit_ ? view_.size : 0);
-    view_.buckets = heap_.empty() ? memory_ : heap_.data();
+    const bool small = view_.size <= kMostOnHeap && view_.size < limit_;
+    heap_.reset(small ? new (std::nothrow) Bucket[view_.size] : nullptr);
+    view_.buckets = heap_ ? heap_.get() : memory_;
     std::memset(view_.buckets, 0, view_.size * sizeof(Bucket));
   }
 
@@ -139,7 +141,7 @@ class SlotIndex {
   Bucket* memory_;
   uint32_t limit_;
   View view_;
-  std::vector<Bucket> heap_;  // A small index stays off `memory_` and its huge pages.
+  std::unique_ptr<Bucket[]> heap_;  // A small index stays off `memory_` and its huge pages.
 };
 
 }  // namespace embertier

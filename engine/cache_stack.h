@@ -1,0 +1,47 @@
+#ifndef EMBERTIER_ENGINE_CACHE_STACK_H_
+#define EMBERTIER_ENGINE_CACHE_STACK_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "embertier/stats.h"
+#include "embertier/types.h"
+
+namespace embertier {
+
+// A cache tier together with all that lies below it. Safe to call from many threads. Keys and rows
+// are in host memory; rows are whole, [n, row_bytes], and aligned to 16 bytes.
+class CacheStack {
+ public:
+  virtual ~CacheStack() = default;
+
+  // Brings rows up, where they stay until used, room allowing.
+  virtual absl::Status Prefetch(std::span<const Key> keys) = 0;
+
+  // Returns when the home has every earlier write.
+  virtual absl::Status Flush() = 0;
+  // Forgets every cached row, dirty or not. No other call is in flight, and no background write is
+  // once it returns.
+  virtual absl::Status Drop() = 0;
+
+  // These three need no room in any tier, so they work while the home takes no rows. The keys of a
+  // call are distinct.
+
+  // Appends the keys whose last write or erase the home may lack, some of them twice.
+  virtual absl::Status ListUnwritten(std::vector<Key>& keys) = 0;
+  // Gives current rows, and leaves the caches as they are. `found` may have kDamagedRow.
+  virtual absl::Status Peek(std::span<const Key> keys, std::byte* rows, uint8_t* found) = 0;
+  // Erases in the home, and if that works in the caches. It leaves RowCount alone. No other call is
+  // in flight but Peek.
+  virtual absl::Status EraseThrough(std::span<const Key> keys) = 0;
+
+  // Appends this tier and those below it.
+  virtual void Describe(std::vector<TierStats>& tiers) = 0;
+};
+
+}  // namespace embertier
+
+#endif  // EMBERTIER_ENGINE_CACHE_STACK_H_

@@ -1,0 +1,59 @@
+// How much of a cache a prefetch may take. Rows that it reads too early push out those of the
+// batches before it, or are pushed out by them, and either way something is read twice.
+#ifndef EMBERTIER_EVICTION_PREFETCH_BUDGET_H_
+#define EMBERTIER_EVICTION_PREFETCH_BUDGET_H_
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include "embertier/types.h"
+
+namespace embertier {
+
+// It tells a batch's lookup by one of its keys; a wrong guess costs only speed. Safe to call from
+// many threads.
+class PrefetchBudget {
+ public:
+  // A batch that this many later ones have passed is taken for one that will never come.
+  static constexpr uint8_t kMostAnnounced = 8;
+
+  explicit PrefetchBudget(uint64_t capacity);
+
+  struct Grant {
+    std::span<const Key> keys;  // To bring up now.
+    bool tight = false;         // The batches under way take much of the cache.
+  };
+
+  // Takes a batch's distinct keys, in the order of their first occurrence.
+  Grant Announce(std::span<const Key> keys);
+  struct Outlook {
+    uint8_t later_batches = 0;    // Announced after this one.
+    bool update_follows = false;  // Most likely, so its rows should stay for that.
+  };
+
+  Outlook NoteLookup(std::span<const Key> keys);
+  void NoteUpdate();
+
+ private:
+  struct Announced {
+    uint64_t keys;
+    uint64_t granted;
+    Key witness;  // The last to occur, and so one of the rarest.
+  };
+
+  const uint64_t capacity_;
+  std::atomic<bool> in_use_{false};  // Spares the mutex to callers that never prefetch.
+  std::mutex mutex_;
+  std::vector<Announced> announced_;           // Oldest first.
+  uint64_t awaiting_update_ = 0;               // The keys looked up since the last update.
+  int lookups_since_update_ = kMostAnnounced;  // At the most, nobody seems to be training.
+  int unknown_lookups_ = 0;                    // In a row.
+};
+
+}  // namespace embertier
+
+#endif  // EMBERTIER_EVICTION_PREFETCH_BUDGET_H_
