@@ -158,7 +158,9 @@ TEST_P(SaveRules, AMissingShardIsLeftOutOnlyIfAskedAndTheSnapshotSaysSo) {
   EXPECT_FALSE(fs::exists(snap_));
 
   std::erase_if(expected.rows, [](const auto& row) { return ShardOf(row.first, 3) == 1; });
+  const Warnings warnings;
   EXPECT_TRUE(Same(Saved({"--skip-damaged"}), expected));
+  EXPECT_TRUE(warnings.Has("saved past damage"));
   EXPECT_TRUE(Gives({"verify", snap_}, 0, {"saved past damage"}));
   EXPECT_TRUE(Gives({"inspect", snap_}, 0, {"full, incomplete"}));
 }

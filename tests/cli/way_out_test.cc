@@ -119,7 +119,7 @@ TEST_P(WayOut, FromOneFlippedBitInAnyFileOfADirectory) {
     const absl::Status status = [&]() -> absl::Status {
       ASSIGN_OR_RETURN(const auto table, Table::Open(config_));
       fs::remove_all(snap_);
-      const absl::Status saved = table->Save(snap_);
+      absl::Status saved = table->Save(snap_);
       EXPECT_OK(table->Close({.commit = false}));
       return saved;
     }();
