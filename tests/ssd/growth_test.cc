@@ -2,6 +2,7 @@
 #include <array>
 #include <atomic>
 
+#include "absl/strings/str_cat.h"
 #include "engine/core.h"
 #include "engine/probe.h"
 #include "tests/ssd/ssd_place.h"
@@ -28,7 +29,7 @@ class SsdGrowthTest : public LayoutTest {
       const auto before = WorkSoFar();
       work();
       for (const auto& [kind, total] : WorkSoFar()) {
-        costs[name + ": " + kind] =
+        costs[absl::StrCat(name, ": ", kind)] =
             static_cast<double>(total - before.at(kind)) / static_cast<double>(rows);
       }
     };

@@ -173,7 +173,7 @@ TEST(LogLimitTest, ACallThatRunsOutOfMemoryAnywhereCanBeRepeated) {
   const auto repeat = [](const std::function<absl::Status()>& call) {
     for (uint64_t grace = 0;; ++grace) {
       const FailingAllocation failing(grace);
-      const absl::Status status = Guarded(call);
+      absl::Status status = Guarded(call);
       if (!failing.happened()) return status;
     }
   };
@@ -193,7 +193,7 @@ TEST(LogLimitTest, ACallThatRunsOutOfMemoryAnywhereCanBeRepeated) {
   ASSERT_OK(repeat([&] { return home->Commit({}, "").status(); }));
   const uint64_t id = home->Commits().back().id;
   ASSERT_OK(repeat([&] {
-    const absl::Status status = Guarded([&] { return home->Rollback(id); });
+    absl::Status status = Guarded([&] { return home->Rollback(id); });
     const Key key = model.begin()->first;
     EXPECT_TRUE(status.ok() || !home->Read({&key, 1}, read.data(), found.data()).ok() ||
                 found[0] == 1);

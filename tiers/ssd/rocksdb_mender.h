@@ -30,7 +30,7 @@ struct Patch {
 std::optional<std::filesystem::path> TableNamedBy(const absl::Status& error,
                                                   const std::filesystem::path& folder);
 
-// RocksDB parses a table file's footer and properties before it checks them, and may abort or hang
+// RocksDB parses a table file's footer and properties before it checks them, and may abort
 // on damage there. Gives the patches that they and the blocks that lead to them need, or DataLoss.
 absl::StatusOr<std::vector<Patch>> CheckTableEnd(const std::filesystem::path& path);
 
