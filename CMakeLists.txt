@@ -16,19 +16,22 @@ include(cmake/Dependencies.cmake)
 
 # Tests, benchmarks and the command link this, to reach the inside.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS
-  api/c/*.cc api/config/*.cc base/*.cc engine/*.cc eviction/*.cc kernels/*.cc snapshot/*.cc
-  tiers/*.cc)
+  api/c/*.cc base/*.cc engine/*.cc eviction/*.cc kernels/*.cc tiers/*.cc)
 add_library(embertier_core STATIC ${sources})
-target_include_directories(embertier_core PUBLIC ${PROJECT_SOURCE_DIR} api/include)
+target_include_directories(embertier_core PUBLIC ${PROJECT_SOURCE_DIR} include)
 target_link_libraries(embertier_core PUBLIC embertier_options embertier_dependencies)
 set_source_files_properties(engine/version.cc PROPERTIES
   COMPILE_DEFINITIONS EMBERTIER_VERSION="${PROJECT_VERSION}")
+
+# The command's made-up traffic and its cache simulator, which tests and benchmarks use too.
+add_library(embertier_workloads STATIC EXCLUDE_FROM_ALL api/cli/simulator.cc api/cli/workload.cc)
+target_link_libraries(embertier_workloads PUBLIC embertier_core)
 
 include(cmake/Cuda.cmake)
 include(cmake/Install.cmake)
 
 if(EMBERTIER_BUILD_CLI)
-  add_subdirectory(cli)
+  add_subdirectory(api/cli)
 endif()
 if(EMBERTIER_BUILD_PYTHON)
   add_subdirectory(api/python)

@@ -4,7 +4,7 @@ file(GLOB shared CONFIGURE_DEPENDS *.cc)
 list(FILTER shared EXCLUDE REGEX "_bench\\.cc$")
 
 add_library(embertier_bench_support STATIC ${shared})
-target_link_libraries(embertier_bench_support PUBLIC embertier_core)
+target_link_libraries(embertier_bench_support PUBLIC embertier_workloads)
 foreach(program IN LISTS programs)
   get_filename_component(name ${program} NAME_WE)
   add_executable(${name} ${program})

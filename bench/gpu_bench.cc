@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
+#include "api/cli/workload.h"
 #include "base/status.h"
-#include "base/workload.h"
 #include "bench/harness.h"
 #include "embertier/table.h"
 #include "tiers/gpu/hash_tier.h"

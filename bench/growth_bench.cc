@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "absl/strings/str_cat.h"
-#include "base/workload.h"
+#include "api/cli/workload.h"
 #include "bench/harness.h"
 #include "embertier/table.h"
 #include "tests/support/files.h"

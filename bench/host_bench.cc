@@ -5,8 +5,8 @@
 #include <libcuckoo/cuckoohash_map.hh>
 #include <thread>
 
+#include "api/cli/workload.h"
 #include "base/pages.h"
-#include "base/workload.h"
 #include "bench/harness.h"
 #include "embertier/table.h"
 

@@ -12,7 +12,7 @@
 #include <string>
 #include <vector>
 
-#include "base/workload.h"
+#include "api/cli/workload.h"
 #include "bench/harness.h"
 #include "kernels/row_layout.h"
 #include "tests/support/redis_server.h"

@@ -5,8 +5,8 @@
 #include <cstdlib>
 #include <filesystem>
 
+#include "api/cli/workload.h"
 #include "base/file.h"
-#include "base/workload.h"
 #include "bench/harness.h"
 #include "embertier/table.h"
 #include "tests/support/files.h"

@@ -19,8 +19,8 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
+#include "api/cli/workload.h"
 #include "base/file.h"
-#include "base/workload.h"
 #include "bench/harness.h"
 #include "embertier/table.h"
 #include "engine/probe.h"

@@ -34,7 +34,7 @@ find_package(CUDAToolkit REQUIRED)
 
 # A library of its own, so that nvcc sees none of the flags and headers of our dependencies.
 add_library(embertier_cuda STATIC kernels/gpu/launch.cu)
-target_include_directories(embertier_cuda PRIVATE ${PROJECT_SOURCE_DIR} api/include
+target_include_directories(embertier_cuda PRIVATE ${PROJECT_SOURCE_DIR} include
   $<TARGET_PROPERTY:absl::status,INTERFACE_INCLUDE_DIRECTORIES>)
 set_target_properties(embertier_cuda PROPERTIES
   CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON CUDA_VISIBILITY_PRESET hidden

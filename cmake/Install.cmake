@@ -9,7 +9,7 @@ add_library(embertier::embertier ALIAS embertier)
 add_library(embertier::c ALIAS embertier)
 target_link_libraries(embertier PRIVATE embertier_core)
 target_include_directories(embertier INTERFACE
-  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/api/include>
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 # Once installed, the package config adds these two, for C++ callers only.
 target_link_libraries(embertier INTERFACE "$<BUILD_INTERFACE:absl::status;absl::statusor>")
@@ -35,7 +35,7 @@ if(SKBUILD OR NOT EMBERTIER_INSTALL)
 endif()
 
 install(TARGETS embertier EXPORT embertier COMPONENT library)
-install(DIRECTORY api/include/embertier TYPE INCLUDE COMPONENT library)
+install(DIRECTORY include/embertier TYPE INCLUDE COMPONENT library)
 install(FILES LICENSE TYPE DOC COMPONENT library)
 
 set(package ${PROJECT_BINARY_DIR}/package)

@@ -5,7 +5,7 @@
 #include "absl/strings/str_join.h"
 #include "base/names.h"
 #include "base/status.h"
-#include "engine/gpu_pipeline.h"
+#include "engine/gpu/gpu_pipeline.h"
 #include "engine/sizing.h"
 #include "kernels/cpu_rows.h"
 #include "kernels/row_spec.h"

@@ -4,9 +4,9 @@
 
 #include "base/status.h"
 #include "embertier/table.h"
-#include "engine/change_log.h"
-#include "engine/gpu_pipeline.h"
-#include "engine/host_runner.h"
+#include "engine/checkpoint/change_log.h"
+#include "engine/gpu/gpu_pipeline.h"
+#include "engine/host/host_runner.h"
 #include "kernels/row_spec.h"
 #include "tiers/redis/redis.h"
 #include "tiers/ssd/ssd.h"

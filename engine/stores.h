@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "base/timing.h"
-#include "engine/change_log.h"
+#include "engine/checkpoint/change_log.h"
 #include "eviction/write_back.h"
 #include "tiers/store.h"
 

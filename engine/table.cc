@@ -9,12 +9,12 @@
 #include "base/log.h"
 #include "base/names.h"
 #include "base/status.h"
+#include "engine/checkpoint/snapshots.h"
 #include "engine/core.h"
 #include "engine/exports.h"
 #include "engine/owner.h"
 #include "engine/prefetcher.h"
 #include "engine/rescue.h"
-#include "engine/snapshots.h"
 #include "kernels/float_mode.h"
 
 namespace embertier {

@@ -12,8 +12,8 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
+#include "api/cli/text_table.h"
 #include "base/status.h"
-#include "base/text_table.h"
 #include "embertier/table.h"
 
 namespace {

@@ -8,13 +8,14 @@ add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O0>)
 
 file(GLOB support CONFIGURE_DEPENDS support/*.cc)
 add_library(embertier_test_support STATIC ${support})
-target_link_libraries(embertier_test_support PUBLIC embertier_core GTest::gtest PkgConfig::hiredis)
+target_link_libraries(embertier_test_support PUBLIC embertier_workloads GTest::gtest PkgConfig::hiredis)
 set_source_files_properties(support/files.cc PROPERTIES
   COMPILE_DEFINITIONS EMBERTIER_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
 # Each folder with *_test.cc files becomes <folder>_tests, unless it has its own CMakeLists.txt.
-function(embertier_tests area)
-  file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/tests/${area}/*.cc)
+function(embertier_tests folder)
+  cmake_path(GET folder FILENAME area)
+  file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/tests/${folder}/*.cc)
   add_executable(${area}_tests ${sources})
   target_link_libraries(${area}_tests PRIVATE embertier_test_support GTest::gtest_main)
   set_target_properties(${area}_tests PROPERTIES
@@ -23,8 +24,8 @@ function(embertier_tests area)
     NO_PRETTY_VALUES PROPERTIES LABELS ${area} TIMEOUT 600)
 endfunction()
 
-file(GLOB areas RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS */*_test.cc)
-list(TRANSFORM areas REPLACE "/.*" "")
+file(GLOB_RECURSE areas RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS *_test.cc)
+list(TRANSFORM areas REPLACE "/[^/]*$" "")
 list(REMOVE_DUPLICATES areas)
 foreach(area IN LISTS areas)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${area}/CMakeLists.txt)

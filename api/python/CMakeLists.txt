@@ -29,7 +29,7 @@ list(REMOVE_ITEM entries __pycache__)
 foreach(entry IN LISTS entries)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/embertier/${entry} ${package}/${entry} SYMBOLIC)
 endforeach()
-set(c_header ${PROJECT_SOURCE_DIR}/api/include/embertier/c.h)
+set(c_header ${PROJECT_SOURCE_DIR}/include/embertier/c.h)
 file(CREATE_LINK ${c_header} ${package}/include/embertier/c.h SYMBOLIC)
 
 add_custom_target(embertier_python ALL

@@ -6,14 +6,14 @@ function(embertier_fuzzed part)
   file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
   add_library(fuzzed_${part} STATIC ${sources})
   target_include_directories(fuzzed_${part} PUBLIC
-    ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/api/include)
+    ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
   target_compile_options(fuzzed_${part} PUBLIC -fsanitize=fuzzer-no-link)
   target_link_libraries(fuzzed_${part} PUBLIC embertier_options embertier_dependencies)
 endfunction()
 
 embertier_fuzzed(base base/*.cc kernels/row_spec.cc)
-embertier_fuzzed(config api/config/*.cc)
-embertier_fuzzed(snapshot snapshot/*.cc)
+embertier_fuzzed(config engine/config/*.cc)
+embertier_fuzzed(snapshot engine/snapshot/*.cc)
 embertier_fuzzed(ssd tiers/ssd/*.cc)
 
 function(embertier_fuzzer name part)

@@ -2,8 +2,8 @@
 #include <cstdint>
 #include <cstdlib>
 
-#include "snapshot/manifest.h"
-#include "snapshot/reader.h"
+#include "engine/snapshot/manifest.h"
+#include "engine/snapshot/reader.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   namespace snapshot = embertier::snapshot;

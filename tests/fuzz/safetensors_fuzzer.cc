@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <cstdlib>
 
-#include "snapshot/reader.h"
+#include "engine/snapshot/reader.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   namespace snapshot = embertier::snapshot;

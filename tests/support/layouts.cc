@@ -5,8 +5,8 @@
 #include <stdexcept>
 
 #include "absl/strings/match.h"
-#include "base/workload.h"
-#include "engine/gpu_pipeline.h"
+#include "api/cli/workload.h"
+#include "engine/gpu/gpu_pipeline.h"
 #include "tests/support/redis_server.h"
 
 namespace embertier::test {

@@ -17,7 +17,7 @@
 #include "base/pages.h"
 #include "embertier/config.h"
 #include "eviction/write_back.h"
-#include "tiers/host/shard.h"
+#include "tiers/host/stripe.h"
 #include "tiers/store.h"
 
 namespace embertier {

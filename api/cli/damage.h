@@ -1,0 +1,40 @@
+// What `verify` and `save` found wrong, for people and as JSON.
+#ifndef EMBERTIER_API_CLI_DAMAGE_H_
+#define EMBERTIER_API_CLI_DAMAGE_H_
+
+#include <cstdint>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "api/cli/json.h"
+#include "tiers/ssd/ssd.h"
+
+namespace embertier::cli {
+
+class DamageList {
+ public:
+  // Commits share files, so damage that loses no row is listed only the first time.
+  void Add(const Damage& damage);
+  void Add(const std::string& file, const absl::Status& error, uint64_t lost_rows = 0);
+  // For as long as this object lives.
+  DamageSink sink() {
+    return [this](const Damage& damage) { Add(damage); };
+  }
+
+  bool empty() const { return entries_.empty(); }
+  uint64_t lost_rows() const { return lost_rows_; }
+  const std::string& text() const { return text_; }
+  Json json() const { return Json::Array(entries_); }
+
+ private:
+  std::set<std::pair<std::string, std::string>> seen_;
+  std::vector<Json> entries_;
+  std::string text_;
+  uint64_t lost_rows_ = 0;
+};
+
+}  // namespace embertier::cli
+
+#endif  // EMBERTIER_API_CLI_DAMAGE_H_

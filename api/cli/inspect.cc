@@ -1,0 +1,135 @@
+// `embertier inspect`: what a snapshot holds, or one of its rows.
+#include <algorithm>
+
+#include "api/cli/commands.h"
+#include "api/cli/snapshot_rows.h"
+#include "api/cli/terminal.h"
+#include "base/names.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "kernels/hash.h"
+
+namespace embertier::cli {
+namespace {
+
+using snapshot::Manifest;
+using snapshot::ShortName;
+
+Report Summarize(const Manifest& manifest) {
+  const snapshot::Schema& schema = manifest.schema;
+  const uint64_t bytes = snapshot::PartBytes(manifest);
+  size_t parts = 0;
+  for (const snapshot::Share& share : manifest.shares) parts += share.parts.size();
+  std::vector<Json> slots;
+  slots.reserve(schema.slots.size());
+  for (const Slot& slot : schema.slots) {
+    slots.push_back(Json::Object({{"name", slot.name}, {"width", slot.width}}));
+  }
+  const std::string id = ShortName(manifest.identity());
+  const char* const initializer = NameOf(manifest.initializer.kind);
+  return {
+      Columns(
+          {{"snapshot", id},
+           {"kind", absl::StrCat(schema.delta ? "delta of " + ShortName(manifest.parent) : "full",
+                                 manifest.incomplete ? ", incomplete" : "")},
+           {"table", Printable(manifest.name)},
+           {"rows", HumanCount(manifest.rows())},
+           {"erased", HumanCount(manifest.erased())},
+           {"weights", absl::StrCat(schema.dim, " x ", NameOf(schema.dtype))},
+           {"optimizer", NameOf(manifest.optimizer.kind)},
+           {"state", SlotNames(schema.slots)},
+           {"initializer",
+            manifest.seed ? absl::StrCat(initializer, ", seed ", *manifest.seed) : "not known"},
+           {"step", HumanCount(manifest.step)},
+           {"shards", HumanCount(manifest.shard_count)},
+           {"parts", HumanCount(parts)},
+           {"size", HumanBytes(bytes)}}),
+      Json::Object({{"id", id},
+                    {"delta", schema.delta},
+                    {"parent", schema.delta ? Json(ShortName(manifest.parent)) : Json()},
+                    {"incomplete", manifest.incomplete},
+                    {"name", manifest.name},
+                    {"rows", manifest.rows()},
+                    {"erased", manifest.erased()},
+                    {"dim", schema.dim},
+                    {"dtype", NameOf(schema.dtype)},
+                    {"optimizer", NameOf(manifest.optimizer.kind)},
+                    {"slots", Json::Array(slots)},
+                    {"initializer", manifest.seed ? Json(initializer) : Json()},
+                    {"seed", manifest.seed ? Json(*manifest.seed) : Json()},
+                    {"step", manifest.step},
+                    {"shard_count", manifest.shard_count},
+                    {"parts", parts},
+                    {"bytes", bytes}})};
+}
+
+Report DescribeRow(const snapshot::Schema& schema, const snapshot::Batch& batch, size_t row) {
+  std::vector<std::vector<std::string>> lines = {{"key", absl::StrCat(batch.keys[row])},
+                                                 {"step", absl::StrCat(batch.steps[row])}};
+  const auto show = [&lines](const std::string& name, std::span<const float> values) {
+    std::string text;
+    for (const float value : values) {
+      if (!text.empty()) text += ' ';
+      AppendFloat(text, value);
+    }
+    lines.push_back({Printable(name), text});
+    return Json::Array({values.begin(), values.end()});
+  };
+  const Json weights = show("weights", batch.weights.subspan(row * schema.dim, schema.dim));
+  Json::Members state;
+  for (const Slot& slot : schema.slots) {
+    const size_t at = row * schema.layout().state_dim + slot.offset;
+    state.emplace_back(slot.name, show("state." + slot.name, batch.state.subspan(at, slot.width)));
+  }
+  return {Columns(lines), Json::Object({{"key", batch.keys[row]},
+                                        {"found", true},
+                                        {"step", batch.steps[row]},
+                                        {"weights", weights},
+                                        {"state", Json::Object(state)}})};
+}
+
+absl::StatusOr<Report> FindRow(const std::string& folder, const Manifest& manifest, Key key) {
+  const auto absent = [key](bool erased) {
+    return Report{
+        absl::StrCat("key ", key, erased ? " is erased by this delta\n" : " is not in it\n"),
+        Json::Object({{"key", key}, {"found", false}, {"erased", erased}}), !erased};
+  };
+  Report report = absent(false);
+  const ShardConfig owner{static_cast<int>(WorkerOf(key, manifest.shard_count)),
+                          manifest.shard_count};
+  RETURN_IF_ERROR(ForEachBatch(
+      "searching", folder, manifest, {owner, manifest.schema.slots},
+      [&](const snapshot::Batch& batch) {
+        if (std::ranges::count(batch.erased, key) > 0) report = absent(true);
+        if (const auto found = std::ranges::find(batch.keys, key); found != batch.keys.end()) {
+          report = DescribeRow(manifest.schema, batch, found - batch.keys.begin());
+        }
+        return absl::OkStatus();
+      }));
+  return report;
+}
+
+absl::StatusOr<Report> Inspect(const Arguments& arguments) {
+  const std::optional<Key> key = ParseKey(arguments.Text("--key"));
+  if (arguments.Has("--key") && !key) {
+    return UsageError(absl::StrCat("--key takes a 64-bit integer, not \"",
+                                   Printable(arguments.Text("--key")), "\""));
+  }
+  const std::string folder = arguments.Text("SNAPSHOT");
+  ASSIGN_OR_RETURN(const Manifest manifest, snapshot::ReadManifest(folder));
+  RETURN_IF_ERROR(snapshot::CheckParts(folder, manifest));
+  if (key) return FindRow(folder, manifest, *key);
+  return Summarize(manifest);
+}
+
+}  // namespace
+
+Command InspectCommand() {
+  return {"inspect",
+          "Describe a snapshot, or show one of its rows",
+          {{"SNAPSHOT", "The snapshot's folder", Parameter::kRequired},
+           {"--key", "Show this key's weights, optimizer state and step"}},
+          Inspect};
+}
+
+}  // namespace embertier::cli

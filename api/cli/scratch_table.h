@@ -1,0 +1,23 @@
+// A table on a config's servers and disks that shares no data with the config's own table.
+#ifndef EMBERTIER_API_CLI_SCRATCH_TABLE_H_
+#define EMBERTIER_API_CLI_SCRATCH_TABLE_H_
+
+#include <filesystem>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "embertier/table.h"
+
+namespace embertier::cli {
+
+// An existing folder outside `ssd_path`, on the same file system.
+absl::StatusOr<std::filesystem::path> FolderBeside(const std::filesystem::path& ssd_path);
+
+// Opens `config` under a random name, with its SSD tier in a new folder inside `folder`. Runs
+// `use`, and removes all that the table stored, whatever `use` gave.
+absl::Status WithScratchTable(Config config, const std::filesystem::path& folder,
+                              absl::FunctionRef<absl::Status(Table&)> use);
+
+}  // namespace embertier::cli
+
+#endif  // EMBERTIER_API_CLI_SCRATCH_TABLE_H_

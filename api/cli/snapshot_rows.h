@@ -1,0 +1,33 @@
+// What the commands that read snapshots share.
+#ifndef EMBERTIER_API_CLI_SNAPSHOT_ROWS_H_
+#define EMBERTIER_API_CLI_SNAPSHOT_ROWS_H_
+
+#include <filesystem>
+#include <functional>
+#include <string>
+
+#include "absl/status/status.h"
+#include "engine/snapshot/reader.h"
+
+namespace embertier::cli {
+
+// For an argument that may be a snapshot's folder or a config file.
+bool NamesSnapshot(const std::filesystem::path& path);
+
+// For a folder that a command is to write.
+absl::Status CheckHoldsNoSnapshot(const std::filesystem::path& folder);
+
+// Reads to the end, and shows progress under `label`.
+absl::Status ForEachBatch(const std::string& label, const std::filesystem::path& folder,
+                          const snapshot::Manifest& manifest, snapshot::ReadOptions options,
+                          const std::function<absl::Status(const snapshot::Batch&)>& use);
+
+// As in "m, v", or "none".
+std::string SlotNames(const std::vector<Slot>& slots);
+
+// The shortest text that reads back as `value`.
+void AppendFloat(std::string& text, float value);
+
+}  // namespace embertier::cli
+
+#endif  // EMBERTIER_API_CLI_SNAPSHOT_ROWS_H_

@@ -1,0 +1,121 @@
+#include "engine/checkpoint/notes.h"
+
+#include <cstring>
+
+#include "absl/strings/str_cat.h"
+
+namespace embertier {
+namespace {
+
+constexpr uint32_t kVersion = 2;
+
+// Followed by that many 8-byte values of each list.
+struct Head {
+  uint64_t accumulations = 0;
+  uint64_t initial_rows = 0;
+  uint32_t version = kVersion;
+  uint32_t epoch = 0;
+  uint32_t since = 0;
+  uint16_t modified = 0;
+  uint16_t gap = 0;
+  uint32_t parent = 0;
+  uint32_t half_loaded = 0;
+  uint64_t erased = 0;
+};
+static_assert(sizeof(Head) == 48);
+
+// From version 2 on, after the lists. Followed by the name.
+struct Tail {
+  uint64_t most_rows = 0;
+  uint64_t seed = 0;
+  uint32_t unfinished = 0;
+  uint32_t name = 0;
+};
+static_assert(sizeof(Tail) == 24);
+
+template <typename T>
+void Append(std::string& bytes, const T* values, size_t count = 1) {
+  if (count > 0) bytes.append(reinterpret_cast<const char*>(values), count * sizeof(T));
+}
+
+template <typename T>
+bool Take(std::string_view& bytes, T* values, size_t count = 1) {
+  if (count > bytes.size() / sizeof(T)) return false;
+  if (count > 0) std::memcpy(values, bytes.data(), count * sizeof(T));
+  bytes.remove_prefix(count * sizeof(T));
+  return true;
+}
+
+template <typename T>
+bool TakeList(std::string_view& bytes, uint64_t count, std::vector<T>& values) {
+  if (count > bytes.size()) return false;
+  values.resize(count);
+  return Take(bytes, values.data(), count);
+}
+
+absl::Status Damaged() {
+  return absl::DataLossError("the notes beside the table's rows are damaged");
+}
+
+}  // namespace
+
+std::string WriteNotes(const Notes& notes) {
+  const StoredChanges& changes = notes.changes;
+  const Notes::Origin origin = notes.origin.value_or(Notes::Origin{});
+  const Head head{.accumulations = notes.accumulations,
+                  .initial_rows = notes.initial_rows.value_or(0),
+                  .epoch = changes.epoch,
+                  .since = changes.since,
+                  .modified = changes.modified,
+                  .gap = static_cast<uint16_t>(changes.gap),
+                  .parent = static_cast<uint32_t>(changes.parent.size()),
+                  .half_loaded = static_cast<uint32_t>(changes.half_loaded.size()),
+                  .erased = changes.erased.size()};
+  const Tail tail{notes.most_rows, origin.seed, static_cast<uint32_t>(notes.unfinished),
+                  static_cast<uint32_t>(origin.name.size())};
+  std::string bytes;
+  bytes.reserve(sizeof(head) + (head.erased + head.parent + head.half_loaded) * sizeof(Key) +
+                sizeof(tail) + tail.name);
+  Append(bytes, &head);
+  Append(bytes, changes.parent.data(), head.parent);
+  Append(bytes, changes.half_loaded.data(), head.half_loaded);
+  Append(bytes, changes.erased.data(), head.erased);
+  Append(bytes, &tail);
+  bytes += origin.name;
+  return bytes;
+}
+
+absl::StatusOr<Notes> ReadNotes(std::string_view bytes) {
+  if (bytes.empty()) return Notes{};
+  Head head;
+  if (!Take(bytes, &head)) return Damaged();
+  if (head.version > kVersion) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("the table's record of changes has version ", head.version,
+                     ", and this release reads up to ", kVersion, "; upgrade Embertier"));
+  }
+  Notes notes{.accumulations = head.accumulations,
+              .initial_rows = head.initial_rows,
+              .changes = {head.epoch, head.since, head.modified != 0, static_cast<Gap>(head.gap)}};
+  if (head.gap > static_cast<uint16_t>(Gap::kOverflow) ||
+      !TakeList(bytes, head.parent, notes.changes.parent) ||
+      !TakeList(bytes, head.half_loaded, notes.changes.half_loaded) ||
+      !TakeList(bytes, head.erased, notes.changes.erased)) {
+    return Damaged();
+  }
+  if (head.version < 2) {
+    if (!bytes.empty()) return Damaged();
+    return notes;
+  }
+  Tail tail;
+  if (!Take(bytes, &tail) || tail.name != bytes.size() ||
+      tail.unfinished > static_cast<uint32_t>(Unfinished::kRollback)) {
+    return Damaged();
+  }
+  notes.unfinished = static_cast<Unfinished>(tail.unfinished);
+  notes.most_rows = tail.most_rows;
+  notes.origin = {std::string(bytes), tail.seed};
+  return notes;
+}
+
+}  // namespace embertier

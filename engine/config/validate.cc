@@ -1,0 +1,129 @@
+#include <algorithm>
+#include <limits>
+
+#include "absl/strings/ascii.h"
+#include "base/status.h"
+#include "embertier/config.h"
+#include "engine/config/schema.h"
+#include "kernels/row_spec.h"
+
+namespace embertier::settings {
+namespace {
+
+using MaybeFault = std::optional<Fault>;
+
+template <typename... Parts>
+Fault At(const char* section, const char* key, const Parts&... parts) {
+  return {section, key, absl::StrCat("[", section, "] ", parts...)};
+}
+
+// Each value by itself. A struct has every member, so one that does not apply must be untouched.
+MaybeFault CheckFields(const Config& config) {
+  Config full = WithDefaults(config);
+  Config untouched = config;
+  untouched.initializer = {.kind = config.initializer.kind};
+  untouched.optimizer = {.kind = config.optimizer.kind};
+  untouched = WithDefaults(std::move(untouched));
+  const std::vector<Field> fields = FieldsOf(full);
+  const std::vector<Field> defaults = FieldsOf(untouched);
+  for (size_t i = 0; i < fields.size(); ++i) {
+    const Field& field = fields[i];
+    std::string problem = field.misfit();
+    if (problem.empty() || field.write() == defaults[i].write()) {
+      problem = std::string(field.check().message());
+    }
+    if (!problem.empty()) {
+      return Fault{field.section, field.key, field.Describe(field.write(), problem)};
+    }
+  }
+  return std::nullopt;
+}
+
+MaybeFault CheckRows(const Config& config) {
+  const InitializerConfig& initializer = config.initializer;
+  if (initializer.low > initializer.high) {
+    return At("initializer", "low", "low = ", initializer.low,
+              " is above high = ", initializer.high);
+  }
+  if (initializer.high - initializer.low > std::numeric_limits<float>::max()) {
+    return At("initializer", "high", "high - low must fit in a float32");
+  }
+  const OptimizerConfig& optimizer = config.optimizer;
+  if (optimizer.kind == OptimizerKind::kFtrl && static_cast<float>(optimizer.lr.value_or(1)) == 0) {
+    return At("optimizer", "lr", "lr must be more than 0 for ftrl, which divides by it");
+  }
+  for (const std::string& slot : optimizer.slots) {
+    // Slots name tensors and files.
+    const auto plain = [](char c) { return absl::ascii_isalnum(c) || c == '_' || c == '-'; };
+    if (slot.empty() || !std::ranges::all_of(slot, plain)) {
+      return At("optimizer", "slots", "slots must be names of letters, digits, _ and -");
+    }
+    if (std::ranges::count(optimizer.slots, slot) > 1) {
+      return At("optimizer", "slots", "slots has \"", slot, "\" twice");
+    }
+  }
+  if (!optimizer.slot_values.empty() && optimizer.slot_values.size() != optimizer.slots.size()) {
+    return At("optimizer", "slot_values", "slot_values has ", optimizer.slot_values.size(),
+              " items and slots has ", optimizer.slots.size(), "; give one value for each slot");
+  }
+  return std::nullopt;
+}
+
+MaybeFault CheckTiers(const Config& config) {
+  const auto both = [](const auto& tier) { return tier.capacity != 0 && tier.rows != 0; };
+  const std::pair<const char*, bool> bounds[] = {{"gpu", config.gpu && both(*config.gpu)},
+                                                 {"host", both(config.host)},
+                                                 {"redis", config.redis && both(*config.redis)},
+                                                 {"ssd", config.ssd && both(*config.ssd)}};
+  for (const auto& [section, twice] : bounds) {
+    if (twice) return At(section, "rows", "has both capacity and rows; keep one");
+  }
+  if (config.gpu && config.gpu->capacity == 0 && config.gpu->rows == 0) {
+    return At("gpu", "", "needs a capacity, such as capacity = \"8GiB\", or rows");
+  }
+  if (config.host.when_full == WhenFull::kDrop && (config.gpu || config.redis || config.ssd)) {
+    return At("host", "when_full",
+              "when_full = \"drop\" is for a table with no other tier; remove it, or [",
+              config.ssd ? "ssd" : (config.redis ? "redis" : "gpu"), "]");
+  }
+  if (config.redis && config.redis->url.empty()) {
+    return At("redis", "url", "needs a url, such as url = \"redis://127.0.0.1:6379/0\"");
+  }
+  if (config.redis && config.name.empty()) {
+    return At("redis", "",
+              "needs the table's name as its namespace; add name = \"...\" above the sections");
+  }
+  if (config.redis && config.redis->tls_cert.empty() && !config.redis->tls_key.empty()) {
+    return At("redis", "tls_key", "tls_key needs tls_cert beside it");
+  }
+  if (config.ssd && config.ssd->path.empty()) {
+    return At("ssd", "path", "needs a path, such as path = \"data/items\"");
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<Fault> FindFault(const Config& config) {
+  if (config.dim == 0) {
+    return Fault{"", "dim", "dim is required: the floats in a row, from 1 to 65536"};
+  }
+  if (MaybeFault fault = CheckFields(config)) return fault;
+  if (MaybeFault fault = CheckRows(config)) return fault;
+  if (config.shard.rank >= config.shard.count) {
+    return At("shard", "rank", "rank = ", config.shard.rank,
+              " must be less than count = ", config.shard.count);
+  }
+  return CheckTiers(config);
+}
+
+}  // namespace embertier::settings
+
+namespace embertier {
+
+absl::Status ValidateConfig(const Config& config) {
+  const std::optional<settings::Fault> fault = settings::FindFault(config);
+  return fault ? absl::InvalidArgumentError(fault->message) : absl::OkStatus();
+}
+
+}  // namespace embertier

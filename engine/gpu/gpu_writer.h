@@ -1,0 +1,94 @@
+// Takes rows and erases from the GPU tier to the tiers below.
+#ifndef EMBERTIER_ENGINE_GPU_GPU_WRITER_H_
+#define EMBERTIER_ENGINE_GPU_GPU_WRITER_H_
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "base/workers.h"
+#include "engine/lower_tiers.h"
+#include "tiers/gpu/hash_tier.h"
+
+namespace embertier {
+
+// Writes dirty slots down, and leaves their rows in place. A slot cannot be reused until its copy
+// has landed, so a key is never read from below, or written twice, while a write is on its way.
+class GpuWriter {
+ public:
+  // Without `background`, Demand writes on the caller's thread.
+  static absl::StatusOr<std::unique_ptr<GpuWriter>> Open(gpu::Device& device, gpu::HashTier& tier,
+                                                         const gpu::Budget& budget,
+                                                         LowerTiers& lower, bool background);
+
+  // `rows` more wanted a slot. Cleans cold rows in proportion, ahead of the next ones.
+  void Demand(uint64_t rows);
+  // Writes every row that was dirty at the call.
+  absl::Status WriteAll();
+  // No write is on its way while this is held. Take it before a turn.
+  [[nodiscard]] std::unique_lock<std::mutex> Pause() { return std::unique_lock(mutex_); }
+
+  uint64_t errors() const { return errors_.load(); }
+
+ private:
+  GpuWriter(gpu::HashTier& tier, LowerTiers& lower, uint32_t staging_rows)
+      : tier_(tier), lower_(lower), staging_rows_(staging_rows) {}
+
+  void PayDebt();
+  absl::Status WriteRange(uint32_t first, uint32_t slots, bool only_cold);
+
+  gpu::HashTier& tier_;
+  LowerTiers& lower_;
+  const uint32_t staging_rows_;
+  std::atomic<uint64_t> debt_{0};  // Slots to look at.
+  std::atomic<uint64_t> errors_{0};
+
+  std::mutex mutex_;  // Guards the staging buffers and the cursor.
+  gpu::Memory device_staging_;
+  gpu::Memory pinned_staging_;
+  uint32_t cursor_ = 0;
+
+  std::optional<Job> job_;  // Last, so that it stops first.
+};
+
+// Changes to keys that have no slot: rows that a call kept in scratch, and erases. They go down at
+// once. If that fails they stay here, where reads see them, until Drain succeeds. For one thread at
+// a time; while it is not empty, no key may get a slot.
+class GpuBacklog {
+ public:
+  GpuBacklog(LowerTiers& lower, size_t row_bytes) : lower_(lower), row_bytes_(row_bytes) {}
+
+  // Takes the memory for a Write of `rows` or an Erase of `keys`, before the change is made.
+  void Reserve(size_t keys, size_t rows);
+  // These two need an empty backlog. The change is safe whether or not they give an error.
+  absl::Status Write(std::span<const Key> keys, const std::byte* rows);
+  absl::Status Erase(std::span<const Key> keys);
+
+  // Corrects what was read from below, as if the backlog had been drained.
+  void Overlay(std::span<const Key> keys, std::byte* rows, uint8_t* found) const;
+  std::span<const Key> keys() const { return keys_; }
+  // Drops the changes to `erased`, which is sorted.
+  void Forget(std::span<const Key> erased);
+  absl::Status Drain();
+  void Clear();
+
+  // Safe from any thread.
+  size_t size() const { return size_.load(); }
+
+ private:
+  LowerTiers& lower_;
+  const size_t row_bytes_;
+  std::vector<Key> keys_;
+  std::vector<std::byte> rows_;  // Empty if the keys are erased.
+  std::atomic<size_t> size_{0};
+};
+
+}  // namespace embertier
+
+#endif  // EMBERTIER_ENGINE_GPU_GPU_WRITER_H_

@@ -1,0 +1,155 @@
+#include "engine/snapshot/reader.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "base/status.h"
+#include "kernels/half.h"
+#include "kernels/hash.h"
+
+namespace embertier::snapshot {
+namespace {
+
+// Shard r of n owns the r-th of n equal ranges of a hash, so most pairs of shards have no key in
+// common, whatever their counts.
+bool Overlap(const ShardConfig& a, const ShardConfig& b) {
+  return int64_t{a.rank} * b.count < (int64_t{b.rank} + 1) * a.count &&
+         int64_t{b.rank} * a.count < (int64_t{a.rank} + 1) * b.count;
+}
+
+template <typename T>
+const T* As(const std::byte* column) {
+  return reinterpret_cast<const T*>(column);
+}
+
+// Copies the `picked` entries of a column, each `width` wide, to every `stride` of `to`.
+template <typename T>
+void Gather(const T* column, size_t width, std::span<const uint32_t> picked, T* to, size_t stride) {
+  for (size_t i = 0; i < picked.size(); ++i) {
+    std::copy_n(column + picked[i] * width, width, to + i * stride);
+  }
+}
+
+// The column itself if all of its `rows` are picked.
+template <typename T>
+std::span<const T> Pick(const T* column, size_t rows, size_t width,
+                        std::span<const uint32_t> picked, std::vector<T>& storage) {
+  if (picked.size() == rows) return {column, rows * width};
+  storage.resize(picked.size() * width);
+  Gather(column, width, picked, storage.data(), width);
+  return storage;
+}
+
+}  // namespace
+
+absl::Status CheckParts(const std::filesystem::path& folder, const Manifest& manifest) {
+  for (const Share& share : manifest.shares) {
+    for (const Part& part : share.parts) {
+      RETURN_IF_ERROR(WithWayOut(PartReader::Open(folder, manifest.schema, part).status()));
+    }
+  }
+  return absl::OkStatus();
+}
+
+uint64_t PartBytes(const Manifest& manifest) {
+  uint64_t bytes = 0;
+  for (const Share& share : manifest.shares) {
+    for (const Part& part : share.parts) {
+      bytes += PartLayout(manifest.schema, part.rows, part.erased).file_bytes();
+    }
+  }
+  return bytes;
+}
+
+Reader::Reader(std::filesystem::path folder, const Manifest& manifest, ReadOptions options)
+    : folder_(std::move(folder)),
+      schema_(manifest.schema),
+      options_(std::move(options)),
+      background_([this] { return Fill(buffers_[filling_]); }) {
+  for (const Slot& slot : options_.slots) {
+    const auto stored = std::ranges::find(schema_.slots, slot.name, &Slot::name);
+    slot_columns_.push_back(2 + (stored - schema_.slots.begin()));
+  }
+  for (const Share& share : manifest.shares) {
+    if (!Overlap({share.rank, manifest.shard_count}, options_.shard)) continue;
+    for (const Part& part : share.parts) {
+      parts_.push_back(&part);
+      entries_ += part.rows + part.erased;
+    }
+  }
+  background_.Start();
+}
+
+absl::StatusOr<const Batch*> Reader::Next() {
+  RETURN_IF_ERROR(WithWayOut(background_.Wait()));
+  const Buffer& ready = buffers_[filling_];
+  if (ready.end) return nullptr;
+  entries_given_ += ready.block.rows + ready.block.erased.size();
+  filling_ ^= 1;
+  background_.Start();
+  return &ready.batch;
+}
+
+double Reader::progress() const {
+  return entries_ == 0 ? 1 : static_cast<double>(entries_given_) / static_cast<double>(entries_);
+}
+
+absl::Status Reader::Fill(Buffer& buffer) {
+  buffer.batch = {};
+  if (!part_ || part_->done()) {
+    buffer.end = next_part_ == parts_.size();
+    if (buffer.end) return absl::OkStatus();
+    ASSIGN_OR_RETURN(part_, PartReader::Open(folder_, schema_, *parts_[next_part_++]));
+  }
+  RETURN_IF_ERROR(part_->Next(buffer.block));
+  Decode(buffer);
+  return absl::OkStatus();
+}
+
+void Reader::Decode(Buffer& buffer) const {
+  const Block& block = buffer.block;
+  const std::span keys =
+      block.rows == 0 ? block.erased : std::span(As<Key>(block.columns[0]), block.rows);
+  std::vector<uint32_t>& picked = buffer.picked;
+  picked.clear();
+  for (size_t i = 0; i < keys.size(); ++i) {
+    if (std::cmp_equal(WorkerOf(keys[i], options_.shard.count), options_.shard.rank)) {
+      picked.push_back(i);
+    }
+  }
+  if (picked.empty()) return;
+  Batch& batch = buffer.batch;
+  (block.rows == 0 ? batch.erased : batch.keys) =
+      Pick(keys.data(), keys.size(), 1, picked, buffer.keys);
+  if (block.rows == 0 || options_.keys_only) return;
+  batch.steps = Pick(As<int64_t>(block.columns[1]), block.rows, 1, picked, buffer.steps);
+
+  const size_t dim = schema_.dim;
+  if (const DType dtype = schema_.dtype; dtype == DType::kFloat32) {
+    batch.weights = Pick(As<float>(block.columns.back()), block.rows, dim, picked, buffer.weights);
+  } else {
+    buffer.weights.resize(picked.size() * dim);
+    float* to = buffer.weights.data();
+    for (const uint32_t row : picked) {
+      const uint16_t* from = As<uint16_t>(block.columns.back()) + row * dim;
+      to = std::transform(from, from + dim, to, [dtype](auto half) { return Widen(dtype, half); });
+    }
+    batch.weights = buffer.weights;
+  }
+
+  const std::vector<Slot>& slots = options_.slots;
+  const auto column = [&](size_t slot) { return As<float>(block.columns[slot_columns_[slot]]); };
+  if (slots.size() == 1) {
+    batch.state = Pick(column(0), block.rows, slots[0].width, picked, buffer.state);
+  } else if (!slots.empty()) {
+    const size_t state_dim = slots.back().offset + slots.back().width;
+    buffer.state.resize(picked.size() * state_dim);
+    for (size_t i = 0; i < slots.size(); ++i) {
+      Gather(column(i), slots[i].width, picked, buffer.state.data() + slots[i].offset, state_dim);
+    }
+    batch.state = buffer.state;
+  }
+}
+
+}  // namespace embertier::snapshot

@@ -1,0 +1,6 @@
+if(TARGET embertier_cli)
+  embertier_tests(api/cli)
+  target_link_libraries(cli_tests PRIVATE embertier_commands)
+  add_dependencies(cli_tests embertier_cli)
+  target_compile_definitions(cli_tests PRIVATE EMBERTIER_COMMAND="$<TARGET_FILE:embertier_cli>")
+endif()

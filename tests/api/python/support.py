@@ -1,0 +1,67 @@
+"""What the Python tests share."""
+
+import re
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).resolve().parents[3]
+DEADLINE = 600  # Seconds. Only a fault takes this long.
+
+
+def tiny(folder, dim=4, **settings):
+    """A config whose rows mostly live on SSD."""
+    return {"dim": dim, "host": {"rows": 16}, "ssd": {"path": folder}} | settings
+
+
+def contents(table):
+    """Every row, as plain values that compare exactly."""
+    return {
+        int(key): (
+            batch.weights[i].tolist(),
+            {slot: values[i].tolist() for slot, values in batch.state.items()},
+            int(batch.steps[i]),
+        )
+        for batch in table.export()
+        for i, key in enumerate(batch.keys)
+    }
+
+
+def numbered_rows(count, dim=4):
+    return np.arange(count * dim, dtype=np.float32).reshape(count, dim)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + DEADLINE
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+
+
+def run_python(*arguments, **options):
+    """Runs another interpreter, which must succeed."""
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def run_code(code, *arguments):
+    return run_python("-c", textwrap.dedent(code), *arguments)
+
+
+def run_markdown(text):
+    """Runs a page's Python blocks, in order. A TOML block whose first line names it is a file."""
+    names = {}
+    blocks = re.findall(r"^```(python|toml)\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    assert blocks
+    for language, code in blocks:
+        if language == "python":
+            exec(code, names)
+        elif name := re.match(r"# (\S+\.toml)\n", code):
+            Path(name[1]).write_text(code)
+    return names

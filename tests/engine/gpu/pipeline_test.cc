@@ -1,0 +1,316 @@
+// The GPU tier over lower tiers that a test can stall and break.
+#include <atomic>
+#include <cstring>
+#include <mutex>
+#include <thread>
+#include <unordered_map>
+
+#include "engine/gpu/gpu_pipeline.h"
+#include "engine/lower_tiers.h"
+#include "tests/engine/gpu/devices.h"
+
+namespace embertier::test {
+namespace {
+
+// Rows of dim 1, in a map.
+class ScriptedTiers final : public LowerTiers {
+ public:
+  absl::Status ReadRows(std::span<const Key> keys, std::byte* rows, uint8_t* found) override {
+    if (during_read) std::exchange(during_read, nullptr)();
+    const std::lock_guard lock(mutex_);
+    ++reads;
+    if (reads_fail) return absl::UnavailableError("cannot read");
+    for (size_t i = 0; i < keys.size(); ++i) {
+      const auto row = rows_.find(keys[i]);
+      found[i] = row != rows_.end() ? 1 : 0;
+      if (found[i] != 0) memcpy(rows + i * sizeof(Row), &row->second, sizeof(Row));
+    }
+    return absl::OkStatus();
+  }
+
+  // A failure applies half of the batch.
+  absl::Status WriteRows(std::span<const Key> keys, const std::byte* rows) override {
+    if (during_write) std::exchange(during_write, nullptr)();
+    const std::lock_guard lock(mutex_);
+    for (size_t i = 0; i < keys.size(); i += writes_fail ? 2 : 1) {
+      memcpy(&rows_[keys[i]], rows + i * sizeof(Row), sizeof(Row));
+    }
+    return writes_fail ? absl::UnavailableError("cannot write") : absl::OkStatus();
+  }
+
+  absl::Status EraseRows(std::span<const Key> keys) override {
+    const std::lock_guard lock(mutex_);
+    for (size_t i = 0; i < keys.size(); i += writes_fail ? 2 : 1) rows_.erase(keys[i]);
+    return writes_fail ? absl::UnavailableError("cannot erase") : absl::OkStatus();
+  }
+
+  absl::Status Flush() override { return absl::OkStatus(); }
+  absl::Status Drop() override { return absl::OkStatus(); }
+  absl::Status Prefetch(std::span<const Key> /*keys*/) override {
+    if (during_read) std::exchange(during_read, nullptr)();
+    return absl::OkStatus();
+  }
+  absl::Status ListUnwritten(std::vector<Key>& /*keys*/) override { return absl::OkStatus(); }
+  absl::Status Peek(std::span<const Key> keys, std::byte* rows, uint8_t* found) override {
+    return ReadRows(keys, rows, found);
+  }
+  absl::Status EraseThrough(std::span<const Key> keys) override { return EraseRows(keys); }
+  void Describe(std::vector<TierStats>& /*tiers*/) override {}
+
+  void Set(Key key, float weight) {
+    const std::lock_guard lock(mutex_);
+    rows_[key].weight = weight;
+  }
+  std::map<Key, float> Weights() {
+    const std::lock_guard lock(mutex_);
+    std::map<Key, float> weights;
+    for (const auto& [key, row] : rows_) weights[key] = row.weight;
+    return weights;
+  }
+
+  // Set these only while no write runs in the background. Each hook runs once.
+  bool reads_fail = false;
+  bool writes_fail = false;
+  std::function<void()> during_read;
+  std::function<void()> during_write;
+  int reads = 0;
+
+ private:
+  struct Row {
+    RowMeta meta;
+    float weight;
+    float padding[3];
+  };
+
+  std::mutex mutex_;
+  std::unordered_map<Key, Row> rows_;
+};
+
+using Mask = std::vector<uint8_t>;
+using Weights = std::map<Key, float>;
+
+class GpuOrderingTest : public LayoutTest {
+ protected:
+  Config Settings(uint64_t rows, int threads = 0) {
+    return {.dim = 1, .eviction = {EvictionPolicy::kLru, threads}, .gpu = MakeConfig(1, rows).gpu};
+  }
+  void Start(const Config& config) {
+    spec_ = std::make_unique<RowSpec>(config);
+    gpu_ = Value(OpenGpuPipeline(config, *spec_, lower_, count_, stalls_));
+  }
+
+  absl::Status Add(const std::vector<Key>& keys, float delta, const Mask& skip = {}) {
+    const std::vector<float> deltas(keys.size(), delta);
+    return gpu_->Update({{keys}, deltas, skip, spec_->AccumulateParams(0, 0), {}});
+  }
+  std::vector<float> Read(const std::vector<Key>& keys) {
+    std::vector<float> rows(keys.size());
+    EXPECT_OK(gpu_->Lookup(keys, rows, {}, 0));
+    return rows;
+  }
+  TierStats GpuStats() {
+    std::vector<TierStats> tiers;
+    gpu_->Describe(tiers);
+    return tiers.at(0);
+  }
+  // Has another thread do all of `work`, in the middle of a call of this one.
+  static void Meanwhile(const std::function<void()>& work) { std::thread(work).join(); }
+
+  ScriptedTiers lower_;
+  RowCount count_;
+  Stalls stalls_;
+  std::unique_ptr<RowSpec> spec_;
+  std::unique_ptr<Pipeline> gpu_;
+};
+INSTANTIATE_DEVICES(GpuOrderingTest);
+
+TEST_P(GpuOrderingTest, HitsAndKnownAbsencesNeedNothingFromBelow) {
+  Start(Settings(256));
+  EXPECT_EQ(Read({1, 2, 1}), std::vector<float>(3));
+  EXPECT_EQ(count_.rows(), 0);
+  ASSERT_OK(Add({1, 2, 1}, 1));
+  EXPECT_EQ(Read({1, 2}), (std::vector<float>{2, 1}));
+  EXPECT_EQ(count_.rows(), 2);
+  EXPECT_EQ(lower_.reads, 1);
+  EXPECT_TRUE(lower_.Weights().empty());
+}
+
+TEST_P(GpuOrderingTest, HitsGoOnWhileAFillWaits) {
+  Start(Settings(256));
+  ASSERT_OK(Add({1}, 1));
+  lower_.Set(2, 20);
+  lower_.during_read = [&] { Meanwhile([&] { EXPECT_OK(Add({1}, 1)); }); };
+  EXPECT_EQ(Read({1, 2}), (std::vector<float>{2, 20}));
+}
+
+TEST_P(GpuOrderingTest, WriteDuringAPrefetchIsNotUndoneByIt) {
+  Config config = Settings(1);
+  config.ssd.emplace();
+  Start(config);
+  lower_.Set(1, 10);
+  lower_.during_read = [&] {
+    Meanwhile([&] {
+      EXPECT_OK(Add({1}, 1));
+      EXPECT_OK(gpu_->Flush());
+      Read({2});
+    });
+  };
+  ASSERT_OK(gpu_->Prefetch(Range(1, 1)));
+  EXPECT_EQ(Read({1}), std::vector<float>{11});
+}
+
+TEST_P(GpuOrderingTest, WriteDuringAFlushStaysDirty) {
+  Start(Settings(256));
+  ASSERT_OK(Add({1}, 1));
+  lower_.during_write = [&] { Meanwhile([&] { EXPECT_OK(Add({1}, 1)); }); };
+  ASSERT_OK(gpu_->Flush());
+  EXPECT_EQ(GpuStats().dirty_rows, 1);
+  ASSERT_OK(gpu_->Flush());
+  EXPECT_EQ(lower_.Weights(), (Weights{{1, 2}}));
+}
+
+TEST_P(GpuOrderingTest, RowOnItsWayDownKeepsItsSlot) {
+  Start(Settings(1, /*threads=*/1));
+  std::atomic<bool> checked = false;
+  lower_.during_write = [&] {
+    EXPECT_EQ(Read({2}), std::vector<float>{0});
+    EXPECT_EQ(Read({1}), std::vector<float>{5});
+    checked = true;
+  };
+  ASSERT_OK(Add({1}, 5));
+  EXPECT_TRUE(Eventually([&] { return checked.load(); }));
+  gpu_.reset();
+}
+
+TEST_P(GpuOrderingTest, EraseDuringAFlushStaysErased) {
+  Start(Settings(256));
+  ASSERT_OK(Add({1}, 1));
+  std::jthread eraser;
+  lower_.during_write = [&] {
+    eraser = std::jthread([&] { EXPECT_OK(gpu_->Erase(Range(1, 1), {})); });
+    // The erase must wait for this write. If it does not, these calls give it time to go first.
+    for (int i = 0; i < 200; ++i) {
+      GpuStats();
+      std::this_thread::yield();
+    }
+  };
+  ASSERT_OK(gpu_->Flush());
+  eraser.join();
+  ASSERT_OK(gpu_->Flush());
+  EXPECT_TRUE(lower_.Weights().empty());
+  EXPECT_EQ(count_.rows(), 0);
+}
+
+TEST_P(GpuOrderingTest, ColdRowsGoDownInTheBackground) {
+  Start(Settings(64, /*threads=*/1));
+  ASSERT_OK(Add(Range(0, 64), 1));
+  EXPECT_TRUE(Eventually([&] { return GpuStats().dirty_rows <= 48; }));
+  EXPECT_GE(lower_.Weights().size(), 16);
+}
+
+TEST_P(GpuOrderingTest, FailedReadIsAnErrorAndAppliesNothing) {
+  Start(Settings(256));
+  ASSERT_OK(Add({1}, 1));
+  lower_.Set(2, 20);
+  lower_.reads_fail = true;
+  std::vector<float> rows(2);
+  EXPECT_TRUE(Fails(gpu_->Lookup(Range(1, 2), rows, {}, 0), Code::kUnavailable, "cannot read"));
+  EXPECT_EQ(AppliedMask(Add({1, 2}, 1)), (Mask{0, 0}));
+  EXPECT_EQ(AppliedMask(gpu_->Erase(Range(1, 2), {})), (Mask{0, 0}));
+  EXPECT_EQ(Read({1}), std::vector<float>{1});
+  lower_.reads_fail = false;
+  EXPECT_EQ(Read({1, 2}), (std::vector<float>{1, 20}));
+}
+
+TEST_P(GpuOrderingTest, RowsThatCannotGoDownStayDirtyAndReadable) {
+  Start(Settings(4));
+  const std::vector<Key> keys = Range(0, 20);
+  lower_.writes_fail = true;
+  EXPECT_EQ(AppliedMask(Add(keys, 1)), Mask(20, 1));
+  EXPECT_EQ(Read(keys), std::vector<float>(20, 1));
+  EXPECT_EQ(GpuStats().dirty_rows, 20);
+  EXPECT_GT(GpuStats().errors, 0);
+  EXPECT_TRUE(Fails(gpu_->Flush(), Code::kUnavailable, "cannot write"));
+  EXPECT_EQ(AppliedMask(Add(keys, 1)), Mask(20));
+
+  lower_.writes_fail = false;
+  ASSERT_OK(Add(keys, 1));
+  ASSERT_OK(gpu_->Flush());
+  Weights expected;
+  for (const Key key : keys) expected[key] = 2;
+  EXPECT_EQ(lower_.Weights(), expected);
+  EXPECT_EQ(count_.rows(), 20);
+}
+
+TEST_P(GpuOrderingTest, EraseThatCannotGoDownHoldsAndNeverHitsALaterWrite) {
+  Start(Settings(256));
+  ASSERT_OK(Add({1, 2}, 1));
+  ASSERT_OK(gpu_->Flush());
+  lower_.writes_fail = true;
+  EXPECT_EQ(AppliedMask(gpu_->Erase(Range(1, 2), {})), (Mask{1, 1}));
+  EXPECT_EQ(Read({1, 2}), std::vector<float>(2));
+  EXPECT_EQ(count_.rows(), 0);
+  EXPECT_TRUE(Fails(gpu_->Flush(), Code::kUnavailable, "cannot erase"));
+  lower_.writes_fail = false;
+  ASSERT_OK(Add({2}, 7));
+  ASSERT_OK(gpu_->Flush());
+  EXPECT_EQ(lower_.Weights(), (Weights{{2, 7}}));
+}
+
+TEST_P(GpuOrderingTest, FullTableTakesTheFirstNewKeysAndARetryTheRest) {
+  for (const uint64_t rows : {1, 256}) {
+    const auto base = static_cast<Key>(rows * 10);
+    const std::vector<Key> keys = {base + 1, base + 2, base, base + 3, base + 1, base + 2};
+    count_.Reset(0);
+    count_.SetLimit(2, "host");
+    Start(Settings(rows));
+    ASSERT_OK(Add({base}, 1));
+    Read(keys);
+    const absl::Status status = Add(keys, 1);
+    EXPECT_TRUE(Fails(status, Code::kResourceExhausted));
+    const Mask applied = AppliedMask(status).value_or(Mask{});
+    ASSERT_EQ(applied, (Mask{1, 0, 1, 0, 1, 0}));
+    EXPECT_EQ(Read(Range(base, 4)), (std::vector<float>{2, 2, 0, 0}));
+    count_.SetLimit(3, "host");
+    const Mask more = AppliedMask(Add(keys, 1, applied)).value_or(Mask{});
+    ASSERT_EQ(more, (Mask{1, 1, 1, 0, 1, 1}));
+    count_.SetLimit(4, "host");
+    ASSERT_OK(Add(keys, 1, more));
+    EXPECT_EQ(Read(Range(base, 4)), (std::vector<float>{2, 2, 2, 1}));
+    EXPECT_EQ(count_.rows(), 4);
+  }
+}
+
+TEST_P(GpuOrderingTest, ReplicaRereadsRowsAndAbsencesOnlyOnceStale) {
+  Config config = Settings(256);
+  config.read_only = true;
+  config.redis.emplace();
+  for (const bool expires : {false, true}) {
+    const Key key = expires ? 1 : 3;
+    config.max_staleness = expires ? std::chrono::milliseconds(1) : std::chrono::hours(1);
+    Start(config);
+    lower_.Set(key, 1);
+    EXPECT_EQ(Read({key, key + 1}), (std::vector<float>{1, 0}));
+    lower_.Set(key, 2);
+    lower_.Set(key + 1, 3);
+    const std::vector<float> expected =
+        expires ? std::vector<float>{2, 3} : std::vector<float>{1, 0};
+    EXPECT_TRUE(Eventually([&] { return Read({key, key + 1}) == expected; }));
+    EXPECT_EQ(GpuStats().rows, expires ? 2 : 1);
+  }
+}
+
+TEST_P(GpuOrderingTest, DropForgetsDirtyRowsAndThoseThatCouldNotGoDown) {
+  Start(Settings(4));
+  lower_.writes_fail = true;
+  EXPECT_TRUE(Fails(Add(Range(0, 20), 1), Code::kUnavailable));
+  const Weights below = lower_.Weights();
+  ASSERT_OK(gpu_->Drop());
+  lower_.writes_fail = false;
+  ASSERT_OK(gpu_->Flush());
+  EXPECT_EQ(GpuStats().rows, 0);
+  EXPECT_EQ(lower_.Weights(), below);
+}
+
+}  // namespace
+}  // namespace embertier::test

@@ -1,0 +1,127 @@
+// A plain map that checks a table through random operations.
+#ifndef EMBERTIER_TESTS_ENGINE_MODEL_H_
+#define EMBERTIER_TESTS_ENGINE_MODEL_H_
+
+#include <bit>
+#include <map>
+#include <random>
+#include <vector>
+
+#include "tests/support/layouts.h"
+
+namespace embertier::test {
+
+inline constexpr size_t kDim = 3;
+inline constexpr float kInitial = 2;
+
+// Small whole numbers and lr 1 keep every sum exact, whatever its order.
+inline Config ModelConfig(Config config, int seed) {
+  config.initializer = {.kind = InitializerKind::kConstant, .value = kInitial};
+  config.optimizer = {.kind = OptimizerKind::kSgd, .lr = 1.0};
+  config.eviction = {.policy = static_cast<EvictionPolicy>(seed % 4), .threads = seed % 3};
+  return config;
+}
+
+// Owns `span` keys from `first`, so that several can share a table.
+class Model {
+ public:
+  Model(Key first, int seed, size_t span = 80) : first_(first), span_(span), random_(seed) {}
+
+  const std::map<Key, std::vector<float>>& rows() const { return rows_; }
+  void Reset(std::map<Key, std::vector<float>> rows) { rows_ = std::move(rows); }
+  size_t Draw(size_t below) { return random_() % below; }
+
+  void Step(Table& table) {
+    std::vector<Key> keys(Draw(4) == 0 ? Draw(60) : Draw(6));
+    for (Key& key : keys) key = first_ + static_cast<Key>(Draw(Draw(2) == 0 ? span_ / 10 : span_));
+    std::vector<float> values(keys.size() * kDim);
+    for (float& value : values) value = static_cast<float>(Draw(9)) - 4;
+    switch (Draw(10)) {
+      case 0:
+        ASSERT_OK(table.Upsert(keys, values));
+        for (size_t i = 0; i < keys.size(); ++i) {
+          rows_[keys[i]].assign(&values[i * kDim], &values[i * kDim] + kDim);
+        }
+        return;
+      case 1:
+        ASSERT_OK(table.Accumulate(keys, values));
+        return Add(keys, values, 1);
+      case 2:
+        ASSERT_OK(table.ApplyGradients(keys, values));
+        return Add(keys, values, -1);
+      case 3:
+        ASSERT_OK(table.Erase(keys));
+        for (const Key key : keys) rows_.erase(key);
+        return;
+      case 4:
+        ASSERT_OK(table.Prefetch(keys));
+        return;
+      case 5:
+        return CheckPooled(table, keys);
+      case 6:
+        return CheckContains(table, keys);
+      default:
+        return CheckLookup(table, keys, Draw(5) == 0);
+    }
+  }
+
+ private:
+  std::vector<float> RowOf(Key key) const {
+    return rows_.contains(key) ? rows_.at(key) : std::vector<float>(kDim, kInitial);
+  }
+
+  void Add(const std::vector<Key>& keys, const std::vector<float>& values, float sign) {
+    for (size_t i = 0; i < keys.size(); ++i) {
+      std::vector<float> row = RowOf(keys[i]);
+      for (size_t c = 0; c < kDim; ++c) row[c] += sign * values[i * kDim + c];
+      rows_[keys[i]] = row;
+    }
+  }
+
+  void CheckLookup(Table& table, const std::vector<Key>& keys, bool insert) {
+    std::vector<float> rows(keys.size() * kDim);
+    std::vector<uint8_t> found(keys.size());
+    ASSERT_OK(table.Lookup(keys, rows, {.insert = insert, .found = found}));
+    for (size_t i = 0; i < keys.size(); ++i) {
+      ASSERT_EQ(found[i] != 0, rows_.contains(keys[i])) << "key " << keys[i];
+      ASSERT_EQ(std::vector<float>(&rows[i * kDim], &rows[i * kDim] + kDim), RowOf(keys[i]))
+          << "key " << keys[i];
+    }
+    if (insert) Add(keys, rows, 0);
+  }
+
+  void CheckContains(Table& table, const std::vector<Key>& keys) {
+    std::vector<uint8_t> found(keys.size());
+    ASSERT_OK(table.Contains(keys, found));
+    for (size_t i = 0; i < keys.size(); ++i) ASSERT_EQ(found[i] != 0, rows_.contains(keys[i]));
+  }
+
+  void CheckPooled(Table& table, const std::vector<Key>& keys) {
+    const auto cut = static_cast<int64_t>(Draw(keys.size() + 1));
+    const std::vector<int64_t> offsets = {0, cut, static_cast<int64_t>(keys.size())};
+    std::vector<float> pooled(2 * kDim, -1);
+    std::vector<float> expected(2 * kDim);
+    ASSERT_OK(table.LookupPooled({keys, offsets}, pooled));
+    for (int64_t i = 0; i < offsets[2]; ++i) {
+      for (size_t c = 0; c < kDim; ++c) expected[(i < cut ? 0 : kDim) + c] += RowOf(keys[i])[c];
+    }
+    ASSERT_EQ(pooled, expected);
+  }
+
+  Key first_;
+  size_t span_;
+  std::mt19937 random_;
+  std::map<Key, std::vector<float>> rows_;
+};
+
+inline std::map<Key, std::vector<float>> WeightsOf(Table& table) {
+  std::map<Key, std::vector<float>> weights;
+  for (const auto& [key, row] : ContentsOf(table).rows) {
+    for (const uint32_t bits : row.weights) weights[key].push_back(std::bit_cast<float>(bits));
+  }
+  return weights;
+}
+
+}  // namespace embertier::test
+
+#endif  // EMBERTIER_TESTS_ENGINE_MODEL_H_

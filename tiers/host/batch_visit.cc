@@ -1,0 +1,342 @@
+#include "tiers/host/batch_visit.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <chrono>
+#include <cstring>
+
+namespace embertier {
+namespace {
+
+// How far the probe runs ahead of itself: first to a key's bucket, then to its slot.
+constexpr size_t kBucketLead = 48;
+constexpr size_t kSlotLead = 24;
+constexpr size_t kMostShards = 64;
+
+}  // namespace
+
+void BatchPass::Reserve(size_t keys) {
+  const auto reserve = [keys](auto&... lists) { (lists.reserve(keys + kBucketLead), ...); };
+  reserve(hashes_, entries_, misses_, absent_, erased_, fills_, waiters_, deferred_, refused_);
+  starts_.reserve(kMostShards + 1);
+  hits_.resize(kMostRowsAtOnce);
+  present_.reserve(kMostRowsAtOnce);
+  created_.reserve(kMostRowsAtOnce);
+}
+
+// A stable counting sort by shard.
+void BatchPass::Group(std::span<const uint32_t> positions) {
+  const size_t n = positions.size();
+  const size_t shards = cache_->shard_count();
+  const auto shard_of = [shards](uint64_t hash) { return HostCache::ShardOf(hash, shards); };
+  hashes_.resize(n);
+  entries_.resize(n + kBucketLead);  // The probe may look past the end.
+  std::array<uint32_t, kMostShards> next{};
+  const Key* const keys = request_.keys.data();
+  uint64_t* const hashes = hashes_.data();
+  for (size_t i = 0; i < n; ++i) {
+    hashes[i] = IndexHash(keys[positions[i]]);
+    ++next[shard_of(hashes[i])];
+  }
+  starts_.assign(shards + 1, 0);
+  for (size_t shard = 0; shard < shards; ++shard) {
+    starts_[shard + 1] = starts_[shard] + std::exchange(next[shard], starts_[shard]);
+  }
+  Entry* const entries = entries_.data();
+  for (size_t i = 0; i < n; ++i)
+    entries[next[shard_of(hashes[i])]++] = {hashes[i], positions[i], 0};
+}
+
+void BatchPass::Probe(HostCache& cache, const Request& request, std::span<const uint32_t> positions,
+                      size_t most_fills, absl::FunctionRef<void()> halfway) {
+  cache_ = &cache;
+  request_ = request;
+  home_ = cache.options().role != HostCache::Role::kCache;
+  expires_ = cache.options().max_age.has_value();
+  if (expires_) {
+    now_ = std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+    oldest_ = now_ - cache.options().max_age->count();
+  }
+  most_fills_ = most_fills;
+  fills_.clear();
+  waiters_.clear();
+  deferred_.clear();
+  refused_.clear();
+  crowded_shard_.reset();
+  wants_write_back_ = table_full_ = false;
+  Group(positions);
+
+  uint64_t left = 0;
+  for (size_t shard = 0; shard < cache.shard_count(); ++shard) {
+    left |= uint64_t{starts_[shard] != starts_[shard + 1]} << shard;
+  }
+  const int half = std::popcount(left) / 2;
+  while (left != 0) {
+    // Takes a shard that is free, and waits only if none is.
+    uint64_t untried = left;
+    while (untried != 0 && !cache.shard(std::countr_zero(untried)).mutex().try_lock()) {
+      untried &= untried - 1;
+    }
+    const int number = std::countr_zero(untried != 0 ? untried : left);
+    if (untried == 0) cache.shard(number).mutex().lock();
+    {
+      const std::lock_guard lock(cache.shard(number).mutex(), std::adopt_lock);
+      VisitShard(number);
+    }
+    left &= ~(uint64_t{1} << number);
+    if (std::popcount(left) == half) halfway();
+  }
+}
+
+inline void BatchPass::NoteUse(Shard& shard, uint32_t slot, SlotHeader& header) const {
+  Policy* const policy = shard.policy();
+  if (policy == nullptr) return;
+  // Most keys of a batch are hot. A store would pull their lines back and forth between the
+  // caller's core and the prefetch thread's.
+  if (policy->IsHot(slot) && header.pin == 0 && !header.has(SlotHeader::kCold) &&
+      !request_.pins_hot_rows)
+    return;
+  if (is(Access::kPrefetch)) shard.Pin(header, /*looked_up=*/false);
+  if (request_.use == Use::kNone) return;
+  if (request_.use != Use::kLookup) {
+    if (request_.use == Use::kWrite || header.has(SlotHeader::kLookedUp)) header.pin = 0;
+  } else if (!shard.PinnedByLast(header, request_.outlook.later_batches)) {
+    header.pin = 0;
+    if (request_.outlook.update_follows) shard.Pin(header, /*looked_up=*/true);
+  }
+  if (header.has(SlotHeader::kFresh)) return header.clear(SlotHeader::kFresh);
+  if (request_.use != Use::kLookup) {
+    // Only a second write shows that a row which nobody looks up is in use.
+    if (policy->kind() == EvictionPolicy::kAdaptive && !header.has(SlotHeader::kDirty)) return;
+    if (policy->kind() == EvictionPolicy::kLfu && request_.use == Use::kGradient) return;
+  }
+  policy->Touch(slot);
+  header.flags |= header.has(SlotHeader::kCold) ? SlotHeader::kWanted : 0;
+}
+
+template <bool kTracked>
+[[gnu::flatten]] void BatchPass::VisitHits(Shard& shard, std::span<Entry> entries) {
+  // Copies stay in registers: the stores below could alias the members.
+  const SlotIndex::View index = shard.index();
+  const Shard::Slots slots = shard.slots();
+  const size_t bytes_used = sizeof(SlotHeader) + request_.bytes_used;
+  const Key* const keys = request_.keys.data();
+  const CallerRows caller_rows = request_.caller_rows;
+  const bool dirties = is(Access::kWrite) || is(Access::kOverwrite);
+  Entry* const entry = entries.data();
+  RowRef* const hits = hits_.data();
+  size_t count = 0;
+  const auto try_slot = [&](const Entry& wanted, uint32_t slot) {
+    SlotHeader& header = slots[slot];
+    if (header.key != keys[wanted.at] || header.state != SlotState::kLive) return false;
+    if constexpr (kTracked) {
+      if (Expired(header)) return false;
+      NoteUse(shard, slot, header);
+    }
+    if (dirties) shard.MarkDirty(slot, header);
+    caller_rows.Prefetch(wanted.at);
+    hits[count++] = {header.row(), wanted.at};
+    if (count == kMostRowsAtOnce) request_.visitor->Present({hits, std::exchange(count, 0)});
+    return true;
+  };
+  const auto guess = [&](Entry& ahead) {
+    ahead.guess = index.Guess(ahead.hash);
+    PrefetchRange(&slots[ahead.guess], bytes_used);
+  };
+
+  const size_t n = entries.size();
+  for (size_t i = 0; i < std::min(n, kBucketLead); ++i) index.Prefetch(entry[i].hash);
+  for (size_t i = 0; i < std::min(n, kSlotLead); ++i) guess(entry[i]);
+  size_t unsure = 0;
+  for (size_t i = 0; i < n; ++i) {
+    index.Prefetch(entry[i + kBucketLead].hash);
+    if (i + kSlotLead < n) guess(entry[i + kSlotLead]);
+    if (try_slot(entry[i], entry[i].guess)) [[likely]]
+      continue;
+    index.PrefetchOverflow(entry[i].hash);
+    entry[unsure++] = entry[i];
+  }
+
+  // A few guesses in a hundred are wrong, and each would wait for memory twice if searched at once.
+  for (size_t i = 0; i < unsure + kSlotLead; ++i) {
+    if (i < unsure) {
+      index.Find(entry[i].hash, [&](uint32_t slot) {
+        PrefetchRange(&slots[slot], bytes_used);
+        return false;
+      });
+    }
+    if (i < kSlotLead) continue;
+    const Entry& wanted = entry[i - kSlotLead];
+    const uint32_t slot = shard.Find(keys[wanted.at], wanted.hash);
+    if (slot == kNoSlot || !try_slot(wanted, slot)) misses_.push_back(wanted);
+  }
+  if (count > 0) request_.visitor->Present({hits, count});
+}
+
+// Hits come first, because making room for a miss could take the slot of a hit not yet delivered.
+void BatchPass::VisitShard(uint32_t number) {
+  Shard& shard = cache_->shard(number);
+  const std::span<Entry> entries(&entries_[starts_[number]], starts_[number + 1] - starts_[number]);
+  misses_.clear();
+  if (erases()) {
+    misses_.assign(entries.begin(), entries.end());
+  } else if (shard.policy() != nullptr) {
+    VisitHits<true>(shard, entries);
+  } else {
+    VisitHits<false>(shard, entries);
+  }
+
+  out_of_room_ = false;
+  const size_t deferred = deferred_.size();
+  const size_t waiting = waiters_.size();
+  for (size_t i = 0; i < misses_.size(); ++i) {
+    if (i + 8 < misses_.size()) {
+      shard.index().Prefetch(misses_[i + 8].hash);
+      if (shard.policy() != nullptr) shard.policy()->Expect(misses_[i + 8].hash);
+    }
+    VisitMiss(number, shard, misses_[i]);
+    if (present_.size() == kMostRowsAtOnce) Deliver();
+  }
+  Deliver();
+  wants_write_back_ |= shard.ShortOfCleanSlots();
+  if (request_.use == Use::kNone) return;
+  const size_t missed = home_ ? misses_.size() : waiters_.size() - waiting;
+  shard.Count(entries.size() - (deferred_.size() - deferred) - missed, missed);
+}
+
+uint32_t BatchPass::Allocate(uint32_t number, Shard& shard, const Entry& entry) {
+  if (cache_->options().role == HostCache::Role::kDroppingHome && !shard.HasUnusedSlot()) {
+    Deliver();
+    erased_.push_back(shard.DropVictim());
+  }
+  const Key key = request_.keys[entry.at];
+  const uint32_t slot =
+      out_of_room_ ? kNoSlot : shard.Allocate(key, entry.hash, is(Access::kPrefetch));
+  if (slot == kNoSlot) {
+    out_of_room_ = true;
+    if (!home_) crowded_shard_ = number;
+    (home_ ? refused_ : deferred_).push_back(entry.at);
+  } else if (is(Access::kPrefetch)) {
+    shard.slot(slot).flags |= SlotHeader::kFresh;
+    shard.Pin(shard.slot(slot), /*looked_up=*/false);
+  } else if (request_.outlook.update_follows) {
+    shard.Pin(shard.slot(slot), /*looked_up=*/true);
+  }
+  return slot;
+}
+
+void BatchPass::VisitMiss(uint32_t number, Shard& shard, const Entry& entry) {
+  const Key key = request_.keys[entry.at];
+  const bool needs_read = !home_ && !is(Access::kOverwrite) && !is(Access::kForget);
+  const bool may_read = fills_.size() < most_fills_;
+  uint32_t slot = shard.Find(key, entry.hash);
+  if (slot != kNoSlot) {
+    SlotHeader& header = shard.slot(slot);
+    if (header.state == SlotState::kFilling) {
+      const uint32_t fill = header.meta().epoch;
+      if (fill >= fills_.size() || fills_[fill] != key) return deferred_.push_back(entry.at);
+      NoteUse(shard, slot, header);
+      return waiters_.push_back({number, slot, entry.at});
+    }
+    if (Expired(header)) shard.SetState(header, SlotState::kUnknown);
+    NoteUse(shard, slot, header);
+  } else if (home_ && (reads() || erases())) {
+    if (reads()) absent_.push_back(entry.at);
+    return;
+  } else {
+    if (needs_read && !may_read) return deferred_.push_back(entry.at);
+    slot = Allocate(number, shard, entry);
+    if (slot == kNoSlot) return;
+  }
+
+  SlotHeader& header = shard.slot(slot);
+  if (header.state == SlotState::kUnknown && needs_read) {
+    if (!may_read) return deferred_.push_back(entry.at);
+    shard.SetState(header, SlotState::kFilling);
+    header.meta().epoch = fills_.size();
+    fills_.push_back(key);
+    return waiters_.push_back({number, slot, entry.at});
+  }
+  if (header.state == SlotState::kUnknown) shard.SetState(header, SlotState::kAbsent);
+  Apply(shard, slot, entry.at);
+}
+
+void BatchPass::Apply(Shard& shard, uint32_t slot, uint32_t at) {
+  SlotHeader& header = shard.slot(slot);
+  const bool live = header.state == SlotState::kLive;
+  if (reads()) return live ? present_.push_back({header.row(), at}) : absent_.push_back(at);
+  if (erases()) {
+    if (live) erased_.push_back(header.key);
+    if (home_) return shard.Free(slot);
+    if (live || is(Access::kForget)) shard.MarkDirty(slot, header);
+    return shard.MarkAbsent(slot);
+  }
+  if (!live) {
+    table_full_ = table_full_ || !request_.visitor->Admit();
+    if (table_full_) {
+      if (home_) shard.Free(slot);
+      return refused_.push_back(at);
+    }
+    shard.SetState(header, SlotState::kLive);
+    header.meta().epoch = cache_->generation();
+    created_.push_back({header.row(), at});
+  }
+  if (!live || !is(Access::kInsert)) shard.MarkDirty(slot, header);
+  present_.push_back({header.row(), at});
+}
+
+void BatchPass::Deliver() {
+  RowVisitor& visitor = *request_.visitor;
+  if (!erased_.empty()) visitor.Erased(erased_);
+  if (!created_.empty()) visitor.Created(created_);
+  if (!present_.empty()) visitor.Present(present_);
+  if (!absent_.empty()) visitor.Absent(absent_);
+  erased_.clear();
+  created_.clear();
+  present_.clear();
+  absent_.clear();
+}
+
+// Calls each(shard, index in waiters_) under the shard's lock.
+template <typename Each>
+void BatchPass::ForWaiters(Each each) {
+  for (size_t i = 0; i < waiters_.size();) {
+    const uint32_t number = waiters_[i].shard;
+    Shard& shard = cache_->shard(number);
+    const std::lock_guard lock(shard.mutex());
+    for (; i < waiters_.size() && waiters_[i].shard == number; ++i) each(shard, i);
+    Deliver();
+    wants_write_back_ |= shard.ShortOfCleanSlots();
+  }
+  cache_->NoteProgress();
+}
+
+void BatchPass::Install(const std::byte* rows, const uint8_t* found) {
+  constexpr size_t kAhead = 6;
+  const size_t row_bytes = cache_->options().row_bytes;
+  ForWaiters([&](Shard& shard, size_t i) {
+    if (i + kAhead < waiters_.size()) {
+      const Waiter& later = waiters_[i + kAhead];
+      PrefetchRange(cache_->shard(later.shard).slot(later.slot).row(), row_bytes);
+    }
+    SlotHeader& header = shard.slot(waiters_[i].slot);
+    if (header.state == SlotState::kFilling) {
+      const uint32_t fill = header.meta().epoch;
+      if (found[fill] != 0) std::memcpy(header.row(), rows + fill * row_bytes, row_bytes);
+      if (expires_) header.meta().step = now_;
+      shard.SetState(header, found[fill] != 0 ? SlotState::kLive : SlotState::kAbsent);
+    }
+    Apply(shard, waiters_[i].slot, waiters_[i].at);
+    if (present_.size() == kMostRowsAtOnce) Deliver();
+  });
+}
+
+void BatchPass::Abandon() {
+  ForWaiters([&](Shard& shard, size_t i) {
+    shard.SetState(shard.slot(waiters_[i].slot), SlotState::kUnknown);
+    deferred_.push_back(waiters_[i].at);
+  });
+}
+
+}  // namespace embertier

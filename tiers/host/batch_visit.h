@@ -1,0 +1,164 @@
+// Takes one batch through the host tier: Probe, the caller reads the misses, then Install.
+//
+// A miss reserves its slot before the read, and others who want that key wait for it, so a fill
+// never installs an outdated row. A caller never waits while it holds a reservation: keys that find
+// no room are deferred to its next round, so a batch may be larger than the tier.
+#ifndef EMBERTIER_TIERS_HOST_BATCH_VISIT_H_
+#define EMBERTIER_TIERS_HOST_BATCH_VISIT_H_
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "eviction/prefetch_budget.h"
+#include "kernels/cpu_rows.h"
+#include "kernels/prefetch.h"
+#include "tiers/host/host_cache.h"
+
+namespace embertier {
+
+enum class Access : uint8_t {
+  kRead,
+  kPrefetch,
+  kInsert,  // Creates absent rows, and reads.
+  kWrite,   // Creates absent rows, and changes all.
+  kErase,
+  kOverwrite,  // kWrite of whole rows, which needs no read.
+  kForget,     // kErase without a read.
+};
+
+// What the policy makes of an access. A step's lookup and write are one use, or a scan looks hot.
+enum class Use : uint8_t { kNone, kLookup, kWrite, kGradient };
+
+// Rows go to the visitor in blocks that are still in the nearest cache.
+inline constexpr size_t kMostRowsAtOnce = 32;
+
+// What a call does to rows. Called under their shard's lock; duplicates come in batch order.
+// No method may throw: the pass has changed slots by then.
+class RowVisitor {
+ public:
+  virtual ~RowVisitor() = default;
+
+  virtual void Present(RowRefs /*rows*/) {}
+  virtual void Absent(std::span<const uint32_t> /*positions*/) {}
+  // Whether one more key may be created. New rows come to Created, and then to Present.
+  virtual bool Admit() { return true; }
+  virtual void Created(RowRefs /*rows*/) {}
+  // Also the keys that a dropping home lost.
+  virtual void Erased(std::span<const Key> /*keys*/) {}
+};
+
+// The array that a visitor copies rows to or from; for prefetching. Each shard skips through it,
+// which the hardware cannot foresee.
+struct CallerRows {
+  void Prefetch(uint32_t at) const {
+    if (gradients != nullptr) return PrefetchRange(gradients[at].values, row_bytes);
+    if (first == nullptr) return;
+    PrefetchRange(static_cast<const char*>(first) + at * row_bytes, row_bytes);
+  }
+
+  const void* first = nullptr;
+  size_t row_bytes = 0;
+  const Gradient* gradients = nullptr;  // In place of `first`.
+};
+
+struct Request {
+  std::span<const Key> keys;
+  Access access = Access::kRead;
+  Use use = Use::kNone;
+  RowVisitor* visitor = nullptr;
+  size_t bytes_used = 0;  // Of each row, from its start; for prefetching.
+  CallerRows caller_rows = {};
+  PrefetchBudget::Outlook outlook = {};  // For a lookup.
+  bool pins_hot_rows = false;  // For a prefetch into a tier so small that not even they are safe.
+};
+
+// Holds only scratch between calls, so a thread can keep one for all tables.
+class BatchPass {
+ public:
+  // Takes all the memory that passes over up to `keys` positions need. Nothing else here can throw.
+  void Reserve(size_t keys);
+
+  // Handles the keys at `positions` (rising, for any one key) that the tier can answer, and
+  // reserves slots for up to `most_fills` others. Calls `halfway` once, with no lock held; the
+  // fills so far stay where they are.
+  void Probe(HostCache& cache, const Request& request, std::span<const uint32_t> positions,
+             size_t most_fills, absl::FunctionRef<void()> halfway);
+
+  // Distinct keys to read. Unless there are none, one of the next two must follow.
+  std::span<const Key> fills() const { return fills_; }
+  void Install(const std::byte* rows, const uint8_t* found);
+  // Defers the keys that waited for the read.
+  void Abandon();
+
+  // Positions not handled: to be tried again, and new keys that the table had no room for.
+  std::span<const uint32_t> deferred() const { return deferred_; }
+  std::span<const uint32_t> refused() const { return refused_; }
+  // A shard in which keys were deferred because it had no clean slot.
+  std::optional<uint32_t> crowded_shard() const { return crowded_shard_; }
+  bool wants_write_back() const { return wants_write_back_; }
+
+ private:
+  struct Entry {
+    uint64_t hash;
+    uint32_t at;
+    uint32_t guess;
+  };
+  struct Waiter {
+    uint32_t shard;
+    uint32_t slot;
+    uint32_t at;
+  };
+
+  void Group(std::span<const uint32_t> positions);
+  void VisitShard(uint32_t number);
+  template <bool kTracked>
+  void VisitHits(Shard& shard, std::span<Entry> entries);
+  void VisitMiss(uint32_t number, Shard& shard, const Entry& entry);
+  uint32_t Allocate(uint32_t number, Shard& shard, const Entry& entry);
+  void NoteUse(Shard& shard, uint32_t slot, SlotHeader& header) const;
+  // The slot is kLive or kAbsent.
+  void Apply(Shard& shard, uint32_t slot, uint32_t at);
+  void Deliver();
+  template <typename Each>
+  void ForWaiters(Each each);
+
+  bool Expired(SlotHeader& header) const { return expires_ && header.meta().step < oldest_; }
+  bool is(Access access) const { return request_.access == access; }
+  bool erases() const { return is(Access::kErase) || is(Access::kForget); }
+  bool reads() const { return is(Access::kRead) || is(Access::kPrefetch); }
+
+  HostCache* cache_ = nullptr;
+  Request request_;
+  bool home_ = false;
+  bool expires_ = false;
+  int64_t now_ = 0;
+  int64_t oldest_ = 0;
+  size_t most_fills_ = 0;
+  // Once set, they hold for the rest of the shard, so that no duplicate overtakes an earlier one.
+  bool out_of_room_ = false;
+  bool table_full_ = false;
+
+  std::vector<uint64_t> hashes_;
+  std::vector<Entry> entries_;    // Grouped by shard.
+  std::vector<uint32_t> starts_;  // Of each shard's entries.
+  std::vector<Entry> misses_;
+  std::vector<RowRef> hits_;
+  std::vector<RowRef> present_;
+  std::vector<RowRef> created_;
+  std::vector<uint32_t> absent_;
+  std::vector<Key> erased_;
+
+  std::vector<Key> fills_;
+  std::vector<Waiter> waiters_;
+  std::vector<uint32_t> deferred_;
+  std::vector<uint32_t> refused_;
+  std::optional<uint32_t> crowded_shard_;
+  bool wants_write_back_ = false;
+};
+
+}  // namespace embertier
+
+#endif  // EMBERTIER_TIERS_HOST_BATCH_VISIT_H_

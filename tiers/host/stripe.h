@@ -1,0 +1,175 @@
+// One lock's worth of the host tier: slots, their index, and the order in which they are reused.
+#ifndef EMBERTIER_TIERS_HOST_STRIPE_H_
+#define EMBERTIER_TIERS_HOST_STRIPE_H_
+
+#include <cstdint>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "base/pages.h"
+#include "embertier/stats.h"
+#include "eviction/policy.h"
+#include "eviction/write_back.h"
+#include "kernels/row_layout.h"
+#include "tiers/host/slot_index.h"
+
+namespace embertier {
+
+enum class SlotState : uint8_t {
+  kFree,
+  kLive,
+  kAbsent,   // The table has no such key. If dirty, a tombstone.
+  kUnknown,  // Only the stores know.
+  kFilling,  // A caller is reading it from the stores, and all others wait.
+};
+
+// Lies right before its row, so that finding a row and using it touch the same memory.
+//
+// The host tier borrows two fields of RowMeta that mean nothing to it. `epoch` is the index in the
+// batch's reads while kFilling, and in a home the scan generation in which the key was created.
+// `step`, in a table whose rows expire, is the time at which the row was read.
+struct SlotHeader {
+  static constexpr uint8_t kDirty = 1;
+  static constexpr uint8_t kWriting = 2;    // A copy is on its way down.
+  static constexpr uint8_t kCold = 4;       // Chosen as a victim, and waiting its turn.
+  static constexpr uint8_t kWanted = 8;     // Used since it became cold.
+  static constexpr uint8_t kFresh = 16;     // Prefetched, which was its first use.
+  static constexpr uint8_t kQueued = 32;    // Free, but still in the policy's queue.
+  static constexpr uint8_t kLookedUp = 64;  // Its pin now waits for the step's update.
+
+  std::byte* row() { return reinterpret_cast<std::byte*>(this + 1); }
+  RowMeta& meta() { return RowLayout::Meta(row()); }
+  bool has(uint8_t any) const { return (flags & any) != 0; }
+  void clear(uint8_t all) { flags &= ~all; }
+
+  Key key;  // While free: the next free slot.
+  uint32_t rank;
+  SlotState state;
+  uint8_t flags;
+  uint8_t pin;  // The prefetch that asked for it, until it has been used; or 0.
+};
+static_assert(sizeof(SlotHeader) == 16);
+
+// Every method but `mutex` and `slot` needs the mutex. None that changes a slot can throw.
+class alignas(64) Shard {
+ public:
+  struct Options {
+    uint32_t capacity = 0;
+    size_t row_bytes = 0;
+    std::optional<EvictionPolicy> policy;  // None for a home that refuses when full.
+    // How many victims to have clean ahead of need; 0 for a home.
+    uint32_t reserve = 0;
+  };
+
+  struct Slots {
+    SlotHeader& operator[](uint32_t at) const {
+      return *reinterpret_cast<SlotHeader*>(first + at * stride);
+    }
+
+    std::byte* first;
+    size_t stride;
+  };
+
+  // `slots` has room for `capacity` headers and rows.
+  Shard(const Options& options, Pages slots, SlotIndex::Bucket* buckets);
+
+  std::mutex& mutex() { return mutex_; }
+  Slots slots() const { return {slots_.data(), stride_}; }
+  SlotHeader& slot(uint32_t at) const { return slots()[at]; }
+  const SlotIndex::View& index() const { return index_.view(); }
+  Policy* policy() { return has_policy_ ? &policy_ : nullptr; }
+  // Slots from here on have never held a key.
+  uint32_t high_water() const { return high_water_; }
+
+  uint32_t Find(Key key, uint64_t hash) const {
+    return index().Find(hash, [&](uint32_t at) { return slot(at).key == key; });
+  }
+
+  bool HasUnusedSlot() const { return unused_ > 0; }
+  // Gives `key` a slot, as kUnknown, in place of a clean victim if need be. kNoSlot if rows must
+  // go down first, or if all are busy. Only a prefetch respects the pins to the last.
+  uint32_t Allocate(Key key, uint64_t hash, bool for_prefetch);
+  // For a home.
+  void Free(uint32_t at);
+  Key DropVictim();
+
+  void SetState(SlotHeader& header, SlotState state) {
+    live_ += (state == SlotState::kLive ? 1 : 0) - (header.state == SlotState::kLive ? 1 : 0);
+    header.state = state;
+  }
+  void MarkDirty(uint32_t at, SlotHeader& header) {
+    if (header.has(SlotHeader::kDirty)) return;
+    header.flags |= SlotHeader::kDirty;
+    dirty_bits_[at / 64] |= uint64_t{1} << (at % 64);
+    ++dirty_;
+  }
+  void MarkClean(uint32_t at);
+  // For a cache: the key was erased, so the policy forgets its uses.
+  void MarkAbsent(uint32_t at);
+  // The first dirty slot from `from` on, or kNoSlot.
+  uint32_t NextDirty(uint32_t from) const;
+
+  // Pins last for a few prefetches, so that those never used do not stay for ever.
+  void BeginPrefetch();
+  bool PinnedByLast(const SlotHeader& header, uint8_t prefetches) const {
+    return header.pin != 0 && static_cast<uint8_t>(current_pin_ - header.pin) < prefetches;
+  }
+  void Pin(SlotHeader& header, bool looked_up) const {
+    header.pin = current_pin_;
+    header.flags =
+        (header.flags & ~SlotHeader::kLookedUp) | (looked_up ? SlotHeader::kLookedUp : 0);
+  }
+
+  bool ShortOfCleanSlots() const {
+    return dirty_ > 0 && unused_ + ready_.size() < reserve_ - reserve_ / 4;
+  }
+  // As in DirtySource; `number` is this shard's. TakeCold says whether any slot came closer to use.
+  bool TakeCold(uint32_t number, Outgoing& batch);
+  bool TakeDirty(uint32_t number, uint32_t& cursor, Outgoing& batch);
+
+  void Clear();
+  void Count(uint64_t hits, uint64_t misses) {
+    hits_ += hits;
+    misses_ += misses;
+  }
+  void AddTo(TierStats& stats) const;
+
+ private:
+  bool Busy(const SlotHeader& header) const;
+  bool ChooseVictim();
+  // Gives a cold slot back to the policy if it is needed after all.
+  bool Spared(uint32_t at);
+  uint32_t TakeUnused();
+  uint32_t EvictClean(bool for_prefetch);
+  void GrowIndex();
+  void CopyOut(uint32_t number, uint32_t at, Outgoing& batch);
+
+  Pages slots_;
+  size_t stride_;
+  uint32_t capacity_;
+  uint32_t reserve_;
+  SlotIndex index_;
+  bool has_policy_;
+  Policy policy_;
+
+  alignas(64) std::mutex mutex_;
+  uint32_t high_water_ = 0;
+  uint32_t unused_;
+  uint32_t first_free_ = kNoSlot;
+  uint32_t live_ = 0;
+  uint32_t dirty_ = 0;
+  std::vector<uint64_t> dirty_bits_;
+  // The cold slots: those that were clean when last seen, and those that were not.
+  SlotQueue ready_;
+  SlotQueue to_write_;
+  uint8_t current_pin_ = 0;
+  uint8_t live_pins_ = 0;
+  uint64_t hits_ = 0;
+  uint64_t misses_ = 0;
+  uint64_t evictions_ = 0;
+};
+
+}  // namespace embertier
+
+#endif  // EMBERTIER_TIERS_HOST_STRIPE_H_
