@@ -20,7 +20,7 @@ namespace {
 
 using gpu::Batch;
 using gpu::Touch;
-using Turn = gpu::HashTier::Turn;
+using TableLock = gpu::HashTier::TableLock;
 
 struct Scale {
   int device;
@@ -63,8 +63,8 @@ class Bench {
     const auto find = [&] {
       const auto work = Must(tier->pool().Borrow());
       Batch batch(*tier, *work, keys_.data(), keys_.size());
-      Turn turn(*tier, *work);
-      batch.Find(turn, Touch::kNone);  // As in HierarchicalKV, a find leaves the scores alone.
+      TableLock locked(*tier, *work);
+      batch.Find(locked, Touch::kNone);  // As in HierarchicalKV, a find leaves the scores alone.
       work->Launch(
           gpu::Gather{
               .table = batch.table, .batch = batch.view, .rows = rows.data(), .wide = columns.wide},
@@ -83,7 +83,7 @@ class Bench {
       // Upserts add keys, so the table is filled afresh to keep the load what the name says.
       const auto refill = [&] {
         const auto work = Must(tier->pool().Borrow());
-        Turn(*tier, *work).Clear();
+        TableLock(*tier, *work).Clear();
         for (next_rank = 0; next_rank < resident;) {
           for (Key& key : host_keys_) key = KeyOfRank(next_rank++);
           Put(keys_, host_keys_);
@@ -167,8 +167,8 @@ class Bench {
     const auto work = Must(tier.pool().Borrow());
     Batch batch(tier, *work, keys_.data(), keys_.size());
     batch.Dedup(Batch::Leader::kLast);
-    Turn turn(tier, *work);
-    batch.Find(turn, Touch::kWrite);
+    TableLock locked(tier, *work);
+    batch.Find(locked, Touch::kWrite);
     Must(batch.ListMisses());
     batch.Stage(nullptr, nullptr);
     batch.Install(Touch::kWrite, /*keep_marks=*/0);

@@ -12,10 +12,11 @@
 #include "engine/host/host_pipeline.h"
 #include "engine/probe.h"
 #include "engine/rescue.h"
-#include "engine/scans.h"
 #include "engine/sizing.h"
 #include "engine/stores.h"
+#include "engine/unflushed_scan.h"
 #include "tiers/redis/redis.h"
+#include "tiers/scans.h"
 #include "tiers/ssd/ssd.h"
 
 namespace embertier {
@@ -149,7 +150,7 @@ void Core::WarnOfOrigin(const Notes& notes) const {
         "was stored with another seed or initializer, so keys that are absent now read "
         "differently");
   }
-  if (!changes.standing().half_loaded.empty()) {
+  if (!changes.lineage().half_loaded.empty()) {
     warn("was stored in the middle of a load, and may lack rows; load that snapshot again");
   }
 }
@@ -222,7 +223,8 @@ absl::StatusOr<std::unique_ptr<RowScan>> Core::Scan(bool flushed) {
 
 absl::StatusOr<std::unique_ptr<RowScan>> Core::ScanOnly(std::vector<Key> keys) {
   if (stores_) return home()->Scan(std::move(keys));
-  return ScanCached(*host_, std::move(keys), spec.layout.row_bytes());
+  return ScanListed(std::move(keys), spec.layout.row_bytes(),
+                    std::bind_front(&CacheStack::Peek, top_));
 }
 
 absl::StatusOr<uint64_t> Core::EraseOlderThan(int64_t oldest_kept) {

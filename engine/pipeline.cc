@@ -20,7 +20,7 @@ const absl::Status* const kAppliedUnknown =
 
 }  // namespace
 
-uint64_t RowCount::Admit(uint64_t wanted) {
+uint64_t RowCount::TryAdd(uint64_t wanted) {
   uint64_t before = rows();
   uint64_t granted = 0;
   do {
@@ -29,7 +29,7 @@ uint64_t RowCount::Admit(uint64_t wanted) {
   return granted;
 }
 
-void RowCount::Release(uint64_t count) {
+void RowCount::Remove(uint64_t count) {
   const uint64_t before = rows_.fetch_sub(count, std::memory_order_relaxed);
   uint64_t most = most_.load(std::memory_order_relaxed);
   while (most < before && !most_.compare_exchange_weak(most, before, std::memory_order_relaxed)) {

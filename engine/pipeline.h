@@ -25,10 +25,10 @@ inline bool FollowsHome(const Config& config) {
 class RowCount {
  public:
   // Claims room for up to `wanted` new keys, and says for how many.
-  uint64_t Admit(uint64_t wanted);
-  // Keys were erased, or admitted and then not created.
-  void Release(uint64_t count);
-  // What to answer when Admit grants too few.
+  uint64_t TryAdd(uint64_t wanted);
+  // Keys were erased, or added and then not created.
+  void Remove(uint64_t count);
+  // What to answer when TryAdd grants too few.
   absl::Status Full() const;
 
   uint64_t rows() const { return rows_.load(std::memory_order_relaxed); }
@@ -41,7 +41,7 @@ class RowCount {
 
  private:
   std::atomic<uint64_t> rows_{0};
-  std::atomic<uint64_t> most_{0};  // Before the last Release.
+  std::atomic<uint64_t> most_{0};  // Before the last Remove.
   uint64_t limit_ = UINT64_MAX;
   const char* section_ = "";
 };

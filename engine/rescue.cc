@@ -32,7 +32,7 @@ absl::Status EraseInHome(Core& core, std::span<const Key> keys, Erasing which) {
     if (erased.empty()) continue;
     core.uncommitted = true;
     RETURN_IF_ERROR(core.top().EraseThrough(erased));
-    core.count.Release(std::min(present, core.count.rows()));
+    core.count.Remove(std::min(present, core.count.rows()));
   }
   if (damaged > 0) {
     LogWarning(absl::StrCat("table \"", core.config.name, "\" gave up ", damaged,

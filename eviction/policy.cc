@@ -14,7 +14,7 @@ Policy::Policy(EvictionPolicy kind, uint32_t capacity, std::byte* ranks, size_t 
   if (kind == EvictionPolicy::kAdaptive) ghosts_.reserve(capacity);
 }
 
-void Policy::Admit(uint32_t slot, uint64_t hash) {
+void Policy::Insert(uint32_t slot, uint64_t hash) {
   Restart(slot);
   if (kind_ != EvictionPolicy::kAdaptive) return main_.Push(slot);
   if (ghosts_.empty() || ghosts_[ScaleTo(hash, capacity_)] != Fingerprint(hash)) {

@@ -40,7 +40,7 @@ class Policy {
   }
 
   // A slot got a new key, and that was its first use.
-  void Admit(uint32_t slot, uint64_t hash);
+  void Insert(uint32_t slot, uint64_t hash);
   // The same for a slot that never left the policy.
   void Restart(uint32_t slot);
 
@@ -48,7 +48,7 @@ class Policy {
   bool IsHot(uint32_t slot) const {
     return kind_ == EvictionPolicy::kAdaptive && (Rank(slot) & kUses) == kUses;
   }
-  // Makes a later Admit or Evicted of `hash` quicker.
+  // Makes a later Insert or Evicted of `hash` quicker.
   void Expect(uint64_t hash) const {
     if (!ghosts_.empty()) PrefetchLine(&ghosts_[ScaleTo(hash, capacity_)]);
   }

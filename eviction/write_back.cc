@@ -19,16 +19,16 @@ WriteBack::WriteBack(DirtySource& source, Sink sink, size_t row_bytes, int threa
     : source_(source),
       sink_(std::move(sink)),
       row_bytes_(row_bytes),
-      lanes_(std::clamp<size_t>(threads, 1, source.shard_count())) {
-  for (size_t i = 0; i < lanes_.size() && threads > 0; ++i) {
-    Lane& lane = lanes_[i];
-    lane.next_shard = i;
-    lane.job = std::make_unique<Job>([this, &lane] { RunInBackground(lane); });
+      outlets_(std::clamp<size_t>(threads, 1, source.stripe_count())) {
+  for (size_t i = 0; i < outlets_.size() && threads > 0; ++i) {
+    Outlet& outlet = outlets_[i];
+    outlet.next_stripe = i;
+    outlet.job = std::make_unique<Job>([this, &outlet] { RunInBackground(outlet); });
   }
 }
 
 WriteBack::~WriteBack() {
-  for (Lane& lane : lanes_) lane.job.reset();
+  for (Outlet& outlet : outlets_) outlet.job.reset();
 }
 
 uint64_t WriteBack::BufferBytes(size_t row_bytes, int threads) {
@@ -36,19 +36,19 @@ uint64_t WriteBack::BufferBytes(size_t row_bytes, int threads) {
 }
 
 void WriteBack::Wake() {
-  for (Lane& lane : lanes_) {
-    if (lane.job) lane.job->Wake();
+  for (Outlet& outlet : outlets_) {
+    if (outlet.job) outlet.job->Wake();
   }
 }
 
-absl::StatusOr<size_t> WriteBack::WriteBatch(Lane& lane,
+absl::StatusOr<size_t> WriteBack::WriteBatch(Outlet& outlet,
                                              const std::function<void(Outgoing&)>& take) {
-  const std::lock_guard lock(lane.mutex);
-  Outgoing& batch = lane.batch;
+  const std::lock_guard lock(outlet.mutex);
+  Outgoing& batch = outlet.batch;
   if (batch.rows == nullptr) {
     batch.limit = BatchRows(row_bytes_);
-    ASSIGN_OR_RETURN(lane.memory, Pages::Map(batch.limit * row_bytes_));
-    batch.rows = lane.memory.data();
+    ASSIGN_OR_RETURN(outlet.memory, Pages::Map(batch.limit * row_bytes_));
+    batch.rows = outlet.memory.data();
   }
   batch.keys.clear();
   batch.erased.clear();
@@ -66,52 +66,53 @@ absl::StatusOr<size_t> WriteBack::WriteBatch(Lane& lane,
   return batch.sources.size();
 }
 
-absl::StatusOr<size_t> WriteBack::RunOnce(uint32_t shard) {
-  const size_t lane = shard % lanes_.size();
-  return WriteBatch(lanes_[lane], [&](Outgoing& batch) {
-    size_t next = shard;
+absl::StatusOr<size_t> WriteBack::RunOnce(uint32_t stripe) {
+  const size_t outlet = stripe % outlets_.size();
+  return WriteBatch(outlets_[outlet], [&](Outgoing& batch) {
+    size_t next = stripe;
     do {
       source_.TakeCold(next, batch);
-      next += lanes_.size();
-      if (next >= source_.shard_count()) next = lane;
-    } while (next != shard && !batch.full());
+      next += outlets_.size();
+      if (next >= source_.stripe_count()) next = outlet;
+    } while (next != stripe && !batch.full());
   });
 }
 
 // After a failure, the next caller that is short of room wakes the job again.
-void WriteBack::RunInBackground(Lane& lane) {
+void WriteBack::RunInBackground(Outlet& outlet) {
   absl::StatusOr<size_t> written = 0;
   do {
-    written = RunOnce(lane.next_shard);
-    lane.next_shard += lanes_.size();
-    if (lane.next_shard >= source_.shard_count()) lane.next_shard %= lanes_.size();
+    written = RunOnce(outlet.next_stripe);
+    outlet.next_stripe += outlets_.size();
+    if (outlet.next_stripe >= source_.stripe_count()) outlet.next_stripe %= outlets_.size();
   } while (written.ok() && *written == BatchRows(row_bytes_));
-  if (!written.ok() && !lane.failing) {
+  if (!written.ok() && !outlet.failing) {
     LogWarning(absl::StrCat("rows cannot be written down, and stay in memory until they can: ",
                             written.status().message()));
   }
-  if (!written.ok() || *written > 0) lane.failing = !written.ok();
+  if (!written.ok() || *written > 0) outlet.failing = !written.ok();
 }
 
 absl::Status WriteBack::Flush() {
-  for (size_t lane = 0; lane < lanes_.size(); ++lane) {
-    size_t shard = lane;
+  for (size_t outlet = 0; outlet < outlets_.size(); ++outlet) {
+    size_t stripe = outlet;
     uint32_t cursor = 0;
     const auto take = [&](Outgoing& batch) {
-      while (shard < source_.shard_count() && source_.TakeDirty(shard, cursor, batch)) {
-        shard += lanes_.size();
+      while (stripe < source_.stripe_count() && source_.TakeDirty(stripe, cursor, batch)) {
+        stripe += outlets_.size();
         cursor = 0;
       }
     };
-    while (shard < source_.shard_count()) RETURN_IF_ERROR(WriteBatch(lanes_[lane], take).status());
+    while (stripe < source_.stripe_count())
+      RETURN_IF_ERROR(WriteBatch(outlets_[outlet], take).status());
   }
   return absl::OkStatus();
 }
 
 void WriteBack::WhilePaused(const std::function<void()>& action) {
   std::vector<std::unique_lock<std::mutex>> locks;
-  locks.reserve(lanes_.size());
-  for (Lane& lane : lanes_) locks.emplace_back(lane.mutex);
+  locks.reserve(outlets_.size());
+  for (Outlet& outlet : outlets_) locks.emplace_back(outlet.mutex);
   action();
 }
 

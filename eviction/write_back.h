@@ -19,7 +19,7 @@ namespace embertier {
 // Copies of dirty rows on their way down.
 struct Outgoing {
   struct Source {
-    uint32_t shard;
+    uint32_t stripe;
     uint32_t slot;
   };
 
@@ -29,7 +29,7 @@ struct Outgoing {
   std::vector<Key> keys;
   std::byte* rows = nullptr;  // [limit, row_bytes]; one for each of `keys`.
   std::vector<Key> erased;
-  std::vector<Source> sources;  // Of both kinds, grouped by shard.
+  std::vector<Source> sources;  // Of both kinds, grouped by stripe.
 };
 
 // A cache. A row that was taken stays in its slot, readable and writable, until Settle.
@@ -37,23 +37,23 @@ class DirtySource {
  public:
   virtual ~DirtySource() = default;
 
-  virtual size_t shard_count() const = 0;
+  virtual size_t stripe_count() const = 0;
   // `batch` has the memory for its limit.
   // Adds the dirty rows that are next to be evicted.
-  virtual void TakeCold(uint32_t shard, Outgoing& batch) = 0;
-  // Adds the dirty rows from slot `cursor` on, which it advances. True at the shard's end.
-  virtual bool TakeDirty(uint32_t shard, uint32_t& cursor, Outgoing& batch) = 0;
+  virtual void TakeCold(uint32_t stripe, Outgoing& batch) = 0;
+  // Adds the dirty rows from slot `cursor` on, which it advances. True at the stripe's end.
+  virtual bool TakeDirty(uint32_t stripe, uint32_t& cursor, Outgoing& batch) = 0;
   // A row is clean afterwards only if it was `written` and has not changed since it was taken.
   virtual void Settle(const Outgoing& batch, bool written) = 0;
 };
 
-// Each shard belongs to one lane, and a lane writes one batch at a time. So the stores see each
-// key's writes in order.
+// Each stripe belongs to one outlet, and an outlet writes one batch at a time. So the stores see
+// each key's writes in order.
 class WriteBack {
  public:
   using Sink = std::function<absl::Status(Outgoing&)>;
 
-  // With no threads there is one lane, which only callers run.
+  // With no threads there is one outlet, which only callers run.
   WriteBack(DirtySource& source, Sink sink, size_t row_bytes, int threads);
   ~WriteBack();
 
@@ -62,31 +62,32 @@ class WriteBack {
 
   // Has the threads look for cold rows.
   void Wake();
-  // Writes one batch of cold rows from the lane of `shard`, that shard's first, and counts them.
-  absl::StatusOr<size_t> RunOnce(uint32_t shard);
+  // Writes one batch of cold rows from the outlet of `stripe`, that stripe's first, and counts
+  // them.
+  absl::StatusOr<size_t> RunOnce(uint32_t stripe);
   // Writes every row that was dirty before the call.
   absl::Status Flush();
   // Runs `action` while no batch is on its way.
   void WhilePaused(const std::function<void()>& action);
 
  private:
-  struct Lane {
+  struct Outlet {
     std::mutex mutex;
     Pages memory;
     Outgoing batch;
     // Only the job uses these two.
-    uint32_t next_shard = 0;
+    uint32_t next_stripe = 0;
     bool failing = false;
     std::unique_ptr<Job> job;
   };
 
-  absl::StatusOr<size_t> WriteBatch(Lane& lane, const std::function<void(Outgoing&)>& take);
-  void RunInBackground(Lane& lane);
+  absl::StatusOr<size_t> WriteBatch(Outlet& outlet, const std::function<void(Outgoing&)>& take);
+  void RunInBackground(Outlet& outlet);
 
   DirtySource& source_;
   Sink sink_;
   size_t row_bytes_;
-  std::vector<Lane> lanes_;
+  std::vector<Outlet> outlets_;
 };
 
 }  // namespace embertier

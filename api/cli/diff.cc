@@ -82,7 +82,7 @@ std::vector<Slot> CommonSlots(const snapshot::Schema& a, const snapshot::Schema&
   return common;
 }
 
-absl::Status AddDigests(const snapshot::Batch& batch, size_t side, Spill& spill) {
+absl::Status AddDigests(const snapshot::Chunk& batch, size_t side, Spill& spill) {
   const auto add = [&](Key key, const Digest& digest) {
     const absl::Status status = spill.Add(key, side, reinterpret_cast<const std::byte*>(&digest));
     return absl::IsResourceExhausted(status)
@@ -163,7 +163,7 @@ absl::StatusOr<Report> Diff(const Arguments& arguments) {
     RETURN_IF_ERROR(
         ForEachBatch("reading " + name, arguments.Text(name), side == 0 ? a : b,
                      {.slots = CommonSlots(a.schema, b.schema)},
-                     [&](const snapshot::Batch& batch) { return AddDigests(batch, side, spill); }));
+                     [&](const snapshot::Chunk& batch) { return AddDigests(batch, side, spill); }));
   }
   Tallies tallies = {{{"only_in_a", "keys only in A"},
                       {"only_in_b", "keys only in B"},

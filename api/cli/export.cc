@@ -16,7 +16,7 @@ namespace embertier::cli {
 namespace {
 
 namespace fs = std::filesystem;
-using snapshot::Batch;
+using snapshot::Chunk;
 using snapshot::Manifest;
 
 // New files, which get their names only once the whole snapshot has proved intact.
@@ -81,7 +81,7 @@ class Outputs {
 
 struct Export {
   absl::Status Stream(const std::vector<Slot>& slots,
-                      const std::function<absl::Status(const Batch&)>& write) const {
+                      const std::function<absl::Status(const Chunk&)>& write) const {
     return ForEachBatch("exporting", source, manifest, {.slots = slots}, write);
   }
 
@@ -120,7 +120,7 @@ absl::Status ToTfra(Export& job, std::string table, const std::string& scope) {
   }
   const size_t state_dim = schema.layout().state_dim;
   std::vector<float> values;
-  return job.Stream(schema.slots, [&](const Batch& batch) {
+  return job.Stream(schema.slots, [&](const Chunk& batch) {
     values.resize(batch.weights.size());
     for (size_t i = 0; i < stems.size(); ++i) {
       for (size_t row = 0; i > 0 && row < batch.keys.size(); ++row) {
@@ -143,7 +143,7 @@ absl::Status ToHkv(Export& job) {
     RETURN_IF_ERROR(job.outputs.Add(job.destination / name));
   }
   uint64_t reserved = 0;
-  const auto write = [&](const Batch& batch) {
+  const auto write = [&](const Chunk& batch) {
     reserved += std::ranges::count_if(batch.keys, [](Key key) { return key < 0 && key >= -4; });
     RETURN_IF_ERROR(job.outputs.Append(0, std::as_bytes(batch.keys)));
     RETURN_IF_ERROR(job.outputs.Append(1, std::as_bytes(batch.weights)));
@@ -168,7 +168,7 @@ absl::Status ToCsv(Export& job) {
   }
   text += '\n';
   RETURN_IF_ERROR(job.outputs.Append(0, std::as_bytes(std::span(text))));
-  return job.Stream(schema.slots, [&](const Batch& batch) {
+  return job.Stream(schema.slots, [&](const Chunk& batch) {
     text.clear();
     for (size_t row = 0; row < batch.keys.size(); ++row) {
       absl::StrAppend(&text, batch.keys[row], ",", batch.steps[row]);

@@ -63,7 +63,7 @@ Report Summarize(const Manifest& manifest) {
                     {"bytes", bytes}})};
 }
 
-Report DescribeRow(const snapshot::Schema& schema, const snapshot::Batch& batch, size_t row) {
+Report DescribeRow(const snapshot::Schema& schema, const snapshot::Chunk& batch, size_t row) {
   std::vector<std::vector<std::string>> lines = {{"key", absl::StrCat(batch.keys[row])},
                                                  {"step", absl::StrCat(batch.steps[row])}};
   const auto show = [&lines](const std::string& name, std::span<const float> values) {
@@ -99,7 +99,7 @@ absl::StatusOr<Report> FindRow(const std::string& folder, const Manifest& manife
                           manifest.shard_count};
   RETURN_IF_ERROR(ForEachBatch(
       "searching", folder, manifest, {owner, manifest.schema.slots},
-      [&](const snapshot::Batch& batch) {
+      [&](const snapshot::Chunk& batch) {
         if (std::ranges::count(batch.erased, key) > 0) report = absent(true);
         if (const auto found = std::ranges::find(batch.keys, key); found != batch.keys.end()) {
           report = DescribeRow(manifest.schema, batch, found - batch.keys.begin());

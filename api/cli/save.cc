@@ -11,9 +11,9 @@
 #include "base/log.h"
 #include "base/status.h"
 #include "embertier/table.h"
-#include "engine/scans.h"
 #include "engine/snapshot/writer.h"
 #include "kernels/row_spec.h"
+#include "tiers/scans.h"
 
 namespace embertier::cli {
 namespace {

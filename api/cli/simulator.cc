@@ -34,7 +34,7 @@ uint64_t CountMisses(EvictionPolicy policy, uint64_t capacity_rows, std::span<co
       owners[slot] = keys[i];
     }
     slots[keys[i]] = slot;
-    victims.Admit(slot, IndexHash(keys[i]));
+    victims.Insert(slot, IndexHash(keys[i]));
   }
   return misses;
 }

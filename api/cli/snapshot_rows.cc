@@ -25,14 +25,14 @@ absl::Status CheckHoldsNoSnapshot(const std::filesystem::path& folder) {
 
 absl::Status ForEachBatch(const std::string& label, const std::filesystem::path& folder,
                           const snapshot::Manifest& manifest, snapshot::ReadOptions options,
-                          const std::function<absl::Status(const snapshot::Batch&)>& use) {
+                          const std::function<absl::Status(const snapshot::Chunk&)>& use) {
   snapshot::WarnIfIncomplete(folder, manifest);
   Progress progress(label);
   const uint64_t total = manifest.rows() + manifest.erased();
   snapshot::Reader reader(folder, manifest, std::move(options));
   for (;;) {
     RETURN_IF_ERROR(CheckInterrupt());
-    ASSIGN_OR_RETURN(const snapshot::Batch* batch, reader.Next());
+    ASSIGN_OR_RETURN(const snapshot::Chunk* batch, reader.Next());
     if (batch == nullptr) return absl::OkStatus();
     RETURN_IF_ERROR(use(*batch));
     progress.Update(static_cast<uint64_t>(reader.progress() * static_cast<double>(total)), total);

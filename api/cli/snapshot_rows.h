@@ -20,7 +20,7 @@ absl::Status CheckHoldsNoSnapshot(const std::filesystem::path& folder);
 // Reads to the end, and shows progress under `label`.
 absl::Status ForEachBatch(const std::string& label, const std::filesystem::path& folder,
                           const snapshot::Manifest& manifest, snapshot::ReadOptions options,
-                          const std::function<absl::Status(const snapshot::Batch&)>& use);
+                          const std::function<absl::Status(const snapshot::Chunk&)>& use);
 
 // As in "m, v", or "none".
 std::string SlotNames(const std::vector<Slot>& slots);

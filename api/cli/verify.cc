@@ -6,8 +6,8 @@
 #include "base/log.h"
 #include "base/status.h"
 #include "engine/probe.h"
-#include "engine/scans.h"
 #include "tiers/redis/redis.h"
+#include "tiers/scans.h"
 
 namespace embertier::cli {
 namespace {

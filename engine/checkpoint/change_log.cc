@@ -135,7 +135,7 @@ void ChangeLog::Restore(StoredChanges stored) {
   UpdateListening();
 }
 
-ChangeLog::Standing ChangeLog::standing() const {
+ChangeLog::Lineage ChangeLog::lineage() const {
   const std::lock_guard lock(mutex_);
   return {parent_, half_loaded_, current_->modified, current_->gap};
 }

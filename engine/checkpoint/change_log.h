@@ -27,7 +27,7 @@ class ChangeLog {
   static constexpr uint64_t kBytesPerErasedKey = 48;
 
   // As in StoredChanges.
-  struct Standing {
+  struct Lineage {
     std::vector<uint64_t> parent;
     std::vector<uint64_t> half_loaded;
     bool modified = false;
@@ -60,7 +60,7 @@ class ChangeLog {
   // The rest is for one save or load at a time, with no write in flight, except at the end of a
   // save. They go by what the home has. Beyond `key_limit` written keys, only epochs tell.
 
-  Standing standing() const;
+  Lineage lineage() const;
   Changes changes() const;
 
   // Later notes count towards the next delta. Earlier ones are kept until the save has succeeded.

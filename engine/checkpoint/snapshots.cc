@@ -9,16 +9,16 @@
 #include "base/names.h"
 #include "base/status.h"
 #include "engine/core.h"
-#include "engine/scans.h"
 #include "engine/snapshot/reader.h"
 #include "engine/snapshot/writer.h"
 #include "kernels/hash.h"
+#include "tiers/scans.h"
 
 namespace embertier {
 namespace {
 
 namespace fs = std::filesystem;
-using snapshot::Batch;
+using snapshot::Chunk;
 using snapshot::Manifest;
 using snapshot::Matches;
 using snapshot::Reader;
@@ -52,21 +52,21 @@ const char* Explain(Gap gap) {
   }
 }
 
-absl::Status HalfLoaded(const ChangeLog::Standing& standing) {
-  return Refuse("the load of snapshot ", ShortName(standing.half_loaded),
+absl::Status HalfLoaded(const ChangeLog::Lineage& lineage) {
+  return Refuse("the load of snapshot ", ShortName(lineage.half_loaded),
                 " stopped part-way; load it again, or load a full snapshot");
 }
 
-absl::Status CheckSavable(const Core& core, const ChangeLog::Standing& standing, bool delta,
+absl::Status CheckSavable(const Core& core, const ChangeLog::Lineage& lineage, bool delta,
                           bool flushed) {
-  if (!standing.half_loaded.empty()) return HalfLoaded(standing);
+  if (!lineage.half_loaded.empty()) return HalfLoaded(lineage);
   if (!delta) return absl::OkStatus();
   if (FollowsHome(core.config))
     return Refuse("only the table that writes to Redis can save a delta");
-  if (standing.parent.empty()) {
+  if (lineage.parent.empty()) {
     return Refuse("a delta needs an earlier save or load to build on; save a full snapshot first");
   }
-  if (standing.gap != Gap::kNone) return Refuse(Explain(standing.gap), "; save a full snapshot");
+  if (lineage.gap != Gap::kNone) return Refuse(Explain(lineage.gap), "; save a full snapshot");
   if (flushed) return absl::OkStatus();
   return absl::ResourceExhaustedError(
       "a delta needs the last tier to take the latest rows, and it is full or failing; save a full "
@@ -176,11 +176,11 @@ class Loader {
   }
 
   absl::Status ForEachBatch(snapshot::ReadOptions options,
-                            const std::function<absl::Status(const Batch&)>& use) const {
+                            const std::function<absl::Status(const Chunk&)>& use) const {
     Reader reader(folder_, manifest_, std::move(options));
     for (;;) {
       RETURN_IF_ERROR(core_.CheckInterrupt());
-      ASSIGN_OR_RETURN(const Batch* batch, reader.Next());
+      ASSIGN_OR_RETURN(const Chunk* batch, reader.Next());
       if (batch == nullptr) return absl::OkStatus();
       RETURN_IF_ERROR(use(*batch));
     }
@@ -193,7 +193,7 @@ class Loader {
   }
 
   absl::Status WriteRows() {
-    RETURN_IF_ERROR(ForEachBatch({core_.config.shard, slots_}, [&](const Batch& batch) {
+    RETURN_IF_ERROR(ForEachBatch({core_.config.shard, slots_}, [&](const Chunk& batch) {
       if (batch.keys.empty()) return absl::OkStatus();
       return core_.top().Upsert(batch.keys, batch.weights,
                                 {.state = batch.state, .steps = batch.steps}, manifest_.step);
@@ -220,9 +220,9 @@ class Loader {
   // Whether clearing the table undoes a load, before anybody has seen it. Then one pass over the
   // files both checks and loads them.
   bool CanUndo() const {
-    const ChangeLog::Standing standing = core_.changes.standing();
+    const ChangeLog::Lineage lineage = core_.changes.lineage();
     return core_.count.rows() == 0 && (core_.home() == nullptr || core_.versioned()) &&
-           standing.parent.empty() && standing.half_loaded.empty() &&
+           lineage.parent.empty() && lineage.half_loaded.empty() &&
            core_.unfinished == Unfinished::kNothing;
   }
 
@@ -240,7 +240,7 @@ class Loader {
     }
     uint64_t rows = 0;
     RETURN_IF_ERROR(
-        ForEachBatch({.shard = core_.config.shard, .keys_only = true}, [&](const Batch& batch) {
+        ForEachBatch({.shard = core_.config.shard, .keys_only = true}, [&](const Chunk& batch) {
           rows += batch.keys.size();
           return absl::OkStatus();
         }));
@@ -269,25 +269,25 @@ class Loader {
   // False if the table is at this delta already. Needs a pass.
   absl::StatusOr<bool> DeltaIsNext() {
     RETURN_IF_ERROR(core_.top().Flush());
-    const ChangeLog::Standing standing = core_.changes.standing();
+    const ChangeLog::Lineage lineage = core_.changes.lineage();
     const auto refuse = [&](const auto&... why) {
       return Refuse("cannot load the delta ", folder_.native(), ": ", why...);
     };
     bool needed = true;
-    if (!standing.half_loaded.empty()) {
-      if (!Matches(standing.half_loaded, manifest_.identity())) return HalfLoaded(standing);
+    if (!lineage.half_loaded.empty()) {
+      if (!Matches(lineage.half_loaded, manifest_.identity())) return HalfLoaded(lineage);
     } else {
-      needed = !Matches(standing.parent, manifest_.identity());
-      if (needed && !Matches(standing.parent, manifest_.parent)) {
+      needed = !Matches(lineage.parent, manifest_.identity());
+      if (needed && !Matches(lineage.parent, manifest_.parent)) {
         return refuse("its parent is snapshot ", ShortName(manifest_.parent),
-                      ", and the table's last save or load is ", ShortName(standing.parent),
+                      ", and the table's last save or load is ", ShortName(lineage.parent),
                       "; load the full snapshot and then each delta in order");
       }
-      if (standing.gap != Gap::kNone) {
-        return refuse(Explain(standing.gap), "; load a full snapshot first");
+      if (lineage.gap != Gap::kNone) {
+        return refuse(Explain(lineage.gap), "; load a full snapshot first");
       }
     }
-    if (standing.modified) {
+    if (lineage.modified) {
       return refuse(
           "the table was written to after its last save or load; load a full snapshot "
           "first");
@@ -307,7 +307,7 @@ class Loader {
     uint64_t rows = core_.count.rows();
     if (rows + manifest_.rows() <= core_.count.limit()) return absl::OkStatus();
     RETURN_IF_ERROR(
-        ForEachBatch({.shard = core_.config.shard, .keys_only = true}, [&](const Batch& batch) {
+        ForEachBatch({.shard = core_.config.shard, .keys_only = true}, [&](const Chunk& batch) {
           ASSIGN_OR_RETURN(const uint64_t replaced, CountPresent(batch.keys));
           ASSIGN_OR_RETURN(const uint64_t erased, CountPresent(batch.erased));
           rows += batch.keys.size() - replaced - erased;
@@ -322,7 +322,7 @@ class Loader {
     if (!needed) return absl::OkStatus();
     // Every shard checks all parts, so that all take the delta or none does.
     std::vector<std::vector<Key>> erased;
-    RETURN_IF_ERROR(ForEachBatch({.keys_only = true}, [&](const Batch& batch) {
+    RETURN_IF_ERROR(ForEachBatch({.keys_only = true}, [&](const Chunk& batch) {
       std::vector<Key> mine;
       for (const Key key : batch.erased) {
         if (Owns(core_.config.shard, key)) mine.push_back(key);
@@ -351,8 +351,8 @@ absl::Status SaveSnapshot(Core& core, const fs::path& folder, const SaveOptions&
   Gate::Pass pass = core.gate.Enter(Gate::Mode::kFreeze);
   RETURN_IF_ERROR(core.RefreshNotes());
   ASSIGN_OR_RETURN(const bool flushed, core.TryFlush());
-  const ChangeLog::Standing standing = core.changes.standing();
-  RETURN_IF_ERROR(CheckSavable(core, standing, options.delta, flushed));
+  const ChangeLog::Lineage lineage = core.changes.lineage();
+  RETURN_IF_ERROR(CheckSavable(core, lineage, options.delta, flushed));
 
   Manifest manifest = Describe(core);
   snapshot::WriteOptions write{.rank = core.config.shard.rank,
@@ -361,7 +361,7 @@ absl::Status SaveSnapshot(Core& core, const fs::path& folder, const SaveOptions&
   ChangeLog::Changes changes;
   if (options.delta) {
     manifest.schema.delta = true;
-    manifest.parent = standing.parent;
+    manifest.parent = lineage.parent;
     changes = core.changes.changes();
     write.erased = std::move(changes.erased);
     std::erase_if(write.erased, [&](Key key) { return !Owns(core.config.shard, key); });

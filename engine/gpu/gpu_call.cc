@@ -30,22 +30,22 @@ absl::Status GpuCall::ExplainOffsets() const {
   return absl::InvalidArgumentError("offsets changed during the call; write them on its stream");
 }
 
-absl::Status GpuCall::AdmitOnly(uint64_t granted) {
+absl::Status GpuCall::CreateOnly(uint64_t granted) {
   const size_t size = batch.view.size;
   std::vector<uint32_t> leaders(size);
   std::vector<uint8_t> found(size);
   batch.work.Download(leaders.data(), batch.view.leaders, size);
   batch.work.Download(found.data(), batch.view.found, size);
   RETURN_IF_ERROR(batch.work.Finish());
-  std::vector<bool> admitted(size);
+  std::vector<bool> has_room(size);
   refused.assign(skip.begin(), skip.end());
   refused.resize(size);
   for (size_t i = 0; i < size; ++i) {
-    if (found[i] != 0 || admitted[leaders[i]]) continue;
+    if (found[i] != 0 || has_room[leaders[i]]) continue;
     if (granted == 0) {
       refused[i] = 1;
     } else {
-      admitted[leaders[i]] = true;
+      has_room[leaders[i]] = true;
       --granted;
     }
   }

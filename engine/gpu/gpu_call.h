@@ -24,7 +24,7 @@ struct GpuCall {
   // Gives the error that the same offsets would get in host memory.
   absl::Status ExplainOffsets() const;
   // Lets only the first `granted` new keys of the batch through.
-  absl::Status AdmitOnly(uint64_t granted);
+  absl::Status CreateOnly(uint64_t granted);
   // Attaches a write's mask to its failure.
   absl::Status Failed(const absl::Status& status) const;
 
@@ -33,7 +33,7 @@ struct GpuCall {
   std::span<const uint8_t> skip = {};
   std::span<const int64_t> device_offsets = {};
   std::vector<uint8_t> refused = {};  // Empty unless the table is full. Includes `skip`.
-  bool applied = false;  // Set by a write that ran after the host had admitted its keys.
+  bool applied = false;  // Set by a write that ran after the host had counted its new keys.
 };
 
 }  // namespace embertier

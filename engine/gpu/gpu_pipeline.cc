@@ -1,8 +1,8 @@
-// A batch of hits takes one turn on the table: Find, then the call's kernels. A batch with misses
+// A batch of hits locks the table once: Find, then the call's kernels. A batch with misses
 // also holds `moving_` while it reads them from below. Only its holder adds or removes keys, so a
 // key that it saw missing stays missing, and no fill can be stale. Hits never wait for it.
 //
-// Lock order: moving_, the writer's pause, a turn.
+// Lock order: moving_, the writer's pause, the table.
 #include "engine/gpu/gpu_pipeline.h"
 
 #include <algorithm>
@@ -32,7 +32,7 @@ using gpu::Space;
 using gpu::Touch;
 using gpu::Workspace;
 using Lease = gpu::WorkspacePool::Lease;
-using Turn = gpu::HashTier::Turn;
+using TableLock = gpu::HashTier::TableLock;
 
 int64_t Nanoseconds(std::chrono::nanoseconds time) { return time.count(); }
 int64_t Now() { return Nanoseconds(std::chrono::steady_clock::now().time_since_epoch()); }
@@ -195,7 +195,7 @@ class GpuPipeline final : public Pipeline {
       if (below.present[i] != 0) erased[count++] = below.keys[i];
     }
     if (count > 0) status = backlog_.Erase({erased, count});
-    count_.Release(count);
+    count_.Remove(count);
     if (status.ok()) return status;
     ++errors_;
     return WithApplied(status, keys.size(), [](size_t) { return true; });
@@ -222,7 +222,7 @@ class GpuPipeline final : public Pipeline {
     ASSIGN_OR_RETURN(const Lease work, Borrow(0, {}));
     const std::lock_guard moving(moving_);
     const std::unique_lock paused = writer_ ? writer_->Pause() : std::unique_lock<std::mutex>();
-    Turn(*tier_, *work).Clear();
+    TableLock(*tier_, *work).Clear();
     backlog_.Clear();
     RETURN_IF_ERROR(work->Finish());
     return lower_.Drop();
@@ -308,17 +308,17 @@ class GpuPipeline final : public Pipeline {
 
   // Holding moving_ and the writer's pause. Frees the slots of the batch's keys, and lists those.
   absl::StatusOr<size_t> Vacate(Batch& batch, Key* vacated) {
-    Turn turn(*tier_, batch.work);
-    batch.Find(turn, Touch::kNone);
-    batch.work.Launch(gpu::Vacate{turn.table(), batch.view, vacated}, batch.view.size);
+    TableLock locked(*tier_, batch.work);
+    batch.Find(locked, Touch::kNone);
+    batch.work.Launch(gpu::Vacate{locked.table(), batch.view, vacated}, batch.view.size);
     ASSIGN_OR_RETURN(const Counters counters, batch.work.ReadCounters());
     return counters.listed;
   }
 
   absl::StatusOr<Counters> TakeCensus() {
     ASSIGN_OR_RETURN(const Lease work, Borrow(0, {}));
-    const Turn turn(*tier_, *work);
-    work->Launch(gpu::Census{turn.table(), work->counters()}, tier_->capacity());
+    const TableLock locked(*tier_, *work);
+    work->Launch(gpu::Census{locked.table(), work->counters()}, tier_->capacity());
     return work->ReadCounters();
   }
 
@@ -338,8 +338,8 @@ class GpuPipeline final : public Pipeline {
   // False, with nothing applied, if the batch has misses.
   absl::StatusOr<bool> RunHits(GpuCall& call, absl::FunctionRef<void()> apply) {
     Batch& batch = call.batch;
-    Turn turn(*tier_, batch.work);
-    batch.Find(turn, call.touch);
+    TableLock locked(*tier_, batch.work);
+    batch.Find(locked, call.touch);
     batch.view.gated = true;
     apply();
     batch.view.gated = false;
@@ -352,7 +352,7 @@ class GpuPipeline final : public Pipeline {
     }
     nonfinite_gradients_ += counters.nonfinite;
     if (counters.missing != 0) return false;
-    if (counters.absent != 0) RETURN_IF_ERROR(AdmitAndApply(call, counters.absent, apply));
+    if (counters.absent != 0) RETURN_IF_ERROR(CreateAndApply(call, counters.absent, apply));
     return true;
   }
 
@@ -371,15 +371,15 @@ class GpuPipeline final : public Pipeline {
     const bool any_rows =
         std::any_of(below.present, below.present + below.keys.size(), std::identity());
     batch.Stage(any_rows && call.touch != Touch::kNone ? below.rows : nullptr, below.present);
-    RETURN_IF_ERROR(work.Finish());  // The upload overlaps other calls' turns.
+    RETURN_IF_ERROR(work.Finish());  // The upload overlaps other calls' kernels.
 
     uint32_t unplaced = 0;
     Key* keys = nullptr;
     std::byte* rows = nullptr;
     uint8_t* dirty = nullptr;
     {
-      Turn turn(*tier_, work);
-      batch.Find(turn, call.touch == Touch::kNone ? Touch::kNone : Touch::kPin);
+      TableLock locked(*tier_, work);
+      batch.Find(locked, call.touch == Touch::kNone ? Touch::kNone : Touch::kPin);
       batch.Install(backlog_.size() == 0 ? call.touch : Touch::kNone, gpu::kDirty | gpu::kWriting,
                     read_at);
       if (!writes) apply();
@@ -391,7 +391,7 @@ class GpuPipeline final : public Pipeline {
       keys = work.Take<Key>(unplaced);
       rows = work.Take<std::byte>(unplaced * layout_.row_bytes());
       dirty = work.Take<uint8_t>(unplaced);
-      RETURN_IF_ERROR(AdmitAndApply(call, counters.absent, apply));
+      RETURN_IF_ERROR(CreateAndApply(call, counters.absent, apply));
     }
     if (unplaced == 0) return absl::OkStatus();
 
@@ -419,24 +419,24 @@ class GpuPipeline final : public Pipeline {
     return status;
   }
 
-  // Within the turn that counted `absent`.
-  absl::Status AdmitAndApply(GpuCall& call, uint32_t absent, absl::FunctionRef<void()> apply) {
-    const uint64_t granted = absent > 0 ? count_.Admit(absent) : 0;
+  // Under the TableLock that counted `absent`.
+  absl::Status CreateAndApply(GpuCall& call, uint32_t absent, absl::FunctionRef<void()> apply) {
+    const uint64_t granted = absent > 0 ? count_.TryAdd(absent) : 0;
     absl::Status status =
-        granted < absent ? Guarded([&] { return call.AdmitOnly(granted); }) : absl::OkStatus();
+        granted < absent ? Guarded([&] { return call.CreateOnly(granted); }) : absl::OkStatus();
     if (status.ok()) apply();
     const absl::StatusOr<Counters> counters = call.batch.work.ReadCounters();
     status.Update(counters.status());
     if (counters.ok()) nonfinite_gradients_ += counters->nonfinite;
     call.applied = status.ok();
-    if (!status.ok()) count_.Release(granted);
+    if (!status.ok()) count_.Remove(granted);
     return status;
   }
 
   absl::Status FindMisses(Batch& batch, Fetched& below) {
     {
-      Turn turn(*tier_, batch.work);
-      batch.Find(turn, Touch::kNone);
+      TableLock locked(*tier_, batch.work);
+      batch.Find(locked, Touch::kNone);
     }
     RETURN_IF_ERROR(batch.ListMisses());
     const size_t count = batch.miss_count;

@@ -72,24 +72,24 @@ absl::Status GpuWriter::WriteRange(uint32_t first, uint32_t slots, bool only_col
   ASSIGN_OR_RETURN(const gpu::WorkspacePool::Lease work, tier_.pool().Borrow());
   uint32_t count = 0;
   {
-    const gpu::HashTier::Turn turn(tier_, *work);
+    const gpu::HashTier::TableLock locked(tier_, *work);
     work->Launch(
-        gpu::ListDirty{turn.table(), work->counters(), listed, first, staging_rows_, only_cold},
+        gpu::ListDirty{locked.table(), work->counters(), listed, first, staging_rows_, only_cold},
         slots);
     ASSIGN_OR_RETURN(const gpu::Counters counters, work->ReadCounters());
     count = std::min(counters.listed, staging_rows_);
     if (count == 0) return absl::OkStatus();
-    work->Launch(gpu::CopyOut{turn.table(), listed, device_keys, device_rows, nullptr}, count,
+    work->Launch(gpu::CopyOut{locked.table(), listed, device_keys, device_rows, nullptr}, count,
                  tier_.row_lanes());
   }
-  // Outside the turn: the copy and the write overlap the callers' kernels.
+  // With the table unlocked: the copy and the write overlap the callers' kernels.
   work->Download(rows, device_rows, count * tier_.row_bytes());
   work->Download(keys, device_keys, count);
   RETURN_IF_ERROR(work->Finish());
   absl::Status status = Guarded([&] { return lower_.WriteRows({keys, count}, rows); });
   if (!status.ok()) ++errors_;
-  const gpu::HashTier::Turn turn(tier_, *work);
-  work->Launch(gpu::Settle{turn.table(), listed, status.ok()}, count);
+  const gpu::HashTier::TableLock locked(tier_, *work);
+  work->Launch(gpu::Settle{locked.table(), listed, status.ok()}, count);
   status.Update(work->Finish());
   return status;
 }

@@ -31,7 +31,7 @@ class GpuWriter {
   void Demand(uint64_t rows);
   // Writes every row that was dirty at the call.
   absl::Status WriteAll();
-  // No write is on its way while this is held. Take it before a turn.
+  // No write is on its way while this is held. Take it before a TableLock.
   [[nodiscard]] std::unique_lock<std::mutex> Pause() { return std::unique_lock(mutex_); }
 
   uint64_t errors() const { return errors_.load(); }

@@ -13,15 +13,15 @@ namespace {
 using Context = HostPipeline::Context;
 
 // Keeps the table's size, and a host home's record of erased keys.
-class Counting : public RowVisitor {
+class SizeKeepingVisitor : public RowVisitor {
  public:
   // A visitor that creates rows needs `spare`: room for one row's weights.
-  explicit Counting(const Context& context, float* spare = nullptr)
+  explicit SizeKeepingVisitor(const Context& context, float* spare = nullptr)
       : context_(context), spare_(spare) {}
 
-  bool Admit() override { return context_.count.Admit(1) == 1; }
+  bool MayCreate() override { return context_.count.TryAdd(1) == 1; }
   void Erased(std::span<const Key> keys) override {
-    context_.count.Release(keys.size());
+    context_.count.Remove(keys.size());
     NoteErased(keys);
   }
 
@@ -51,12 +51,13 @@ class Counting : public RowVisitor {
 };
 
 // `options.found` starts as all ones.
-class Reader : public Counting {
+class LookupVisitor : public SizeKeepingVisitor {
  public:
   // `origins` is null, or gives each key's position in the arrays.
-  Reader(const Context& context, const Key* keys, const uint32_t* origins, std::span<float> rows,
-         const LookupOptions& options, int64_t step, float* spare = nullptr)
-      : Counting(context, spare),
+  LookupVisitor(const Context& context, const Key* keys, const uint32_t* origins,
+                std::span<float> rows, const LookupOptions& options, int64_t step,
+                float* spare = nullptr)
+      : SizeKeepingVisitor(context, spare),
         keys_(keys),
         origins_(origins),
         rows_(rows),
@@ -111,10 +112,11 @@ class Reader : public Counting {
   int64_t step_;
 };
 
-class Upserter : public Counting {
+class UpsertVisitor : public SizeKeepingVisitor {
  public:
-  Upserter(const Context& context, const float* rows, const UpsertOptions& options, int64_t step)
-      : Counting(context), rows_(rows), options_(options), step_(step) {}
+  UpsertVisitor(const Context& context, const float* rows, const UpsertOptions& options,
+                int64_t step)
+      : SizeKeepingVisitor(context), rows_(rows), options_(options), step_(step) {}
 
   void Created(RowRefs rows) override { StartRows(spec(), rows, step_); }
 
@@ -139,11 +141,11 @@ class Upserter : public Counting {
   int64_t step_;
 };
 
-class Updater : public Counting {
+class UpdateVisitor : public SizeKeepingVisitor {
  public:
-  Updater(const Context& context, const Key* keys, const Gradient* gradients,
-          const UpdateParams& params, float* spare)
-      : Counting(context, spare), keys_(keys), gradients_(gradients), params_(params) {}
+  UpdateVisitor(const Context& context, const Key* keys, const Gradient* gradients,
+                const UpdateParams& params, float* spare)
+      : SizeKeepingVisitor(context, spare), keys_(keys), gradients_(gradients), params_(params) {}
 
   void Created(RowRefs rows) override {
     Start(rows, keys_, params_.step, [](uint32_t) -> const float* { return nullptr; });
@@ -163,14 +165,14 @@ class Updater : public Counting {
 };
 
 // Moves whole rows for the tier above, which does the counting.
-class RowMover : public Counting {
+class WholeRowVisitor : public SizeKeepingVisitor {
  public:
-  explicit RowMover(const Context& context, const std::byte* in = nullptr)
-      : Counting(context), in_(in) {}
-  RowMover(const Context& context, std::byte* out, uint8_t* found)
-      : Counting(context), out_(out), found_(found) {}
+  explicit WholeRowVisitor(const Context& context, const std::byte* in = nullptr)
+      : SizeKeepingVisitor(context), in_(in) {}
+  WholeRowVisitor(const Context& context, std::byte* out, uint8_t* found)
+      : SizeKeepingVisitor(context), out_(out), found_(found) {}
 
-  bool Admit() override { return true; }
+  bool MayCreate() override { return true; }
   void Erased(std::span<const Key> keys) override { NoteErased(keys); }
 
   void Present(RowRefs rows) override {
@@ -256,13 +258,13 @@ absl::Status HostPipeline::Lookup(std::span<const Key> keys, std::span<float> ro
   std::ranges::fill(options.found, 1);
   if (options.insert) return LookupAndInsert(keys, rows, options, step);
   if (!rows.empty()) return Read(keys, rows, options, prefetches_.NoteLookup(keys));
-  Reader reader(context_, keys.data(), nullptr, rows, options, step);
+  LookupVisitor reader(context_, keys.data(), nullptr, rows, options, step);
   return runner_.Run({keys, Access::kRead, Use::kNone, &reader});
 }
 
 absl::Status HostPipeline::Read(std::span<const Key> keys, std::span<float> rows,
                                 const LookupOptions& options, PrefetchBudget::Outlook outlook) {
-  Reader reader(context_, keys.data(), nullptr, rows, options, 0);
+  LookupVisitor reader(context_, keys.data(), nullptr, rows, options, 0);
   return runner_.Run({keys, Access::kRead, Use::kLookup, &reader, BytesUsed(!options.state.empty()),
                       Floats(rows), outlook});
 }
@@ -274,8 +276,8 @@ absl::Status HostPipeline::LookupAndInsert(std::span<const Key> keys, std::span<
   const Scratch scratch(keys.size(), 0);
   Dedup& dedup = scratch->dedup;
   dedup.Run(keys);
-  Reader reader(context_, dedup.keys().data(), dedup.first().data(), rows, options, step,
-                scratch.Floats(layout.dim));
+  LookupVisitor reader(context_, dedup.keys().data(), dedup.first().data(), rows, options, step,
+                       scratch.Floats(layout.dim));
   std::span<const uint8_t> handled;
   absl::Status status = runner_.Run({dedup.keys(),
                                      Access::kInsert,
@@ -320,7 +322,7 @@ absl::Status HostPipeline::LookupPooled(const Bags& bags, std::span<float> poole
 absl::Status HostPipeline::Upsert(std::span<const Key> keys, std::span<const float> rows,
                                   const UpsertOptions& options, int64_t step) {
   prefetches_.NoteUpdate();
-  Upserter upserter(context_, rows.data(), options, step);
+  UpsertVisitor upserter(context_, rows.data(), options, step);
   return RunWrite({keys, Access::kWrite, Use::kWrite, &upserter, BytesUsed(!options.state.empty()),
                    Floats(rows)});
 }
@@ -335,8 +337,8 @@ absl::Status HostPipeline::Update(const UpdateBatch& batch) {
   if (pooled) scratch->pooling.Compute(bags.offsets, bags.combiner, bags.weights);
   scratch->sums.Compute(dedup, batch.terms.data(), pooled ? &scratch->pooling : nullptr, dim);
 
-  Updater updater(context_, dedup.keys().data(), scratch->sums.gradients(), batch.params,
-                  scratch.Floats(dim));
+  UpdateVisitor updater(context_, dedup.keys().data(), scratch->sums.gradients(), batch.params,
+                        scratch.Floats(dim));
   const Use use = batch.params.rule == Rule::kAdd ? Use::kWrite : Use::kGradient;
   const CallerRows sums{.row_bytes = dim * sizeof(float), .gradients = scratch->sums.gradients()};
   std::span<const uint8_t> handled;
@@ -349,8 +351,8 @@ absl::Status HostPipeline::Update(const UpdateBatch& batch) {
 }
 
 absl::Status HostPipeline::Erase(std::span<const Key> keys, Placement) {
-  Counting counting(context_);
-  return RunWrite({keys, Access::kErase, Use::kNone, &counting});
+  SizeKeepingVisitor erase(context_);
+  return RunWrite({keys, Access::kErase, Use::kNone, &erase});
 }
 
 absl::Status HostPipeline::Prefetch(std::span<const Key> keys) {
@@ -368,19 +370,19 @@ absl::Status HostPipeline::Prefetch(std::span<const Key> keys) {
 
 absl::Status HostPipeline::ReadRows(std::span<const Key> keys, std::byte* rows, uint8_t* found) {
   std::fill_n(found, keys.size(), 0);
-  RowMover mover(context_, rows, found);
+  WholeRowVisitor mover(context_, rows, found);
   return runner_.Run({keys, Access::kRead, Use::kLookup, &mover, BytesUsed(true), WholeRows(rows),
                       prefetches_.NoteLookup(keys)});
 }
 
 absl::Status HostPipeline::WriteRows(std::span<const Key> keys, const std::byte* rows) {
-  RowMover mover(context_, rows);
+  WholeRowVisitor mover(context_, rows);
   return runner_.Run(
       {keys, Access::kOverwrite, Use::kNone, &mover, BytesUsed(true), WholeRows(rows)});
 }
 
 absl::Status HostPipeline::EraseRows(std::span<const Key> keys) {
-  RowMover mover(context_);
+  WholeRowVisitor mover(context_);
   return runner_.Run({keys, Access::kForget, Use::kNone, &mover});
 }
 

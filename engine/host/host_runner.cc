@@ -22,7 +22,7 @@ constexpr size_t kMostKeptMaskKeys = size_t{1} << 20;
 struct HostRunner::Scratch {
   // Takes all that a call needs before it changes anything. Most of it is never touched.
   absl::Status Reserve(size_t chunk, size_t read_bytes, size_t mask_keys) {
-    pass.Reserve(chunk);
+    visit.Reserve(chunk);
     pending.reserve(chunk);
     refused.reserve(chunk);
     found.reserve(chunk);
@@ -35,7 +35,7 @@ struct HostRunner::Scratch {
     return absl::OkStatus();
   }
 
-  BatchPass pass;
+  BatchVisit visit;
   std::vector<uint32_t> pending;
   std::vector<uint32_t> refused;
   Pages rows;
@@ -101,7 +101,7 @@ absl::Status HostRunner::RunChunk(const Request& request, Scratch& scratch) {
     RETURN_IF_ERROR(RunRound(request, scratch));
     if (scratch.pending.empty() || !scratch.refused.empty()) return absl::OkStatus();
 
-    const std::optional<uint32_t> crowded = scratch.pass.crowded_shard();
+    const std::optional<uint32_t> crowded = scratch.visit.crowded_stripe();
     const Timed timed(prefetch ? unreported : crowded ? stalls_.room : stalls_.fill);
     if (crowded) {
       // Waiting for the threads would take as long, so the caller lends a hand.
@@ -120,7 +120,7 @@ absl::Status HostRunner::RunChunk(const Request& request, Scratch& scratch) {
 }
 
 absl::Status HostRunner::RunRound(const Request& request, Scratch& scratch) {
-  BatchPass& pass = scratch.pass;
+  BatchVisit& visit = scratch.visit;
   const size_t row_bytes = cache_->options().row_bytes;
   const bool prefetch = request.access == Access::kPrefetch;
   scratch.found.resize(scratch.pending.size());
@@ -131,36 +131,36 @@ absl::Status HostRunner::RunRound(const Request& request, Scratch& scratch) {
     });
   };
 
-  // The misses of the first shards are read while the others are probed, their hits served and
+  // The misses of the first stripes are read while the others are probed, their hits served and
   // their misses read.
   std::span<const Key> early;
   std::optional<absl::Status> early_status;
   std::optional<Job> early_read;
-  pass.Probe(*cache_, request, scratch.pending, most_fills(), [&] {
-    if (cache_->shard_count() == 1 || pass.fills().size() < kFewestToOverlap) return;
-    early = pass.fills();
+  visit.Probe(*cache_, request, scratch.pending, most_fills(), [&] {
+    if (cache_->stripe_count() == 1 || visit.fills().size() < kFewestToOverlap) return;
+    early = visit.fills();
     // If no thread takes them, they are read below.
     Attempt([&] { early_read.emplace([&] { early_status = read(early, 0); }).Wake(); });
   });
-  if (pass.wants_write_back()) write_back_->Wake();
+  if (visit.wants_write_back()) write_back_->Wake();
 
   absl::Status status;
-  if (!pass.fills().empty()) {
+  if (!visit.fills().empty()) {
     {
       TotalTime unreported;
       const Timed timed(prefetch ? unreported : stalls_.read);
-      const std::span<const Key> late = pass.fills().subspan(early.size());
+      const std::span<const Key> late = visit.fills().subspan(early.size());
       if (!late.empty()) status = read(late, early.size());
       early_read.reset();
       if (status.ok() && !early.empty()) {
         status = early_status ? *std::move(early_status) : read(early, 0);
       }
     }
-    status.ok() ? pass.Install(scratch.rows.data(), scratch.found.data()) : pass.Abandon();
-    if (pass.wants_write_back()) write_back_->Wake();
+    status.ok() ? visit.Install(scratch.rows.data(), scratch.found.data()) : visit.Abandon();
+    if (visit.wants_write_back()) write_back_->Wake();
   }
-  scratch.pending.assign(pass.deferred().begin(), pass.deferred().end());
-  scratch.refused.assign(pass.refused().begin(), pass.refused().end());
+  scratch.pending.assign(visit.deferred().begin(), visit.deferred().end());
+  scratch.refused.assign(visit.refused().begin(), visit.refused().end());
   return status;
 }
 

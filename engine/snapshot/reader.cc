@@ -81,7 +81,7 @@ Reader::Reader(std::filesystem::path folder, const Manifest& manifest, ReadOptio
   background_.Start();
 }
 
-absl::StatusOr<const Batch*> Reader::Next() {
+absl::StatusOr<const Chunk*> Reader::Next() {
   RETURN_IF_ERROR(WithWayOut(background_.Wait()));
   const Buffer& ready = buffers_[filling_];
   if (ready.end) return nullptr;
@@ -119,7 +119,7 @@ void Reader::Decode(Buffer& buffer) const {
     }
   }
   if (picked.empty()) return;
-  Batch& batch = buffer.batch;
+  Chunk& batch = buffer.batch;
   (block.rows == 0 ? batch.erased : batch.keys) =
       Pick(keys.data(), keys.size(), 1, picked, buffer.keys);
   if (block.rows == 0 || options_.keys_only) return;

@@ -23,7 +23,7 @@ struct ReadOptions {
 };
 
 // Any of these may be empty. A key's erasure never comes after its row.
-struct Batch {
+struct Chunk {
   std::span<const Key> erased;
   std::span<const Key> keys;
   std::span<const int64_t> steps;
@@ -43,14 +43,14 @@ class Reader {
 
   // Null at the end. A batch lasts until the next call. Damage may show as late as the end of its
   // part, so rows are known to be right only once the end is reached.
-  absl::StatusOr<const Batch*> Next();
+  absl::StatusOr<const Chunk*> Next();
   // From 0 to 1.
   double progress() const;
 
  private:
   struct Buffer {
     Block block;
-    Batch batch;
+    Chunk batch;
     bool end = false;
     // For what cannot be used where it was read.
     std::vector<uint32_t> picked;

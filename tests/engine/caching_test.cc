@@ -55,10 +55,10 @@ class CachingTest : public testing::Test {
     Rows(*table_, keys);
     return Host().misses - before;
   }
-  // The policy's rank of a key, in a tier with one shard.
+  // The policy's rank of a key, in a tier with one stripe.
   uint32_t RankOf(Key key) {
-    Shard& shard = TableInternals::CoreOf(*table_).host().runner().cache().shard(0);
-    return shard.policy()->Rank(shard.Find(key, IndexHash(key)));
+    Stripe& stripe = TableInternals::CoreOf(*table_).host().runner().cache().stripe(0);
+    return stripe.policy()->Rank(stripe.Find(key, IndexHash(key)));
   }
 
   // Both the simulator and the table itself, which reads a key once however often a batch has it.

@@ -33,7 +33,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
       if (entries != manifest->rows() + manifest->erased()) std::abort();
       return 0;
     }
-    const snapshot::Batch& batch = **next;
+    const snapshot::Chunk& batch = **next;
     const size_t rows = batch.keys.size();
     if (batch.steps.size() != rows || batch.weights.size() != rows * layout.dim ||
         batch.state.size() != rows * layout.state_dim) {

@@ -47,7 +47,7 @@ absl::StatusOr<Budget> Budget::For(const GpuConfig& config, const RowLayout& lay
                                                  BudgetOfRows(1, layout).device_bytes));
 }
 
-void HashTier::Turn::Clear() {
+void HashTier::TableLock::Clear() {
   work_.Fill(table().digests, 0, size_t{table().buckets} * kBucketSlots);
   work_.Fill(table().entries, 0, table().capacity * sizeof(Entry));
 }
@@ -80,7 +80,7 @@ absl::StatusOr<std::unique_ptr<HashTier>> HashTier::Open(Device& device, uint32_
 
   ASSIGN_OR_RETURN(const WorkspacePool::Lease work, tier->pool_.Borrow());
   work->Upload(initial_state, spec.initial_state.data(), spec.initial_state.size());
-  Turn(*tier, *work).Clear();
+  TableLock(*tier, *work).Clear();
   RETURN_IF_ERROR(work->Finish());
   return tier;
 }
@@ -92,7 +92,7 @@ absl::Status HashTier::ListUnwritten(Workspace& work, std::vector<Key>& keys) {
   Entry* const entries = work.Take<Entry>(piece, Space::kPinned);
   for (uint32_t first = 0; first < capacity(); first += piece) {
     const uint32_t count = std::min(piece, capacity() - first);
-    work.Download(entries, Turn(*this, work).table().entries + first, count);
+    work.Download(entries, TableLock(*this, work).table().entries + first, count);
     RETURN_IF_ERROR(work.Finish());
     for (const Entry& entry : std::span(entries, count)) {
       if ((entry.marks & (kDirty | kWriting)) != 0) keys.push_back(entry.key);
@@ -109,8 +109,8 @@ absl::Status HashTier::Overlay(Workspace& work, std::span<const Key> keys, std::
   auto* const here = work.Take<uint8_t>(keys.size(), Space::kPinned);
   work.Upload(device_rows, rows, bytes);
   {
-    Turn turn(*this, work);
-    batch.Find(turn, Touch::kNone);
+    TableLock locked(*this, work);
+    batch.Find(locked, Touch::kNone);
     work.Launch(CopyFound{batch.table, batch.view, device_rows}, keys.size(), row_lanes());
   }
   work.Download(rows, device_rows, bytes);
@@ -154,9 +154,9 @@ void Batch::Dedup(Leader leader, uint32_t* positions) {
   has_leaders_ = !set.only_missing;
 }
 
-void Batch::Find(HashTier::Turn& turn, Touch touch) {
-  if (touch != Touch::kNone) turn.Tick();
-  table = turn.table();
+void Batch::Find(HashTier::TableLock& locked, Touch touch) {
+  if (touch != Touch::kNone) locked.Tick();
+  table = locked.table();
   table.scratch_entries = scratch_entries_;
   table.scratch_rows = scratch_rows_;
   work.ClearCounters();

@@ -30,10 +30,10 @@ class HashTier {
  public:
   // The sole use of the table. It lasts until the workspace's kernels have run, so kernels that
   // change keys never overlap kernels that use slots, whatever streams they are on.
-  class Turn {
+  class TableLock {
    public:
-    Turn(HashTier& tier, Workspace& work) : lock_(tier.mutex_), tier_(tier), work_(work) {}
-    ~Turn() { work_.Finish().IgnoreError(); }  // The workspace keeps the failure.
+    TableLock(HashTier& tier, Workspace& work) : lock_(tier.mutex_), tier_(tier), work_(work) {}
+    ~TableLock() { work_.Finish().IgnoreError(); }  // The workspace keeps the failure.
 
     const TableView& table() const { return tier_.table_; }
     // Starts a tick, which unpins every slot.
@@ -59,7 +59,7 @@ class HashTier {
   // The tile that copies a whole row.
   uint32_t row_lanes() const;
 
-  // These two take turns of their own, and change nothing. Their arrays are in host memory.
+  // These two lock the table themselves, and change nothing. Their arrays are in host memory.
 
   // Appends the keys of the rows that are dirty, or on their way down.
   absl::Status ListUnwritten(Workspace& work, std::vector<Key>& keys);
@@ -98,14 +98,14 @@ class Batch {
 
   // Picks the position that stands for each key. Fills `positions`, if given, with 0, 1, 2...
   void Dedup(Leader leader, uint32_t* positions = nullptr);
-  // Resets the counters. Unless `touch` is kNone, it pins the hits until the turn ends.
-  void Find(HashTier::Turn& turn, Touch touch);
+  // Resets the counters. Unless `touch` is kNone, it pins the hits until the table is unlocked.
+  void Find(HashTier::TableLock& locked, Touch touch);
   // After Find: lists the distinct keys that it missed, in `misses.keys` and `miss_count`.
   absl::Status ListMisses();
   // Takes what the tiers below hold for those keys. A null `rows` uploads none, and a null
   // `present` says that they have none.
   void Stage(const std::byte* rows, const uint8_t* present);
-  // After a Find that pinned, in the same turn: gives every position a place. Rows that have any
+  // After a Find that pinned, under the same lock: gives every position a place. Rows that have any
   // of `keep_marks` stay where they are.
   void Install(Touch touch, uint32_t keep_marks, int64_t read_at = 0);
 

@@ -12,44 +12,45 @@ namespace {
 // How far the probe runs ahead of itself: first to a key's bucket, then to its slot.
 constexpr size_t kBucketLead = 48;
 constexpr size_t kSlotLead = 24;
-constexpr size_t kMostShards = 64;
+constexpr size_t kMostStripes = 64;
 
 }  // namespace
 
-void BatchPass::Reserve(size_t keys) {
+void BatchVisit::Reserve(size_t keys) {
   const auto reserve = [keys](auto&... lists) { (lists.reserve(keys + kBucketLead), ...); };
   reserve(hashes_, entries_, misses_, absent_, erased_, fills_, waiters_, deferred_, refused_);
-  starts_.reserve(kMostShards + 1);
+  starts_.reserve(kMostStripes + 1);
   hits_.resize(kMostRowsAtOnce);
   present_.reserve(kMostRowsAtOnce);
   created_.reserve(kMostRowsAtOnce);
 }
 
-// A stable counting sort by shard.
-void BatchPass::Group(std::span<const uint32_t> positions) {
+// A stable counting sort by stripe.
+void BatchVisit::Group(std::span<const uint32_t> positions) {
   const size_t n = positions.size();
-  const size_t shards = cache_->shard_count();
-  const auto shard_of = [shards](uint64_t hash) { return HostCache::ShardOf(hash, shards); };
+  const size_t stripes = cache_->stripe_count();
+  const auto stripe_of = [stripes](uint64_t hash) { return HostCache::StripeOf(hash, stripes); };
   hashes_.resize(n);
   entries_.resize(n + kBucketLead);  // The probe may look past the end.
-  std::array<uint32_t, kMostShards> next{};
+  std::array<uint32_t, kMostStripes> next{};
   const Key* const keys = request_.keys.data();
   uint64_t* const hashes = hashes_.data();
   for (size_t i = 0; i < n; ++i) {
     hashes[i] = IndexHash(keys[positions[i]]);
-    ++next[shard_of(hashes[i])];
+    ++next[stripe_of(hashes[i])];
   }
-  starts_.assign(shards + 1, 0);
-  for (size_t shard = 0; shard < shards; ++shard) {
-    starts_[shard + 1] = starts_[shard] + std::exchange(next[shard], starts_[shard]);
+  starts_.assign(stripes + 1, 0);
+  for (size_t stripe = 0; stripe < stripes; ++stripe) {
+    starts_[stripe + 1] = starts_[stripe] + std::exchange(next[stripe], starts_[stripe]);
   }
   Entry* const entries = entries_.data();
   for (size_t i = 0; i < n; ++i)
-    entries[next[shard_of(hashes[i])]++] = {hashes[i], positions[i], 0};
+    entries[next[stripe_of(hashes[i])]++] = {hashes[i], positions[i], 0};
 }
 
-void BatchPass::Probe(HostCache& cache, const Request& request, std::span<const uint32_t> positions,
-                      size_t most_fills, absl::FunctionRef<void()> halfway) {
+void BatchVisit::Probe(HostCache& cache, const Request& request,
+                       std::span<const uint32_t> positions, size_t most_fills,
+                       absl::FunctionRef<void()> halfway) {
   cache_ = &cache;
   request_ = request;
   home_ = cache.options().role != HostCache::Role::kCache;
@@ -63,47 +64,47 @@ void BatchPass::Probe(HostCache& cache, const Request& request, std::span<const 
   waiters_.clear();
   deferred_.clear();
   refused_.clear();
-  crowded_shard_.reset();
+  crowded_stripe_.reset();
   wants_write_back_ = table_full_ = false;
   Group(positions);
 
   uint64_t left = 0;
-  for (size_t shard = 0; shard < cache.shard_count(); ++shard) {
-    left |= uint64_t{starts_[shard] != starts_[shard + 1]} << shard;
+  for (size_t stripe = 0; stripe < cache.stripe_count(); ++stripe) {
+    left |= uint64_t{starts_[stripe] != starts_[stripe + 1]} << stripe;
   }
   const int half = std::popcount(left) / 2;
   while (left != 0) {
-    // Takes a shard that is free, and waits only if none is.
+    // Takes a stripe that is free, and waits only if none is.
     uint64_t untried = left;
-    while (untried != 0 && !cache.shard(std::countr_zero(untried)).mutex().try_lock()) {
+    while (untried != 0 && !cache.stripe(std::countr_zero(untried)).mutex().try_lock()) {
       untried &= untried - 1;
     }
     const int number = std::countr_zero(untried != 0 ? untried : left);
-    if (untried == 0) cache.shard(number).mutex().lock();
+    if (untried == 0) cache.stripe(number).mutex().lock();
     {
-      const std::lock_guard lock(cache.shard(number).mutex(), std::adopt_lock);
-      VisitShard(number);
+      const std::lock_guard lock(cache.stripe(number).mutex(), std::adopt_lock);
+      VisitStripe(number);
     }
     left &= ~(uint64_t{1} << number);
     if (std::popcount(left) == half) halfway();
   }
 }
 
-inline void BatchPass::NoteUse(Shard& shard, uint32_t slot, SlotHeader& header) const {
-  Policy* const policy = shard.policy();
+inline void BatchVisit::NoteUse(Stripe& stripe, uint32_t slot, SlotHeader& header) const {
+  Policy* const policy = stripe.policy();
   if (policy == nullptr) return;
   // Most keys of a batch are hot. A store would pull their lines back and forth between the
   // caller's core and the prefetch thread's.
   if (policy->IsHot(slot) && header.pin == 0 && !header.has(SlotHeader::kCold) &&
       !request_.pins_hot_rows)
     return;
-  if (is(Access::kPrefetch)) shard.Pin(header, /*looked_up=*/false);
+  if (is(Access::kPrefetch)) stripe.Pin(header, /*looked_up=*/false);
   if (request_.use == Use::kNone) return;
   if (request_.use != Use::kLookup) {
     if (request_.use == Use::kWrite || header.has(SlotHeader::kLookedUp)) header.pin = 0;
-  } else if (!shard.PinnedByLast(header, request_.outlook.later_batches)) {
+  } else if (!stripe.PinnedByLast(header, request_.outlook.later_batches)) {
     header.pin = 0;
-    if (request_.outlook.update_follows) shard.Pin(header, /*looked_up=*/true);
+    if (request_.outlook.update_follows) stripe.Pin(header, /*looked_up=*/true);
   }
   if (header.has(SlotHeader::kFresh)) return header.clear(SlotHeader::kFresh);
   if (request_.use != Use::kLookup) {
@@ -116,10 +117,10 @@ inline void BatchPass::NoteUse(Shard& shard, uint32_t slot, SlotHeader& header) 
 }
 
 template <bool kTracked>
-[[gnu::flatten]] void BatchPass::VisitHits(Shard& shard, std::span<Entry> entries) {
+[[gnu::flatten]] void BatchVisit::VisitHits(Stripe& stripe, std::span<Entry> entries) {
   // Copies stay in registers: the stores below could alias the members.
-  const SlotIndex::View index = shard.index();
-  const Shard::Slots slots = shard.slots();
+  const SlotIndex::View index = stripe.index();
+  const Stripe::Slots slots = stripe.slots();
   const size_t bytes_used = sizeof(SlotHeader) + request_.bytes_used;
   const Key* const keys = request_.keys.data();
   const CallerRows caller_rows = request_.caller_rows;
@@ -132,9 +133,9 @@ template <bool kTracked>
     if (header.key != keys[wanted.at] || header.state != SlotState::kLive) return false;
     if constexpr (kTracked) {
       if (Expired(header)) return false;
-      NoteUse(shard, slot, header);
+      NoteUse(stripe, slot, header);
     }
-    if (dirties) shard.MarkDirty(slot, header);
+    if (dirties) stripe.MarkDirty(slot, header);
     caller_rows.Prefetch(wanted.at);
     hits[count++] = {header.row(), wanted.at};
     if (count == kMostRowsAtOnce) request_.visitor->Present({hits, std::exchange(count, 0)});
@@ -168,23 +169,23 @@ template <bool kTracked>
     }
     if (i < kSlotLead) continue;
     const Entry& wanted = entry[i - kSlotLead];
-    const uint32_t slot = shard.Find(keys[wanted.at], wanted.hash);
+    const uint32_t slot = stripe.Find(keys[wanted.at], wanted.hash);
     if (slot == kNoSlot || !try_slot(wanted, slot)) misses_.push_back(wanted);
   }
   if (count > 0) request_.visitor->Present({hits, count});
 }
 
 // Hits come first, because making room for a miss could take the slot of a hit not yet delivered.
-void BatchPass::VisitShard(uint32_t number) {
-  Shard& shard = cache_->shard(number);
+void BatchVisit::VisitStripe(uint32_t number) {
+  Stripe& stripe = cache_->stripe(number);
   const std::span<Entry> entries(&entries_[starts_[number]], starts_[number + 1] - starts_[number]);
   misses_.clear();
   if (erases()) {
     misses_.assign(entries.begin(), entries.end());
-  } else if (shard.policy() != nullptr) {
-    VisitHits<true>(shard, entries);
+  } else if (stripe.policy() != nullptr) {
+    VisitHits<true>(stripe, entries);
   } else {
-    VisitHits<false>(shard, entries);
+    VisitHits<false>(stripe, entries);
   }
 
   out_of_room_ = false;
@@ -192,101 +193,101 @@ void BatchPass::VisitShard(uint32_t number) {
   const size_t waiting = waiters_.size();
   for (size_t i = 0; i < misses_.size(); ++i) {
     if (i + 8 < misses_.size()) {
-      shard.index().Prefetch(misses_[i + 8].hash);
-      if (shard.policy() != nullptr) shard.policy()->Expect(misses_[i + 8].hash);
+      stripe.index().Prefetch(misses_[i + 8].hash);
+      if (stripe.policy() != nullptr) stripe.policy()->Expect(misses_[i + 8].hash);
     }
-    VisitMiss(number, shard, misses_[i]);
+    VisitMiss(number, stripe, misses_[i]);
     if (present_.size() == kMostRowsAtOnce) Deliver();
   }
   Deliver();
-  wants_write_back_ |= shard.ShortOfCleanSlots();
+  wants_write_back_ |= stripe.ShortOfCleanSlots();
   if (request_.use == Use::kNone) return;
   const size_t missed = home_ ? misses_.size() : waiters_.size() - waiting;
-  shard.Count(entries.size() - (deferred_.size() - deferred) - missed, missed);
+  stripe.Count(entries.size() - (deferred_.size() - deferred) - missed, missed);
 }
 
-uint32_t BatchPass::Allocate(uint32_t number, Shard& shard, const Entry& entry) {
-  if (cache_->options().role == HostCache::Role::kDroppingHome && !shard.HasUnusedSlot()) {
+uint32_t BatchVisit::Allocate(uint32_t number, Stripe& stripe, const Entry& entry) {
+  if (cache_->options().role == HostCache::Role::kDroppingHome && !stripe.HasUnusedSlot()) {
     Deliver();
-    erased_.push_back(shard.DropVictim());
+    erased_.push_back(stripe.DropVictim());
   }
   const Key key = request_.keys[entry.at];
   const uint32_t slot =
-      out_of_room_ ? kNoSlot : shard.Allocate(key, entry.hash, is(Access::kPrefetch));
+      out_of_room_ ? kNoSlot : stripe.Allocate(key, entry.hash, is(Access::kPrefetch));
   if (slot == kNoSlot) {
     out_of_room_ = true;
-    if (!home_) crowded_shard_ = number;
+    if (!home_) crowded_stripe_ = number;
     (home_ ? refused_ : deferred_).push_back(entry.at);
   } else if (is(Access::kPrefetch)) {
-    shard.slot(slot).flags |= SlotHeader::kFresh;
-    shard.Pin(shard.slot(slot), /*looked_up=*/false);
+    stripe.slot(slot).flags |= SlotHeader::kFresh;
+    stripe.Pin(stripe.slot(slot), /*looked_up=*/false);
   } else if (request_.outlook.update_follows) {
-    shard.Pin(shard.slot(slot), /*looked_up=*/true);
+    stripe.Pin(stripe.slot(slot), /*looked_up=*/true);
   }
   return slot;
 }
 
-void BatchPass::VisitMiss(uint32_t number, Shard& shard, const Entry& entry) {
+void BatchVisit::VisitMiss(uint32_t number, Stripe& stripe, const Entry& entry) {
   const Key key = request_.keys[entry.at];
   const bool needs_read = !home_ && !is(Access::kOverwrite) && !is(Access::kForget);
   const bool may_read = fills_.size() < most_fills_;
-  uint32_t slot = shard.Find(key, entry.hash);
+  uint32_t slot = stripe.Find(key, entry.hash);
   if (slot != kNoSlot) {
-    SlotHeader& header = shard.slot(slot);
+    SlotHeader& header = stripe.slot(slot);
     if (header.state == SlotState::kFilling) {
-      const uint32_t fill = header.meta().epoch;
+      const uint32_t fill = header.fill_index();
       if (fill >= fills_.size() || fills_[fill] != key) return deferred_.push_back(entry.at);
-      NoteUse(shard, slot, header);
+      NoteUse(stripe, slot, header);
       return waiters_.push_back({number, slot, entry.at});
     }
-    if (Expired(header)) shard.SetState(header, SlotState::kUnknown);
-    NoteUse(shard, slot, header);
+    if (Expired(header)) stripe.SetState(header, SlotState::kUnknown);
+    NoteUse(stripe, slot, header);
   } else if (home_ && (reads() || erases())) {
     if (reads()) absent_.push_back(entry.at);
     return;
   } else {
     if (needs_read && !may_read) return deferred_.push_back(entry.at);
-    slot = Allocate(number, shard, entry);
+    slot = Allocate(number, stripe, entry);
     if (slot == kNoSlot) return;
   }
 
-  SlotHeader& header = shard.slot(slot);
+  SlotHeader& header = stripe.slot(slot);
   if (header.state == SlotState::kUnknown && needs_read) {
     if (!may_read) return deferred_.push_back(entry.at);
-    shard.SetState(header, SlotState::kFilling);
-    header.meta().epoch = fills_.size();
+    stripe.SetState(header, SlotState::kFilling);
+    header.fill_index() = fills_.size();
     fills_.push_back(key);
     return waiters_.push_back({number, slot, entry.at});
   }
-  if (header.state == SlotState::kUnknown) shard.SetState(header, SlotState::kAbsent);
-  Apply(shard, slot, entry.at);
+  if (header.state == SlotState::kUnknown) stripe.SetState(header, SlotState::kAbsent);
+  Apply(stripe, slot, entry.at);
 }
 
-void BatchPass::Apply(Shard& shard, uint32_t slot, uint32_t at) {
-  SlotHeader& header = shard.slot(slot);
+void BatchVisit::Apply(Stripe& stripe, uint32_t slot, uint32_t at) {
+  SlotHeader& header = stripe.slot(slot);
   const bool live = header.state == SlotState::kLive;
   if (reads()) return live ? present_.push_back({header.row(), at}) : absent_.push_back(at);
   if (erases()) {
     if (live) erased_.push_back(header.key);
-    if (home_) return shard.Free(slot);
-    if (live || is(Access::kForget)) shard.MarkDirty(slot, header);
-    return shard.MarkAbsent(slot);
+    if (home_) return stripe.Free(slot);
+    if (live || is(Access::kForget)) stripe.MarkDirty(slot, header);
+    return stripe.MarkAbsent(slot);
   }
   if (!live) {
-    table_full_ = table_full_ || !request_.visitor->Admit();
+    table_full_ = table_full_ || !request_.visitor->MayCreate();
     if (table_full_) {
-      if (home_) shard.Free(slot);
+      if (home_) stripe.Free(slot);
       return refused_.push_back(at);
     }
-    shard.SetState(header, SlotState::kLive);
-    header.meta().epoch = cache_->generation();
+    stripe.SetState(header, SlotState::kLive);
+    header.scans_before() = cache_->scans_begun();
     created_.push_back({header.row(), at});
   }
-  if (!live || !is(Access::kInsert)) shard.MarkDirty(slot, header);
+  if (!live || !is(Access::kInsert)) stripe.MarkDirty(slot, header);
   present_.push_back({header.row(), at});
 }
 
-void BatchPass::Deliver() {
+void BatchVisit::Deliver() {
   RowVisitor& visitor = *request_.visitor;
   if (!erased_.empty()) visitor.Erased(erased_);
   if (!created_.empty()) visitor.Created(created_);
@@ -298,43 +299,43 @@ void BatchPass::Deliver() {
   absent_.clear();
 }
 
-// Calls each(shard, index in waiters_) under the shard's lock.
+// Calls each(stripe, index in waiters_) under the stripe's lock.
 template <typename Each>
-void BatchPass::ForWaiters(Each each) {
+void BatchVisit::ForWaiters(Each each) {
   for (size_t i = 0; i < waiters_.size();) {
-    const uint32_t number = waiters_[i].shard;
-    Shard& shard = cache_->shard(number);
-    const std::lock_guard lock(shard.mutex());
-    for (; i < waiters_.size() && waiters_[i].shard == number; ++i) each(shard, i);
+    const uint32_t number = waiters_[i].stripe;
+    Stripe& stripe = cache_->stripe(number);
+    const std::lock_guard lock(stripe.mutex());
+    for (; i < waiters_.size() && waiters_[i].stripe == number; ++i) each(stripe, i);
     Deliver();
-    wants_write_back_ |= shard.ShortOfCleanSlots();
+    wants_write_back_ |= stripe.ShortOfCleanSlots();
   }
   cache_->NoteProgress();
 }
 
-void BatchPass::Install(const std::byte* rows, const uint8_t* found) {
+void BatchVisit::Install(const std::byte* rows, const uint8_t* found) {
   constexpr size_t kAhead = 6;
   const size_t row_bytes = cache_->options().row_bytes;
-  ForWaiters([&](Shard& shard, size_t i) {
+  ForWaiters([&](Stripe& stripe, size_t i) {
     if (i + kAhead < waiters_.size()) {
       const Waiter& later = waiters_[i + kAhead];
-      PrefetchRange(cache_->shard(later.shard).slot(later.slot).row(), row_bytes);
+      PrefetchRange(cache_->stripe(later.stripe).slot(later.slot).row(), row_bytes);
     }
-    SlotHeader& header = shard.slot(waiters_[i].slot);
+    SlotHeader& header = stripe.slot(waiters_[i].slot);
     if (header.state == SlotState::kFilling) {
-      const uint32_t fill = header.meta().epoch;
+      const uint32_t fill = header.fill_index();
       if (found[fill] != 0) std::memcpy(header.row(), rows + fill * row_bytes, row_bytes);
-      if (expires_) header.meta().step = now_;
-      shard.SetState(header, found[fill] != 0 ? SlotState::kLive : SlotState::kAbsent);
+      if (expires_) header.read_time() = now_;
+      stripe.SetState(header, found[fill] != 0 ? SlotState::kLive : SlotState::kAbsent);
     }
-    Apply(shard, waiters_[i].slot, waiters_[i].at);
+    Apply(stripe, waiters_[i].slot, waiters_[i].at);
     if (present_.size() == kMostRowsAtOnce) Deliver();
   });
 }
 
-void BatchPass::Abandon() {
-  ForWaiters([&](Shard& shard, size_t i) {
-    shard.SetState(shard.slot(waiters_[i].slot), SlotState::kUnknown);
+void BatchVisit::Abandon() {
+  ForWaiters([&](Stripe& stripe, size_t i) {
+    stripe.SetState(stripe.slot(waiters_[i].slot), SlotState::kUnknown);
     deferred_.push_back(waiters_[i].at);
   });
 }

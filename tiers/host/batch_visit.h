@@ -35,8 +35,8 @@ enum class Use : uint8_t { kNone, kLookup, kWrite, kGradient };
 // Rows go to the visitor in blocks that are still in the nearest cache.
 inline constexpr size_t kMostRowsAtOnce = 32;
 
-// What a call does to rows. Called under their shard's lock; duplicates come in batch order.
-// No method may throw: the pass has changed slots by then.
+// What a call does to rows. Called under their stripe's lock; duplicates come in batch order.
+// No method may throw: the visit has changed slots by then.
 class RowVisitor {
  public:
   virtual ~RowVisitor() = default;
@@ -44,13 +44,13 @@ class RowVisitor {
   virtual void Present(RowRefs /*rows*/) {}
   virtual void Absent(std::span<const uint32_t> /*positions*/) {}
   // Whether one more key may be created. New rows come to Created, and then to Present.
-  virtual bool Admit() { return true; }
+  virtual bool MayCreate() { return true; }
   virtual void Created(RowRefs /*rows*/) {}
   // Also the keys that a dropping home lost.
   virtual void Erased(std::span<const Key> /*keys*/) {}
 };
 
-// The array that a visitor copies rows to or from; for prefetching. Each shard skips through it,
+// The array that a visitor copies rows to or from; for prefetching. Each stripe skips through it,
 // which the hardware cannot foresee.
 struct CallerRows {
   void Prefetch(uint32_t at) const {
@@ -76,9 +76,9 @@ struct Request {
 };
 
 // Holds only scratch between calls, so a thread can keep one for all tables.
-class BatchPass {
+class BatchVisit {
  public:
-  // Takes all the memory that passes over up to `keys` positions need. Nothing else here can throw.
+  // Takes all the memory that visits of up to `keys` positions need. Nothing else here can throw.
   void Reserve(size_t keys);
 
   // Handles the keys at `positions` (rising, for any one key) that the tier can answer, and
@@ -96,8 +96,8 @@ class BatchPass {
   // Positions not handled: to be tried again, and new keys that the table had no room for.
   std::span<const uint32_t> deferred() const { return deferred_; }
   std::span<const uint32_t> refused() const { return refused_; }
-  // A shard in which keys were deferred because it had no clean slot.
-  std::optional<uint32_t> crowded_shard() const { return crowded_shard_; }
+  // A stripe in which keys were deferred because it had no clean slot.
+  std::optional<uint32_t> crowded_stripe() const { return crowded_stripe_; }
   bool wants_write_back() const { return wants_write_back_; }
 
  private:
@@ -107,25 +107,25 @@ class BatchPass {
     uint32_t guess;
   };
   struct Waiter {
-    uint32_t shard;
+    uint32_t stripe;
     uint32_t slot;
     uint32_t at;
   };
 
   void Group(std::span<const uint32_t> positions);
-  void VisitShard(uint32_t number);
+  void VisitStripe(uint32_t number);
   template <bool kTracked>
-  void VisitHits(Shard& shard, std::span<Entry> entries);
-  void VisitMiss(uint32_t number, Shard& shard, const Entry& entry);
-  uint32_t Allocate(uint32_t number, Shard& shard, const Entry& entry);
-  void NoteUse(Shard& shard, uint32_t slot, SlotHeader& header) const;
+  void VisitHits(Stripe& stripe, std::span<Entry> entries);
+  void VisitMiss(uint32_t number, Stripe& stripe, const Entry& entry);
+  uint32_t Allocate(uint32_t number, Stripe& stripe, const Entry& entry);
+  void NoteUse(Stripe& stripe, uint32_t slot, SlotHeader& header) const;
   // The slot is kLive or kAbsent.
-  void Apply(Shard& shard, uint32_t slot, uint32_t at);
+  void Apply(Stripe& stripe, uint32_t slot, uint32_t at);
   void Deliver();
   template <typename Each>
   void ForWaiters(Each each);
 
-  bool Expired(SlotHeader& header) const { return expires_ && header.meta().step < oldest_; }
+  bool Expired(SlotHeader& header) const { return expires_ && header.read_time() < oldest_; }
   bool is(Access access) const { return request_.access == access; }
   bool erases() const { return is(Access::kErase) || is(Access::kForget); }
   bool reads() const { return is(Access::kRead) || is(Access::kPrefetch); }
@@ -137,13 +137,13 @@ class BatchPass {
   int64_t now_ = 0;
   int64_t oldest_ = 0;
   size_t most_fills_ = 0;
-  // Once set, they hold for the rest of the shard, so that no duplicate overtakes an earlier one.
+  // Once set, they hold for the rest of the stripe, so that no duplicate overtakes an earlier one.
   bool out_of_room_ = false;
   bool table_full_ = false;
 
   std::vector<uint64_t> hashes_;
-  std::vector<Entry> entries_;    // Grouped by shard.
-  std::vector<uint32_t> starts_;  // Of each shard's entries.
+  std::vector<Entry> entries_;    // Grouped by stripe.
+  std::vector<uint32_t> starts_;  // Of each stripe's entries.
   std::vector<Entry> misses_;
   std::vector<RowRef> hits_;
   std::vector<RowRef> present_;
@@ -155,7 +155,7 @@ class BatchPass {
   std::vector<Waiter> waiters_;
   std::vector<uint32_t> deferred_;
   std::vector<uint32_t> refused_;
-  std::optional<uint32_t> crowded_shard_;
+  std::optional<uint32_t> crowded_stripe_;
   bool wants_write_back_ = false;
 };
 

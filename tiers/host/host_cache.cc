@@ -11,8 +11,8 @@
 namespace embertier {
 namespace {
 
-// Few shards keep a batch's accesses nearly in order; many keep threads apart.
-size_t ShardsFor(uint64_t rows) {
+// Few stripes keep a batch's accesses nearly in order; many keep threads apart.
+size_t StripesFor(uint64_t rows) {
   const uint64_t for_threads = std::bit_ceil(4 * std::max(std::thread::hardware_concurrency(), 2U));
   const uint64_t most = std::bit_floor(std::clamp<uint64_t>(rows / 4096, 1, 64));
   return std::clamp<uint64_t>(std::bit_ceil((rows >> 30) + 1), std::min(for_threads, most), most);
@@ -20,18 +20,18 @@ size_t ShardsFor(uint64_t rows) {
 
 class SlotScan : public RowScan {
  public:
-  SlotScan(HostCache& cache, uint32_t generation) : cache_(cache), generation_(generation) {}
+  SlotScan(HostCache& cache, uint32_t number) : cache_(cache), number_(number) {}
 
   absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows) override {
     const size_t row_bytes = cache_.options().row_bytes;
     size_t count = 0;
-    for (; shard_ < cache_.shard_count(); ++shard_, slot_ = 0) {
-      Shard& shard = cache_.shard(shard_);
-      const std::lock_guard lock(shard.mutex());
-      for (; slot_ < shard.high_water(); ++slot_) {
+    for (; stripe_ < cache_.stripe_count(); ++stripe_, slot_ = 0) {
+      Stripe& stripe = cache_.stripe(stripe_);
+      const std::lock_guard lock(stripe.mutex());
+      for (; slot_ < stripe.high_water(); ++slot_) {
         if (count == keys.size()) return count;
-        SlotHeader& header = shard.slot(slot_);
-        if (header.state != SlotState::kLive || header.meta().epoch > generation_) continue;
+        SlotHeader& header = stripe.slot(slot_);
+        if (header.state != SlotState::kLive || header.scans_before() > number_) continue;
         std::memcpy(rows + count * row_bytes, header.row(), row_bytes);
         keys[count++] = header.key;
       }
@@ -41,8 +41,8 @@ class SlotScan : public RowScan {
 
  private:
   HostCache& cache_;
-  uint32_t generation_;
-  size_t shard_ = 0;
+  uint32_t number_;
+  size_t stripe_ = 0;
   uint32_t slot_ = 0;
 };
 
@@ -56,8 +56,8 @@ double HostCache::BytesPerRow(Role role, size_t row_bytes) {
 }
 
 absl::StatusOr<std::unique_ptr<HostCache>> HostCache::Create(const Options& options) {
-  const size_t count = ShardsFor(options.rows);
-  Shard::Options each{.row_bytes = options.row_bytes};
+  const size_t count = StripesFor(options.rows);
+  Stripe::Options each{.row_bytes = options.row_bytes};
   uint64_t most = DivideRoundingUp<uint64_t>(options.rows, count);
   if (options.role != Role::kHome) {
     each.policy = options.policy;
@@ -78,32 +78,33 @@ absl::StatusOr<std::unique_ptr<HostCache>> HostCache::Create(const Options& opti
   for (size_t i = 0; i < count; ++i) {
     each.capacity = options.role == Role::kHome ? most : (options.rows + i) / count;
     ASSIGN_OR_RETURN(Pages slots, Pages::Map(most * (sizeof(SlotHeader) + options.row_bytes)));
-    cache->shards_.push_back(std::make_unique<Shard>(each, std::move(slots), memory + i * buckets));
+    cache->stripes_.push_back(
+        std::make_unique<Stripe>(each, std::move(slots), memory + i * buckets));
   }
   return cache;
 }
 
-void HostCache::TakeCold(uint32_t shard, Outgoing& batch) {
-  std::unique_lock lock(shards_[shard]->mutex());
-  const bool moved = shards_[shard]->TakeCold(shard, batch);
+void HostCache::TakeCold(uint32_t stripe, Outgoing& batch) {
+  std::unique_lock lock(stripes_[stripe]->mutex());
+  const bool moved = stripes_[stripe]->TakeCold(stripe, batch);
   lock.unlock();
   if (moved) NoteProgress();
 }
 
-bool HostCache::TakeDirty(uint32_t shard, uint32_t& cursor, Outgoing& batch) {
-  const std::lock_guard lock(shards_[shard]->mutex());
-  return shards_[shard]->TakeDirty(shard, cursor, batch);
+bool HostCache::TakeDirty(uint32_t stripe, uint32_t& cursor, Outgoing& batch) {
+  const std::lock_guard lock(stripes_[stripe]->mutex());
+  return stripes_[stripe]->TakeDirty(stripe, cursor, batch);
 }
 
 void HostCache::Settle(const Outgoing& batch, bool written) {
   for (size_t i = 0; i < batch.sources.size();) {
-    const uint32_t number = batch.sources[i].shard;
-    Shard& shard = *shards_[number];
-    const std::lock_guard lock(shard.mutex());
-    for (; i < batch.sources.size() && batch.sources[i].shard == number; ++i) {
-      SlotHeader& header = shard.slot(batch.sources[i].slot);
+    const uint32_t number = batch.sources[i].stripe;
+    Stripe& stripe = *stripes_[number];
+    const std::lock_guard lock(stripe.mutex());
+    for (; i < batch.sources.size() && batch.sources[i].stripe == number; ++i) {
+      SlotHeader& header = stripe.slot(batch.sources[i].slot);
       header.clear(SlotHeader::kWriting);
-      if (!written) shard.MarkDirty(batch.sources[i].slot, header);
+      if (!written) stripe.MarkDirty(batch.sources[i].slot, header);
     }
   }
   NoteProgress();
@@ -121,29 +122,29 @@ bool HostCache::WaitForProgress(uint64_t seen, std::chrono::seconds patience) {
 }
 
 void HostCache::BeginPrefetch() {
-  for (const auto& shard : shards_) {
-    const std::lock_guard lock(shard->mutex());
-    shard->BeginPrefetch();
+  for (const auto& stripe : stripes_) {
+    const std::lock_guard lock(stripe->mutex());
+    stripe->BeginPrefetch();
   }
 }
 
 void HostCache::ListDirty(std::vector<Key>& keys) {
-  for (const auto& shard : shards_) {
-    const std::lock_guard lock(shard->mutex());
-    for (uint32_t at = shard->NextDirty(0); at != kNoSlot; at = shard->NextDirty(at + 1)) {
-      keys.push_back(shard->slot(at).key);
+  for (const auto& stripe : stripes_) {
+    const std::lock_guard lock(stripe->mutex());
+    for (uint32_t at = stripe->NextDirty(0); at != kNoSlot; at = stripe->NextDirty(at + 1)) {
+      keys.push_back(stripe->slot(at).key);
     }
   }
 }
 
 std::optional<bool> HostCache::Peek(Key key, std::byte* row) {
   const uint64_t hash = IndexHash(key);
-  Shard& shard = *shards_[ShardOf(hash, shards_.size())];
-  const std::lock_guard lock(shard.mutex());
-  const uint32_t at = shard.Find(key, hash);
-  const SlotState state = at != kNoSlot ? shard.slot(at).state : SlotState::kUnknown;
+  Stripe& stripe = *stripes_[StripeOf(hash, stripes_.size())];
+  const std::lock_guard lock(stripe.mutex());
+  const uint32_t at = stripe.Find(key, hash);
+  const SlotState state = at != kNoSlot ? stripe.slot(at).state : SlotState::kUnknown;
   if (state == SlotState::kLive) {
-    std::memcpy(row, shard.slot(at).row(), options_.row_bytes);
+    std::memcpy(row, stripe.slot(at).row(), options_.row_bytes);
     return true;
   }
   if (state == SlotState::kAbsent || options_.role != Role::kCache) return false;
@@ -153,12 +154,12 @@ std::optional<bool> HostCache::Peek(Key key, std::byte* row) {
 void HostCache::MarkAbsent(std::span<const Key> keys) {
   for (const Key key : keys) {
     const uint64_t hash = IndexHash(key);
-    Shard& shard = *shards_[ShardOf(hash, shards_.size())];
-    const std::lock_guard lock(shard.mutex());
-    const uint32_t at = shard.Find(key, hash);
+    Stripe& stripe = *stripes_[StripeOf(hash, stripes_.size())];
+    const std::lock_guard lock(stripe.mutex());
+    const uint32_t at = stripe.Find(key, hash);
     if (at == kNoSlot) continue;
-    shard.MarkClean(at);
-    shard.MarkAbsent(at);
+    stripe.MarkClean(at);
+    stripe.MarkAbsent(at);
   }
 }
 
@@ -166,36 +167,36 @@ void HostCache::DrainWritten(const std::function<void(std::span<const Key>)>& re
   constexpr size_t kBatch = 4096;
   std::vector<uint32_t> slots;
   std::vector<Key> keys;
-  for (const auto& shard : shards_) {
+  for (const auto& stripe : stripes_) {
     for (uint32_t at = 0; at != kNoSlot; slots.clear(), keys.clear()) {
-      const std::lock_guard lock(shard->mutex());
-      for (at = shard->NextDirty(at); at != kNoSlot && slots.size() < kBatch;
-           at = shard->NextDirty(at + 1)) {
+      const std::lock_guard lock(stripe->mutex());
+      for (at = stripe->NextDirty(at); at != kNoSlot && slots.size() < kBatch;
+           at = stripe->NextDirty(at + 1)) {
         slots.push_back(at);
       }
-      for (const uint32_t slot : slots) keys.push_back(shard->slot(slot).key);
-      for (const uint32_t slot : slots) shard->MarkClean(slot);
+      for (const uint32_t slot : slots) keys.push_back(stripe->slot(slot).key);
+      for (const uint32_t slot : slots) stripe->MarkClean(slot);
       if (!keys.empty()) report(keys);
     }
   }
 }
 
 std::unique_ptr<RowScan> HostCache::Scan() {
-  return std::make_unique<SlotScan>(*this, generation_++);
+  return std::make_unique<SlotScan>(*this, scans_begun_++);
 }
 
 void HostCache::Clear() {
-  for (const auto& shard : shards_) {
-    const std::lock_guard lock(shard->mutex());
-    shard->Clear();
+  for (const auto& stripe : stripes_) {
+    const std::lock_guard lock(stripe->mutex());
+    stripe->Clear();
   }
 }
 
 TierStats HostCache::Describe() {
   TierStats stats{.name = "host", .capacity_rows = options_.rows};
-  for (const auto& shard : shards_) {
-    const std::lock_guard lock(shard->mutex());
-    shard->AddTo(stats);
+  for (const auto& stripe : stripes_) {
+    const std::lock_guard lock(stripe->mutex());
+    stripe->AddTo(stats);
   }
   return stats;
 }

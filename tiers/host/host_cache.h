@@ -1,4 +1,4 @@
-// The host tier: rows in slots, clean or dirty, under one lock for each shard.
+// The host tier: rows in slots, clean or dirty, under one lock for each stripe.
 #ifndef EMBERTIER_TIERS_HOST_HOST_CACHE_H_
 #define EMBERTIER_TIERS_HOST_HOST_CACHE_H_
 
@@ -44,16 +44,16 @@ class HostCache : public DirtySource {
   static absl::StatusOr<std::unique_ptr<HostCache>> Create(const Options& options);
 
   const Options& options() const { return options_; }
-  size_t shard_count() const override { return shards_.size(); }
-  Shard& shard(size_t number) { return *shards_[number]; }
-  static size_t ShardOf(uint64_t hash, size_t shard_count) {
-    return (hash >> 58) & (shard_count - 1);
+  size_t stripe_count() const override { return stripes_.size(); }
+  Stripe& stripe(size_t number) { return *stripes_[number]; }
+  static size_t StripeOf(uint64_t hash, size_t stripe_count) {
+    return (hash >> 58) & (stripe_count - 1);
   }
   // For a new row of a home: scans that began earlier leave it out, so no key comes twice.
-  uint32_t generation() const { return generation_.load(std::memory_order_relaxed); }
+  uint32_t scans_begun() const { return scans_begun_.load(std::memory_order_relaxed); }
 
-  void TakeCold(uint32_t shard, Outgoing& batch) override;
-  bool TakeDirty(uint32_t shard, uint32_t& cursor, Outgoing& batch) override;
+  void TakeCold(uint32_t stripe, Outgoing& batch) override;
+  bool TakeDirty(uint32_t stripe, uint32_t& cursor, Outgoing& batch) override;
   void Settle(const Outgoing& batch, bool written) override;
 
   // Rises whenever a busy slot may have become usable. Read it before trying, and wait on it after.
@@ -71,7 +71,7 @@ class HostCache : public DirtySource {
   // For a cache: the home has no such keys any more. No batch is in flight, in either direction.
   void MarkAbsent(std::span<const Key> keys);
 
-  // For a home. Reports the keys written since the last call, under their shard's lock.
+  // For a home. Reports the keys written since the last call, under their stripe's lock.
   void DrainWritten(const std::function<void(std::span<const Key>)>& report);
   std::unique_ptr<RowScan> Scan();
 
@@ -84,8 +84,8 @@ class HostCache : public DirtySource {
 
   Options options_;
   Pages buckets_;
-  std::vector<std::unique_ptr<Shard>> shards_;
-  std::atomic<uint32_t> generation_{0};
+  std::vector<std::unique_ptr<Stripe>> stripes_;
+  std::atomic<uint32_t> scans_begun_{0};
   std::atomic<uint64_t> progress_{0};
   std::mutex progress_mutex_;
   std::condition_variable progressed_;

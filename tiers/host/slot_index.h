@@ -22,7 +22,7 @@ namespace embertier {
 
 inline constexpr uint32_t kNoSlot = UINT32_MAX;
 
-// Of a hash, bits 0-31 choose the bucket and 48-55 are the tag. The top bits choose the shard.
+// Of a hash, bits 0-31 choose the bucket and 48-55 are the tag. The top bits choose the stripe.
 class SlotIndex {
  public:
   static constexpr uint32_t kWays = 12;

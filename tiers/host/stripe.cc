@@ -24,7 +24,7 @@ size_t RankOffset(std::optional<EvictionPolicy> policy) {
 
 }  // namespace
 
-Shard::Shard(const Options& options, Pages slots, SlotIndex::Bucket* buckets)
+Stripe::Stripe(const Options& options, Pages slots, SlotIndex::Bucket* buckets)
     : slots_(std::move(slots)),
       stride_(sizeof(SlotHeader) + options.row_bytes),
       capacity_(options.capacity),
@@ -37,11 +37,11 @@ Shard::Shard(const Options& options, Pages slots, SlotIndex::Bucket* buckets)
       ready_(policy_.queue_memory()),
       to_write_(policy_.queue_memory()) {
   dirty_bits_.reserve(capacity_ / 64 + 1);
-  // A nearly empty table must not cost a huge page for each shard.
+  // A nearly empty table must not cost a huge page for each stripe.
   madvise(slots_.data(), std::min(kHugePage, slots_.size()), MADV_NOHUGEPAGE);
 }
 
-void Shard::GrowIndex() {
+void Stripe::GrowIndex() {
   index_.Reset(high_water_);
   constexpr uint32_t kFar = 32;
   for (uint32_t at = 0; at < high_water_; ++at) {
@@ -53,7 +53,7 @@ void Shard::GrowIndex() {
   }
 }
 
-uint32_t Shard::TakeUnused() {
+uint32_t Stripe::TakeUnused() {
   --unused_;
   if (first_free_ != kNoSlot) {
     return std::exchange(first_free_, static_cast<uint32_t>(slot(first_free_).key));
@@ -67,7 +67,7 @@ uint32_t Shard::TakeUnused() {
   return high_water_++;
 }
 
-uint32_t Shard::Allocate(Key key, uint64_t hash, bool for_prefetch) {
+uint32_t Stripe::Allocate(Key key, uint64_t hash, bool for_prefetch) {
   const uint32_t at = unused_ > 0    ? TakeUnused()
                       : reserve_ > 0 ? EvictClean(for_prefetch)
                                      : kNoSlot;
@@ -80,11 +80,11 @@ uint32_t Shard::Allocate(Key key, uint64_t hash, bool for_prefetch) {
   header.pin = 0;
   header.meta().score = 0;
   index_.Insert(hash, at);
-  if (has_policy_) queued ? policy_.Restart(at) : policy_.Admit(at, hash);
+  if (has_policy_) queued ? policy_.Restart(at) : policy_.Insert(at, hash);
   return at;
 }
 
-void Shard::Free(uint32_t at) {
+void Stripe::Free(uint32_t at) {
   SlotHeader& header = slot(at);
   index_.Remove(IndexHash(header.key), at);
   MarkClean(at);
@@ -94,7 +94,7 @@ void Shard::Free(uint32_t at) {
   ++unused_;
 }
 
-Key Shard::DropVictim() {
+Key Stripe::DropVictim() {
   const uint32_t at = policy_.Victim([](uint32_t) { return false; }).value_or(0);
   const Key key = slot(at).key;
   policy_.Evicted(at, IndexHash(key));
@@ -104,16 +104,16 @@ Key Shard::DropVictim() {
   return key;
 }
 
-void Shard::BeginPrefetch() {
+void Stripe::BeginPrefetch() {
   current_pin_ = current_pin_ == UINT8_MAX ? 1 : current_pin_ + 1;
   live_pins_ = std::min<uint8_t>(live_pins_ + 1, PrefetchBudget::kMostAnnounced);
 }
 
-bool Shard::Busy(const SlotHeader& header) const {
+bool Stripe::Busy(const SlotHeader& header) const {
   return header.state == SlotState::kFilling || PinnedByLast(header, live_pins_);
 }
 
-bool Shard::ChooseVictim() {
+bool Stripe::ChooseVictim() {
   const std::optional<uint32_t> victim =
       policy_.Victim([&](uint32_t at) { return Busy(slot(at)); });
   if (!victim) return false;
@@ -123,7 +123,7 @@ bool Shard::ChooseVictim() {
   return true;
 }
 
-bool Shard::Spared(uint32_t at) {
+bool Stripe::Spared(uint32_t at) {
   SlotHeader& header = slot(at);
   if (!header.has(SlotHeader::kWanted) && !Busy(header)) return false;
   header.clear(SlotHeader::kCold | SlotHeader::kWanted);
@@ -131,7 +131,7 @@ bool Shard::Spared(uint32_t at) {
   return true;
 }
 
-uint32_t Shard::EvictClean(bool for_prefetch) {
+uint32_t Stripe::EvictClean(bool for_prefetch) {
   while (true) {
     if (ready_.empty()) {
       if (to_write_.size() >= reserve_) return kNoSlot;
@@ -160,20 +160,20 @@ uint32_t Shard::EvictClean(bool for_prefetch) {
   }
 }
 
-void Shard::MarkClean(uint32_t at) {
+void Stripe::MarkClean(uint32_t at) {
   if (!slot(at).has(SlotHeader::kDirty)) return;
   slot(at).clear(SlotHeader::kDirty);
   dirty_bits_[at / 64] &= ~(uint64_t{1} << (at % 64));
   --dirty_;
 }
 
-void Shard::MarkAbsent(uint32_t at) {
+void Stripe::MarkAbsent(uint32_t at) {
   slot(at).meta().score = 0;
   policy_.Restart(at);
   SetState(slot(at), SlotState::kAbsent);
 }
 
-uint32_t Shard::NextDirty(uint32_t from) const {
+uint32_t Stripe::NextDirty(uint32_t from) const {
   uint64_t mask = ~uint64_t{0} << (from % 64);
   for (size_t word = from / 64; dirty_ > 0 && word < dirty_bits_.size(); ++word) {
     const uint64_t bits = dirty_bits_[word] & std::exchange(mask, ~uint64_t{0});
@@ -184,7 +184,7 @@ uint32_t Shard::NextDirty(uint32_t from) const {
 
 // A write while the copy is on its way makes the row dirty again, and kWriting keeps it in its slot
 // until the stores have it.
-void Shard::CopyOut(uint32_t number, uint32_t at, Outgoing& batch) {
+void Stripe::CopyOut(uint32_t number, uint32_t at, Outgoing& batch) {
   SlotHeader& header = slot(at);
   MarkClean(at);
   header.flags |= SlotHeader::kWriting;
@@ -195,7 +195,7 @@ void Shard::CopyOut(uint32_t number, uint32_t at, Outgoing& batch) {
   batch.keys.push_back(header.key);
 }
 
-bool Shard::TakeCold(uint32_t number, Outgoing& batch) {
+bool Stripe::TakeCold(uint32_t number, Outgoing& batch) {
   bool moved = false;
   while (dirty_ > 0 && unused_ + ready_.size() + to_write_.size() < reserve_ && ChooseVictim()) {
     moved = true;
@@ -211,7 +211,7 @@ bool Shard::TakeCold(uint32_t number, Outgoing& batch) {
   return moved;
 }
 
-bool Shard::TakeDirty(uint32_t number, uint32_t& cursor, Outgoing& batch) {
+bool Stripe::TakeDirty(uint32_t number, uint32_t& cursor, Outgoing& batch) {
   for (cursor = NextDirty(cursor); cursor != kNoSlot; cursor = NextDirty(cursor + 1)) {
     if (batch.full()) return false;
     CopyOut(number, cursor, batch);
@@ -219,7 +219,7 @@ bool Shard::TakeDirty(uint32_t number, uint32_t& cursor, Outgoing& batch) {
   return true;
 }
 
-void Shard::Clear() {
+void Stripe::Clear() {
   slots_.Zero();
   index_.Reset(0);
   if (has_policy_) policy_.Clear();
@@ -231,7 +231,7 @@ void Shard::Clear() {
   to_write_.Clear();
 }
 
-void Shard::AddTo(TierStats& stats) const {
+void Stripe::AddTo(TierStats& stats) const {
   stats.hits += hits_;
   stats.misses += misses_;
   stats.rows += live_;

@@ -25,10 +25,6 @@ enum class SlotState : uint8_t {
 };
 
 // Lies right before its row, so that finding a row and using it touch the same memory.
-//
-// The host tier borrows two fields of RowMeta that mean nothing to it. `epoch` is the index in the
-// batch's reads while kFilling, and in a home the scan generation in which the key was created.
-// `step`, in a table whose rows expire, is the time at which the row was read.
 struct SlotHeader {
   static constexpr uint8_t kDirty = 1;
   static constexpr uint8_t kWriting = 2;    // A copy is on its way down.
@@ -40,6 +36,10 @@ struct SlotHeader {
 
   std::byte* row() { return reinterpret_cast<std::byte*>(this + 1); }
   RowMeta& meta() { return RowLayout::Meta(row()); }
+  // Fields of RowMeta that mean nothing to the host tier, borrowed.
+  uint32_t& fill_index() { return meta().epoch; }    // While kFilling: among the batch's reads.
+  uint32_t& scans_before() { return meta().epoch; }  // In a home: those begun when it was created.
+  int64_t& read_time() { return meta().step; }       // In a table whose rows go stale.
   bool has(uint8_t any) const { return (flags & any) != 0; }
   void clear(uint8_t all) { flags &= ~all; }
 
@@ -52,7 +52,7 @@ struct SlotHeader {
 static_assert(sizeof(SlotHeader) == 16);
 
 // Every method but `mutex` and `slot` needs the mutex. None that changes a slot can throw.
-class alignas(64) Shard {
+class alignas(64) Stripe {
  public:
   struct Options {
     uint32_t capacity = 0;
@@ -72,7 +72,7 @@ class alignas(64) Shard {
   };
 
   // `slots` has room for `capacity` headers and rows.
-  Shard(const Options& options, Pages slots, SlotIndex::Bucket* buckets);
+  Stripe(const Options& options, Pages slots, SlotIndex::Bucket* buckets);
 
   std::mutex& mutex() { return mutex_; }
   Slots slots() const { return {slots_.data(), stride_}; }
@@ -124,7 +124,8 @@ class alignas(64) Shard {
   bool ShortOfCleanSlots() const {
     return dirty_ > 0 && unused_ + ready_.size() < reserve_ - reserve_ / 4;
   }
-  // As in DirtySource; `number` is this shard's. TakeCold says whether any slot came closer to use.
+  // As in DirtySource; `number` is this stripe's. TakeCold says whether any slot came closer to
+  // use.
   bool TakeCold(uint32_t number, Outgoing& batch);
   bool TakeDirty(uint32_t number, uint32_t& cursor, Outgoing& batch);
 

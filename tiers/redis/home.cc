@@ -15,6 +15,7 @@
 #include "tiers/redis/home_scan.h"
 #include "tiers/redis/redis.h"
 #include "tiers/redis/servers.h"
+#include "tiers/scans.h"
 
 namespace embertier {
 namespace redis {
@@ -178,7 +179,6 @@ class RedisHome final : public Home {
   static constexpr int kMostReads = 4;
   static constexpr uint64_t kUnmarked = UINT64_MAX;
 
-  class ListedScan;
   class FullScan;
 
   const HomeIdentity& identity() const { return record_.identity(); }
@@ -247,34 +247,6 @@ class RedisHome final : public Home {
   Chore renewal_{[this] { Renew(); }};
 };
 
-class RedisHome::ListedScan final : public RowScan {
- public:
-  ListedScan(RedisHome& home, std::vector<Key> keys) : home_(home), keys_(std::move(keys)) {}
-
-  absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows) override {
-    const size_t row_bytes = home_.spec_.row_bytes;
-    size_t count = 0;
-    while (count == 0 && next_ < keys_.size() && !keys.empty()) {
-      const auto wanted =
-          std::span(keys_).subspan(next_, std::min(keys.size(), keys_.size() - next_));
-      std::vector<uint8_t> found(wanted.size());
-      RETURN_IF_ERROR(home_.Read(wanted, rows, found.data()));
-      for (size_t i = 0; i < wanted.size(); ++i) {
-        if (found[i] == 0) continue;
-        std::memmove(rows + count * row_bytes, rows + i * row_bytes, row_bytes);
-        keys[count++] = wanted[i];
-      }
-      next_ += wanted.size();
-    }
-    return count;
-  }
-
- private:
-  RedisHome& home_;
-  const std::vector<Key> keys_;
-  size_t next_ = 0;
-};
-
 class RedisHome::FullScan final : public RowScan {
  public:
   FullScan(RedisHome& home, uint64_t load)
@@ -297,7 +269,8 @@ class RedisHome::FullScan final : public RowScan {
 
 absl::StatusOr<std::unique_ptr<RowScan>> RedisHome::Scan(std::optional<std::vector<Key>> only) {
   ASSIGN_OR_RETURN(const uint64_t load, LastLoad());
-  if (only) return std::make_unique<ListedScan>(*this, *std::move(only));
+  if (only)
+    return ScanListed(*std::move(only), spec_.row_bytes, std::bind_front(&RedisHome::Read, this));
   return std::make_unique<FullScan>(*this, load);
 }
 

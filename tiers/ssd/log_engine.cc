@@ -262,10 +262,10 @@ void LogEngine::Describe(TierStats& stats) {
   stats.compaction_bytes = compaction_bytes_;
 }
 
-std::unique_lock<std::mutex> LogEngine::TakeTurn() {
-  ++awaiting_turn_;
+std::unique_lock<std::mutex> LogEngine::LockCompaction() {
+  ++awaiting_compaction_lock_;
   std::unique_lock lock(compaction_mutex_);
-  --awaiting_turn_;
+  --awaiting_compaction_lock_;
   return lock;
 }
 
@@ -332,12 +332,12 @@ absl::Status LogEngine::MoveRows(uint32_t victim, const SegmentState& state) {
 
 absl::Status LogEngine::CompactWhile(Need need) {
   if (!Needs(need)) return absl::OkStatus();
-  const std::unique_lock turn = TakeTurn();
+  const std::unique_lock compacting = LockCompaction();
   while (Needs(need)) RETURN_IF_ERROR(CompactOne());
   return absl::OkStatus();
 }
 
-// Whoever takes its turn away wakes it again, through TidyAfterChange.
+// Whoever takes the lock from it wakes it again, through TidyAfterChange.
 void LogEngine::CompactInBackground() try {
   absl::Status status;
   {
@@ -348,7 +348,7 @@ void LogEngine::CompactInBackground() try {
   }
   if (!status.ok()) {
     LogWarning(absl::StrCat("compaction failed, and will be tried again: ", status.message()));
-  } else if (awaiting_turn_.load() == 0) {
+  } else if (awaiting_compaction_lock_.load() == 0) {
     compactor_.Wake();
   }
 } catch (const std::bad_alloc&) {

@@ -82,7 +82,8 @@ class LogEngine final : public Engine {
 
   // Keeps the writer and compaction out.
   struct Exclusive {
-    explicit Exclusive(LogEngine& log) : writing(log.write_mutex_), compacting(log.TakeTurn()) {}
+    explicit Exclusive(LogEngine& log)
+        : writing(log.write_mutex_), compacting(log.LockCompaction()) {}
 
     std::lock_guard<std::mutex> writing;
     std::unique_lock<std::mutex> compacting;
@@ -102,7 +103,8 @@ class LogEngine final : public Engine {
   absl::Status AppendRows(std::span<const Key> keys, const std::byte* rows);
   absl::Status Append(Head& head, std::span<const Key> keys, std::span<const Location> from = {});
 
-  std::unique_lock<std::mutex> TakeTurn();  // Locks `compaction_mutex_` ahead of the background.
+  std::unique_lock<std::mutex>
+  LockCompaction();  // Locks `compaction_mutex_` ahead of the background.
   bool Needs(Need need) const;
   // These two need `compaction_mutex_`.
   absl::Status CompactOne();
@@ -137,7 +139,7 @@ class LogEngine final : public Engine {
   Head write_head_;
 
   std::mutex compaction_mutex_;
-  std::atomic<int> awaiting_turn_{0};
+  std::atomic<int> awaiting_compaction_lock_{0};
   Head compaction_head_;
   SegmentReader victim_reader_;
   bool warned_of_compaction_ = false;

@@ -21,8 +21,8 @@ namespace embertier::ssd {
 namespace {
 
 constexpr size_t kMaxDepth = 256;
-constexpr size_t kLaneBytes = size_t{1} << 20;
-constexpr size_t kMaxIdleLanes = 4;
+constexpr size_t kWorkspaceBytes = size_t{1} << 20;
+constexpr size_t kMaxIdleWorkspaces = 4;
 
 size_t DirectAlignment([[maybe_unused]] const File& file) {
 #ifdef STATX_DIOALIGN
@@ -38,8 +38,8 @@ size_t DirectAlignment([[maybe_unused]] const File& file) {
 }  // namespace
 
 // What one call needs: a slot of memory for each read in flight, and a ring.
-struct RecordReader::Lane {
-  ~Lane() {
+struct RecordReader::Workspace {
+  ~Workspace() {
     if (has_ring) io_uring_queue_exit(&ring);
   }
 
@@ -72,18 +72,18 @@ RecordReader::RecordReader(const File& file, size_t record_bytes, bool direct, b
       alignment_(direct ? DirectAlignment(file) : 1),
       slot_bytes_(direct ? RoundUp(record_bytes, alignment_) + alignment_
                          : RoundUp<size_t>(record_bytes, 64)),
-      depth_(std::clamp<size_t>(kLaneBytes / slot_bytes_, 1, kMaxDepth)),
+      depth_(std::clamp<size_t>(kWorkspaceBytes / slot_bytes_, 1, kMaxDepth)),
       io_uring_(io_uring) {
   // Neighbours in the file are unrelated rows, and noting the time of each read is slow.
   posix_fadvise(file.fd(), 0, 0, POSIX_FADV_RANDOM);
   fcntl(file.fd(), F_SETFL, fcntl(file.fd(), F_GETFL) | O_NOATIME);
-  if (auto lane = TakeLane(); lane.ok()) idle_.push_back(*std::move(lane));
+  if (auto workspace = TakeWorkspace(); workspace.ok()) idle_.push_back(*std::move(workspace));
 }
 
 RecordReader::~RecordReader() = default;
 
 uint64_t RecordReader::MaxIdleBytes(size_t record_bytes) {
-  return kMaxIdleLanes * std::max(kLaneBytes, record_bytes + 2 * kBlockBytes);
+  return kMaxIdleWorkspaces * std::max(kWorkspaceBytes, record_bytes + 2 * kBlockBytes);
 }
 
 inline RecordReader::Range RecordReader::Cover(uint64_t offset) const {
@@ -99,26 +99,26 @@ void RecordReader::GiveUpRings(int error) {
                            "); the SSD tier uses plain reads, which are slower"));
 }
 
-absl::StatusOr<std::unique_ptr<RecordReader::Lane>> RecordReader::TakeLane() {
-  std::unique_ptr<Lane> lane;
+absl::StatusOr<std::unique_ptr<RecordReader::Workspace>> RecordReader::TakeWorkspace() {
+  std::unique_ptr<Workspace> workspace;
   if (const std::lock_guard lock(mutex_); !idle_.empty()) {
-    lane = std::move(idle_.back());
+    workspace = std::move(idle_.back());
     idle_.pop_back();
   }
-  if (!lane) {
-    lane = std::make_unique<Lane>();
-    ASSIGN_OR_RETURN(lane->memory, Pages::Map(depth_ * slot_bytes_));
+  if (!workspace) {
+    workspace = std::make_unique<Workspace>();
+    ASSIGN_OR_RETURN(workspace->memory, Pages::Map(depth_ * slot_bytes_));
   }
-  if (!lane->has_ring && uses_io_uring()) {
-    // A shortage of descriptors passes, and the lane tries again next time.
-    const int error = lane->OpenRing(depth_, file_.fd());
+  if (!workspace->has_ring && uses_io_uring()) {
+    // A shortage of descriptors passes, and the workspace tries again next time.
+    const int error = workspace->OpenRing(depth_, file_.fd());
     if (error != 0 && error != EMFILE && error != ENFILE) GiveUpRings(error);
   }
-  return lane;
+  return workspace;
 }
 
-void RecordReader::ReadByRing(Lane& lane, std::span<const uint64_t> offsets, Deliver deliver,
-                              std::vector<size_t>& left) {
+void RecordReader::ReadByRing(Workspace& workspace, std::span<const uint64_t> offsets,
+                              Deliver deliver, std::vector<size_t>& left) {
   constexpr size_t kIdle = ~size_t{0};
   std::array<size_t, kMaxDepth> reading;  // The record in each slot.
   std::array<uint32_t, kMaxDepth> free_slots;
@@ -126,11 +126,12 @@ void RecordReader::ReadByRing(Lane& lane, std::span<const uint64_t> offsets, Del
   std::iota(free_slots.rend() - depth_, free_slots.rend(), 0);
   uint32_t free_count = depth_;
   size_t next = 0;
-  // If an exception ends the call, the lane's memory must not be freed under the kernel's reads.
+  // If an exception ends the call, the workspace's memory must not be freed under the kernel's
+  // reads.
   uint32_t in_flight = 0;
   const absl::Cleanup drain = [&] {
-    while (!lane.lost && io_uring_cq_ready(&lane.ring) < in_flight) {
-      const int result = io_uring_submit_and_wait(&lane.ring, in_flight);
+    while (!workspace.lost && io_uring_cq_ready(&workspace.ring) < in_flight) {
+      const int result = io_uring_submit_and_wait(&workspace.ring, in_flight);
       if (result < 0 && result != -EINTR && result != -EAGAIN) break;
     }
   };
@@ -138,8 +139,8 @@ void RecordReader::ReadByRing(Lane& lane, std::span<const uint64_t> offsets, Del
     for (; next < offsets.size() && free_count > 0; ++next) {
       const uint32_t slot = free_slots[--free_count];
       const Range range = Cover(offsets[next]);
-      io_uring_sqe* request = io_uring_get_sqe(&lane.ring);
-      io_uring_prep_read(request, 0, lane.memory.data() + slot * slot_bytes_, range.size,
+      io_uring_sqe* request = io_uring_get_sqe(&workspace.ring);
+      io_uring_prep_read(request, 0, workspace.memory.data() + slot * slot_bytes_, range.size,
                          range.start);
       request->flags |= IOSQE_FIXED_FILE;
       request->user_data = slot;
@@ -148,41 +149,41 @@ void RecordReader::ReadByRing(Lane& lane, std::span<const uint64_t> offsets, Del
     // Waiting for a quarter keeps the disk's queue deep, and the system calls few.
     in_flight = depth_ - free_count;
     const int result = io_uring_submit_and_wait(
-        &lane.ring, next == offsets.size() ? in_flight : std::max(1U, in_flight / 4));
+        &workspace.ring, next == offsets.size() ? in_flight : std::max(1U, in_flight / 4));
     if (result < 0 && result != -EINTR && result != -EAGAIN && result != -EBUSY) {
-      lane.lost = true;
+      workspace.lost = true;
       GiveUpRings(-result);
       std::ranges::copy_if(reading, std::back_inserter(left), [](size_t i) { return i != kIdle; });
       for (; next < offsets.size(); ++next) left.push_back(next);
       return;
     }
     std::array<io_uring_cqe*, kMaxDepth> done;
-    const uint32_t count = io_uring_peek_batch_cqe(&lane.ring, done.data(), depth_);
+    const uint32_t count = io_uring_peek_batch_cqe(&workspace.ring, done.data(), depth_);
     for (const io_uring_cqe* answer : std::span(done).first(count)) {
       const auto slot = static_cast<uint32_t>(answer->user_data);
       const size_t i = std::exchange(reading[slot], kIdle);
       const Range range = Cover(offsets[i]);
       if (answer->res == static_cast<int64_t>(range.size)) {
-        deliver(i, lane.memory.data() + slot * slot_bytes_ + (offsets[i] - range.start));
+        deliver(i, workspace.memory.data() + slot * slot_bytes_ + (offsets[i] - range.start));
       } else {
         left.push_back(i);
       }
       free_slots[free_count++] = slot;
     }
-    io_uring_cq_advance(&lane.ring, count);
+    io_uring_cq_advance(&workspace.ring, count);
     in_flight -= count;
   }
 }
 
 // Takes what the page cache has and asks for the rest, so that the disk still works on many at
 // once.
-void RecordReader::ReadCached(Lane& lane, std::span<const uint64_t> offsets, Deliver deliver,
-                              std::vector<size_t>& left) {
-  const iovec slot = {lane.memory.data(), record_bytes_};
+void RecordReader::ReadCached(Workspace& workspace, std::span<const uint64_t> offsets,
+                              Deliver deliver, std::vector<size_t>& left) {
+  const iovec slot = {workspace.memory.data(), record_bytes_};
   for (size_t i = 0; i < offsets.size(); ++i) {
     const ssize_t got = preadv2(file_.fd(), &slot, 1, offsets[i], RWF_NOWAIT);
     if (got == static_cast<ssize_t>(record_bytes_)) {
-      deliver(i, lane.memory.data());
+      deliver(i, workspace.memory.data());
     } else {
       posix_fadvise(file_.fd(), offsets[i], record_bytes_, POSIX_FADV_WILLNEED);
       left.push_back(i);
@@ -197,29 +198,29 @@ absl::Status RecordReader::Read(std::span<const uint64_t> offsets, Deliver deliv
         ConsultFileHook({FileOp::kRead, file_.path().native(), offsets[0], record_bytes_});
     if (error != 0) return FileError(error, "read", file_.path());
   }
-  ASSIGN_OR_RETURN(std::unique_ptr<Lane> lane, TakeLane());
+  ASSIGN_OR_RETURN(std::unique_ptr<Workspace> workspace, TakeWorkspace());
   std::vector<size_t> left;
-  if (lane->has_ring && uses_io_uring()) {
-    ReadByRing(*lane, offsets, deliver, left);
+  if (workspace->has_ring && uses_io_uring()) {
+    ReadByRing(*workspace, offsets, deliver, left);
   } else if (!direct_) {
-    ReadCached(*lane, offsets, deliver, left);
+    ReadCached(*workspace, offsets, deliver, left);
   } else {
     left.resize(offsets.size());
     std::iota(left.begin(), left.end(), 0);
   }
-  if (lane->lost) {
-    [[maybe_unused]] const Lane* leaked = lane.release();
-    ASSIGN_OR_RETURN(lane, TakeLane());
+  if (workspace->lost) {
+    [[maybe_unused]] const Workspace* leaked = workspace.release();
+    ASSIGN_OR_RETURN(workspace, TakeWorkspace());
   }
   // A plain read finishes what was short or interrupted, and says what is wrong with the rest.
   for (const size_t i : left) {
     const Range range = Cover(offsets[i]);
-    absl::Status status = file_.ReadAt(range.start, {lane->memory.data(), range.size});
+    absl::Status status = file_.ReadAt(range.start, {workspace->memory.data(), range.size});
     if (!status.ok() && !absl::IsDataLoss(status)) return status;
-    deliver(i, status.ok() ? lane->memory.data() + (offsets[i] - range.start) : nullptr);
+    deliver(i, status.ok() ? workspace->memory.data() + (offsets[i] - range.start) : nullptr);
   }
   const std::lock_guard lock(mutex_);
-  if (idle_.size() < kMaxIdleLanes) idle_.push_back(std::move(lane));
+  if (idle_.size() < kMaxIdleWorkspaces) idle_.push_back(std::move(workspace));
   return absl::OkStatus();
 }
 

@@ -30,19 +30,19 @@ class RecordReader {
   absl::Status Read(std::span<const uint64_t> offsets, Deliver deliver);
 
  private:
-  struct Lane;
+  struct Workspace;
   struct Range {
     uint64_t start;
     uint32_t size;
   };
 
   Range Cover(uint64_t offset) const;
-  absl::StatusOr<std::unique_ptr<Lane>> TakeLane();
+  absl::StatusOr<std::unique_ptr<Workspace>> TakeWorkspace();
   void GiveUpRings(int error);
   // Each lists in `left` the records that it did not get.
-  void ReadByRing(Lane& lane, std::span<const uint64_t> offsets, Deliver deliver,
+  void ReadByRing(Workspace& workspace, std::span<const uint64_t> offsets, Deliver deliver,
                   std::vector<size_t>& left);
-  void ReadCached(Lane& lane, std::span<const uint64_t> offsets, Deliver deliver,
+  void ReadCached(Workspace& workspace, std::span<const uint64_t> offsets, Deliver deliver,
                   std::vector<size_t>& left);
 
   const File& file_;
@@ -53,7 +53,7 @@ class RecordReader {
   const uint32_t depth_;
   std::atomic<bool> io_uring_;
   std::mutex mutex_;
-  std::vector<std::unique_ptr<Lane>> idle_;
+  std::vector<std::unique_ptr<Workspace>> idle_;
 };
 
 }  // namespace embertier::ssd

@@ -42,12 +42,12 @@ TEST_F(ChangeLogTest, StoresErasedKeysButNotWrittenOnes) {
 TEST_F(ChangeLogTest, KeepsTheErasedKeysOfHalfTheTableAndNoMore) {
   const size_t empty = Stored().size();
   const uint64_t half = ChangeLog::kFewestErasedKept + 1000;
-  count_.Admit(2 * half);
-  count_.Release(half);
+  count_.TryAdd(2 * half);
+  count_.Remove(half);
   log_.NoteErased(Range(0, half));
-  EXPECT_EQ(log_.standing().gap, Gap::kNone);
+  EXPECT_EQ(log_.lineage().gap, Gap::kNone);
   log_.NoteErased(Range(-1, 1));
-  EXPECT_EQ(log_.standing().gap, Gap::kOverflow);
+  EXPECT_EQ(log_.lineage().gap, Gap::kOverflow);
   EXPECT_EQ(Stored().size(), empty);
 }
 
@@ -57,7 +57,7 @@ TEST_F(ChangeLogTest, ALackOfMemoryLeavesAGapAndNoWrongDelta) {
     const FailingAllocation failing(0);
     log_.NoteErased(keys);
   }
-  EXPECT_EQ(log_.standing().gap, Gap::kOverflow);
+  EXPECT_EQ(log_.lineage().gap, Gap::kOverflow);
 }
 
 TEST(NotesTest, Version1IsRead) {

@@ -42,7 +42,7 @@ absl::StatusOr<size_t> ReadRows(const fs::path& folder, std::vector<Key>* erased
   const size_t dim = manifest.schema.dim;
   snapshot::Reader reader(folder, manifest, {.slots = manifest.schema.slots});
   for (int64_t next = 0;;) {
-    ASSIGN_OR_RETURN(const snapshot::Batch* batch, reader.Next());
+    ASSIGN_OR_RETURN(const snapshot::Chunk* batch, reader.Next());
     if (batch == nullptr) return next;
     if (erased != nullptr)
       erased->insert(erased->end(), batch->erased.begin(), batch->erased.end());

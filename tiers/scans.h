@@ -1,13 +1,14 @@
-#ifndef EMBERTIER_ENGINE_SCANS_H_
-#define EMBERTIER_ENGINE_SCANS_H_
+// What every kind of RowScan shares.
+#ifndef EMBERTIER_TIERS_SCANS_H_
+#define EMBERTIER_TIERS_SCANS_H_
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "engine/cache_stack.h"
 #include "tiers/store.h"
 
 namespace embertier {
@@ -20,14 +21,12 @@ absl::Status VisitRows(RowScan& scan, size_t row_bytes,
 size_t KeepRows(std::span<Key> keys, std::byte* rows, size_t row_bytes,
                 absl::FunctionRef<bool(size_t)> keep);
 
-// Those of the distinct `keys` that exist, each as it is when its turn comes.
-std::unique_ptr<RowScan> ScanCached(CacheStack& caches, std::vector<Key> keys, size_t row_bytes);
+// As Store::Read.
+using ReadRowsFunction = std::function<absl::Status(std::span<const Key>, std::byte*, uint8_t*)>;
 
-// All rows, for when the caches cannot be flushed: the home's, with the caches' newer ones in their
-// place. It keeps 8 bytes for each of those.
-absl::StatusOr<std::unique_ptr<RowScan>> ScanUnflushed(CacheStack& caches, Home& home,
-                                                       size_t row_bytes);
+// Those of the distinct `keys` that exist, each as `read` gives it when it is next.
+std::unique_ptr<RowScan> ScanListed(std::vector<Key> keys, size_t row_bytes, ReadRowsFunction read);
 
 }  // namespace embertier
 
-#endif  // EMBERTIER_ENGINE_SCANS_H_
+#endif  // EMBERTIER_TIERS_SCANS_H_
