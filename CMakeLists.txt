@@ -13,6 +13,7 @@ set(EMBERTIER_SANITIZE "" CACHE STRING "A value for -fsanitize=")
 
 include(cmake/Compiler.cmake)
 include(cmake/Dependencies.cmake)
+include(cmake/Precompiled.cmake)
 
 # Tests, benchmarks and the command link this, to reach the inside.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS
@@ -20,18 +21,21 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS
 add_library(embertier_core STATIC ${sources})
 target_include_directories(embertier_core PUBLIC ${PROJECT_SOURCE_DIR} include)
 target_link_libraries(embertier_core PUBLIC embertier_options embertier_dependencies)
+embertier_precompile(embertier_core)
 set_source_files_properties(engine/version.cc PROPERTIES
   COMPILE_DEFINITIONS EMBERTIER_VERSION="${PROJECT_VERSION}")
 
 # The command's made-up traffic and its cache simulator, which tests and benchmarks use too.
 add_library(embertier_workloads STATIC EXCLUDE_FROM_ALL api/cli/simulator.cc api/cli/workload.cc)
 target_link_libraries(embertier_workloads PUBLIC embertier_core)
+embertier_share_precompiled(embertier_core embertier_workloads)
 
 include(cmake/Cuda.cmake)
 include(cmake/Install.cmake)
 
 if(EMBERTIER_BUILD_CLI)
   add_subdirectory(api/cli)
+  embertier_share_precompiled(embertier_core embertier_commands)
 endif()
 if(EMBERTIER_BUILD_PYTHON)
   add_subdirectory(api/python)
@@ -43,6 +47,8 @@ if(EMBERTIER_BUILD_TESTS)
 endif()
 if(EMBERTIER_BUILD_BENCH)
   add_subdirectory(bench)
+  get_directory_property(benchmarks DIRECTORY bench BUILDSYSTEM_TARGETS)
+  embertier_share_precompiled(embertier_core ${benchmarks})
 endif()
 if(EMBERTIER_BUILD_FUZZERS)
   add_subdirectory(tests/fuzz)

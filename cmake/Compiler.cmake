@@ -29,12 +29,13 @@ if(PROJECT_IS_TOP_LEVEL)
   if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
     set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
   endif()
-  # Relative paths let every checkout share one cache.
+  # Relative paths let every checkout share one cache. Precompiled headers need the sloppiness.
   find_program(EMBERTIER_CCACHE ccache)
   if(EMBERTIER_CCACHE)
     foreach(language C CXX CUDA)
       set(CMAKE_${language}_COMPILER_LAUNCHER
-        env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_NOHASHDIR=1 ${EMBERTIER_CCACHE})
+        env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_NOHASHDIR=1
+        CCACHE_SLOPPINESS=pch_defines,time_macros ${EMBERTIER_CCACHE})
     endforeach()
   endif()
   find_program(EMBERTIER_MOLD mold)
