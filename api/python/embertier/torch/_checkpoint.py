@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from embertier._errors import Error, check_version
 from embertier.torch import _notices
-from embertier.torch._layers import stores_of
+from embertier.torch._layers import bridges_of
 from embertier.torch._shards import position, reaching_peers
 from embertier.torch._state_dict import dense_only
 
@@ -56,14 +56,14 @@ class Checkpointer:
         self._objects = {"model": model, **objects}
         self._group = process_group
         self._rank, self._ranks = position(process_group)
-        self._stores = {name: s for name, s in stores_of(model).items() if not s.read_only}
-        self._tables = {name: store.table for name, store in self._stores.items()}
+        self._bridges = {name: s for name, s in bridges_of(model).items() if not s.read_only}
+        self._tables = {name: bridge.table for name, bridge in self._bridges.items()}
         self._has_parent = True
-        for store in self._stores.values():
-            shards = 1 if store.shards is None else store.shards.count
+        for bridge in self._bridges.values():
+            shards = 1 if bridge.shards is None else bridge.shards.count
             if shards != self._ranks:
                 raise ValueError(
-                    f"table {store.table.name!r} has {shards} shard(s), and the process group has "
+                    f"table {bridge.table.name!r} has {shards} shard(s), and the process group has "
                     f"{self._ranks} rank(s); shard it over this group, or make it read_only"
                 )
 
@@ -201,8 +201,8 @@ class Checkpointer:
             with dense_only():
                 for name, each in self._objects.items():
                     each.load_state_dict(saved["objects"][name])
-            for store in self._stores.values():
-                store.collector.reset()
+            for bridge in self._bridges.values():
+                bridge.collector.reset()
 
         self._on_all(lambda: saved.update(self._read_dense(dense_file)))
         self._on_all(restore_tables)

@@ -19,7 +19,7 @@ from embertier.torch import _notices
 from embertier.torch._shards import ACTIONS, Shards, reaching_peers
 
 if TYPE_CHECKING:
-    from embertier.torch._store import Store
+    from embertier.torch._bridge import Bridge
 
 _JOINED = -1  # Announced in place of a table's number.
 _groups: "weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup]" = (
@@ -28,29 +28,29 @@ _groups: "weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup]" = (
 
 
 @functools.cache
-def watch_wrappers(stores_of: Callable[[torch.nn.Module], dict[str, "Store"]]) -> None:
+def watch_wrappers(bridges_of: Callable[[torch.nn.Module], dict[str, "Bridge"]]) -> None:
     """From now on, the join hook of a wrapper around sharded tables serves them too."""
 
     def join_hook(reference: Any, **options: Any) -> Any:
         model = reference()
         hook = type(model).join_hook(model, **options)
         ranks = _ranks(model.process_group)
-        stores = []
-        for store in stores_of(model).values():
-            if store.shards is not None and _ranks(store.shards.group) == ranks:
-                stores.append(store)
-            elif store.shards is not None:
+        bridges = []
+        for bridge in bridges_of(model).values():
+            if bridge.shards is not None and _ranks(bridge.shards.group) == ranks:
+                bridges.append(bridge)
+            elif bridge.shards is not None:
                 _notices.warn(
-                    store.table.name,
+                    bridge.table.name,
                     "is sharded over other ranks than the model, so join() cannot serve it; give "
                     "every rank as many batches, with empty ids where it has none",
                 )
         by_all = options.get("divide_by_initial_world_size", True)
-        return JoinHook(model, hook, stores, by_all) if stores else hook
+        return JoinHook(model, hook, bridges, by_all) if bridges else hook
 
     def on_new_child(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
         wraps = isinstance(parent, DistributedDataParallel) and child is not None
-        if wraps and any(store.shards for store in stores_of(child).values()):
+        if wraps and any(bridge.shards for bridge in bridges_of(child).values()):
             parent.join_hook = functools.partial(join_hook, weakref.ref(parent))
 
     torch.nn.modules.module.register_module_module_registration_hook(on_new_child)
@@ -60,10 +60,10 @@ class JoinHook:
     """The wrapper's own hook, and this rank's part in the tables for one join context."""
 
     def __init__(
-        self, model: DistributedDataParallel, hook: Any, stores: Sequence["Store"], by_all: bool
+        self, model: DistributedDataParallel, hook: Any, bridges: Sequence["Bridge"], by_all: bool
     ) -> None:
-        self._model, self._hook, self._stores = model, hook, stores
-        self._shards = [store.shards for store in stores if store.shards is not None]
+        self._model, self._hook, self._bridges = model, hook, bridges
+        self._shards = [bridge.shards for bridge in bridges if bridge.shards is not None]
         self.divides_by_all = by_all
         self.group = _side_group(model.process_group)
         self._active: list[int] = []
@@ -87,7 +87,7 @@ class JoinHook:
         """Torch calls it on a joined rank, for each batch that the others still have."""
         if self._is_over:
             raise _notices.refusal(
-                self._stores[0].table.name, "needs a new model.join() for each loop"
+                self._bridges[0].table.name, "needs a new model.join() for each loop"
             )
         if self._server is None:
             self._server = threading.Thread(target=self._serve, name="embertier-join", daemon=True)
@@ -107,8 +107,8 @@ class JoinHook:
                 shards.last_join = None
             if self._failure is not None:
                 raise self._failure
-            for store in self._stores:
-                store.collector.pending.send_home()
+            for bridge in self._bridges:
+                bridge.collector.pending.send_home()
         self._hook.post_hook(is_last_joiner)
 
     def _serve(self) -> None:
@@ -116,7 +116,7 @@ class JoinHook:
             while request := self._meet(_JOINED, 0, 0, 0):
                 table, action, lr, holds = request
                 try:
-                    self._stores[int(table)].stand_by(ACTIONS[int(action)], lr, bool(holds))
+                    self._bridges[int(table)].stand_by(ACTIONS[int(action)], lr, bool(holds))
                 except Exception as error:  # The others still need this rank, to hear of it.
                     self._failure = self._failure or error
         except Exception as error:

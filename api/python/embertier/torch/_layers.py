@@ -13,8 +13,8 @@ from embertier import _arrays, _config
 from embertier._table import Table
 from embertier.torch import _join, _notices, _ops, _state_dict
 from embertier.torch._bags import Bags
+from embertier.torch._bridge import Bridge
 from embertier.torch._shards import Reduction
-from embertier.torch._store import Store
 
 _MODES = ("sum", "mean", "sqrtn", "max")
 # What torch's layers have, and what torch.distributed.checkpoint looks for by a state dict's keys.
@@ -38,23 +38,23 @@ class Layer(torch.nn.Module):
         if padding_idx is not None:
             padding_idx = _arrays.integer(padding_idx, "padding_idx")
         self.padding_idx = padding_idx
-        self._store = Store.of(table, process_group, reduction)
-        self._handle = self._store.handle
+        self._bridge = Bridge.of(table, process_group, reduction)
+        self._handle = self._bridge.handle
         self.embedding_dim = self.table.dim
         # Not through register_parameter, which Accelerate patches to make a copy on "meta".
-        self._parameters["anchor"] = self._store.anchor
-        if self._store.shards is not None:
-            _join.watch_wrappers(stores_of)
+        self._parameters["anchor"] = self._bridge.anchor
+        if self._bridge.shards is not None:
+            _join.watch_wrappers(bridges_of)
 
     @property
     def table(self) -> Table:
         """The table, or this rank's shard of it."""
-        return self._store.table
+        return self._bridge.table
 
     def prefetch(self, input: Tensor) -> None:
         """Starts to bring these ids' rows to the fastest tier. With shards, all ranks call it."""
         keys = _flat_integers(input, "input")
-        self._store.prefetch(keys if self.padding_idx is None else keys[keys != self.padding_idx])
+        self._bridge.prefetch(keys if self.padding_idx is None else keys[keys != self.padding_idx])
 
     def extra_repr(self) -> str:
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
@@ -92,7 +92,7 @@ class Layer(torch.nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Moves or casts the anchor, where torch might replace it. It never goes to "meta"."""
-        anchor = self._store.anchor
+        anchor = self._bridge.anchor
         if self._parameters["anchor"] is not anchor:
             return super()._apply(fn, recurse)
         self._parameters["anchor"] = None
@@ -110,7 +110,7 @@ class Layer(torch.nn.Module):
     def _lookup(
         self, keys: Tensor, offsets: Tensor | None, weights: Tensor | None, mode: str
     ) -> Tensor:
-        if not torch.compiler.is_compiling() and self.anchor is not self._store.anchor:
+        if not torch.compiler.is_compiling() and self.anchor is not self._bridge.anchor:
             raise _notices.refusal(
                 self.table.name,
                 "would not train, since its anchor parameter was replaced; keep this layer out of "
@@ -120,7 +120,7 @@ class Layer(torch.nn.Module):
         return _ops.lookup(self.anchor, keys, offsets, weights, self._handle, dim, mode, padding)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, _: bool) -> None:
-        _state_dict.save(self._store, destination, prefix, self.state_dict_limit)
+        _state_dict.save(self._bridge, destination, prefix, self.state_dict_limit)
 
     def _load_from_state_dict(
         self,
@@ -133,7 +133,7 @@ class Layer(torch.nn.Module):
         error_msgs: list[str],
     ) -> None:
         try:
-            _state_dict.load(self._store, state_dict, prefix, missing_keys, unexpected_keys)
+            _state_dict.load(self._bridge, state_dict, prefix, missing_keys, unexpected_keys)
         except (TypeError, ValueError) as error:
             way = "load a state dict as it was saved, or write rows with layer.table.upsert()"
             text = _notices.about(self.table.name, f"cannot take this state ({error}); {way}")
@@ -271,13 +271,13 @@ class EmbeddingBag(Layer):
         return Bags(keys, offsets, weights, self.mode).pool(rows, places)
 
 
-def stores_of(model: torch.nn.Module) -> dict[str, Store]:
+def bridges_of(model: torch.nn.Module) -> dict[str, Bridge]:
     """Each table of a model, by the name of its first layer."""
-    names: dict[Store, str] = {}
+    names: dict[Bridge, str] = {}
     for name, module in model.named_modules():
         if isinstance(module, Layer):
-            names.setdefault(module._store, name)
-    return {name: store for store, name in names.items()}
+            names.setdefault(module._bridge, name)
+    return {name: bridge for bridge, name in names.items()}
 
 
 def _flat_integers(tensor: Tensor, name: str) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._library.effects import EffectType
 
 from embertier._table import Combiner
-from embertier.torch import _notices, _store
+from embertier.torch import _bridge, _notices
 from embertier.torch._bags import Bags, Gradient
 
 # As a mode: one row for each key, with offsets that are only to be checked.
@@ -37,8 +37,8 @@ def lookup(
     mode: str,
     padding: int | None,
 ) -> Tensor:
-    store = _store.by_handle.get(handle)
-    if store is None or store.table.dim != dim:
+    bridge = _bridge.by_handle.get(handle)
+    if bridge is None or bridge.table.dim != dim:
         raise _notices.refusal(
             _name_in(handle),
             f"of dim {dim} is not open here, and this graph reads it; give the table a name that "
@@ -48,10 +48,10 @@ def lookup(
         Bags(keys, offsets).check()
     bags = _bags(keys, offsets, weights, mode)
     if padding is None:
-        rows = store.lookup(bags).to(anchor.device)
+        rows = bridge.lookup(bags).to(anchor.device)
     else:
         kept = keys != padding
-        rows = store.lookup(bags.select(kept)).to(anchor.device)
+        rows = bridge.lookup(bags.select(kept)).to(anchor.device)
         if mode == UNPOOLED:
             rows = rows.new_zeros(len(keys), dim).index_put_((kept.to(rows.device),), rows)
     # NumPy gives an empty array other strides than the compiler expects.
@@ -76,8 +76,8 @@ def _push(
         bags = bags.select(kept)
         if mode == UNPOOLED:
             values = values[kept.to(values.device)]
-    if store := _store.by_handle.get(handle):
-        store.collector.push(Gradient(bags, values))
+    if bridge := _bridge.by_handle.get(handle):
+        bridge.collector.push(Gradient(bags, values))
     return grad.new_zeros(1)
 
 

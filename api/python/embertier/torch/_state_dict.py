@@ -15,8 +15,8 @@ from embertier._arrays import HOST
 from embertier._errors import check_version
 from embertier._table import Table, shard_of
 from embertier.torch import _notices
+from embertier.torch._bridge import Bridge
 from embertier.torch._stand_in import COPIES, Call, as_plain_copy
-from embertier.torch._store import Store
 
 _VERSION = 1
 _NAMES = ("keys", "weights", "steps", "step", "initializer", "version")
@@ -43,12 +43,12 @@ def dense_state_dict(model: torch.nn.Module) -> dict[str, Any]:
 class RowsCopy(Tensor):
     """An entry of a state dict. A dense layer's is its weight itself, so writes are noticed."""
 
-    _store: "weakref.ref[Store]"
+    _bridge: "weakref.ref[Bridge]"
 
     @classmethod
-    def wrap(cls, tensor: Tensor, store: "weakref.ref[Store]") -> "RowsCopy":
+    def wrap(cls, tensor: Tensor, bridge: "weakref.ref[Bridge]") -> "RowsCopy":
         wrapped = tensor.as_subclass(cls)
-        wrapped._store = store
+        wrapped._bridge = bridge
         return wrapped
 
     @classmethod
@@ -63,19 +63,19 @@ class RowsCopy(Tensor):
                 result = call.run()
                 is_view = call.name in ("data", "detach", "getitem") and isinstance(args[0], cls)
                 if is_view and result.untyped_storage() is args[0].untyped_storage():
-                    return cls.wrap(result, args[0]._store)
+                    return cls.wrap(result, args[0]._bridge)
                 return result
             targets = args[0] if call.name.startswith("foreach_") else [call.target]
-            stores = [s for each in targets if isinstance(each, cls) and (s := each._store())]
-            for store in stores:
-                store.copy_was_edited = True
+            bridges = [s for each in targets if isinstance(each, cls) and (s := each._bridge())]
+            for bridge in bridges:
+                bridge.copy_was_edited = True
             try:
                 return call.run()
             except RuntimeError as error:
-                if not stores:
+                if not bridges:
                     raise
                 raise _notices.refusal(
-                    stores[0].table.name,
+                    bridges[0].table.name,
                     f"has a row in its state_dict() only for each id that it stores ({error}); "
                     "copy a table with load_state_dict()",
                 ) from error
@@ -87,13 +87,13 @@ class RowsCopy(Tensor):
         return [planner.WriteItem(metadata.MetadataIndex(name), planner.WriteItemType.BYTE_IO)]
 
 
-def save(store: Store, destination: dict[str, Any], prefix: str, limit: int) -> None:
-    table = store.table
-    if _dense_only.get() or store.read_only:
+def save(bridge: Bridge, destination: dict[str, Any], prefix: str, limit: int) -> None:
+    table = bridge.table
+    if _dense_only.get() or bridge.read_only:
         return
     size = len(table) * (16 + 4 * (table.dim + sum(table.slots.values())))
-    if store.shards is not None or size > limit:
-        why = "is sharded" if store.shards else f"has {size} bytes, above state_dict_limit"
+    if bridge.shards is not None or size > limit:
+        why = "is sharded" if bridge.shards else f"has {size} bytes, above state_dict_limit"
         raise _notices.refusal(
             table.name,
             f"{why}, so state_dict() cannot hold it; save the model with "
@@ -114,7 +114,7 @@ def save(store: Store, destination: dict[str, Any], prefix: str, limit: int) -> 
     # Equal tables give equal dicts, whatever their tiers.
     order = entries["keys"].argsort()
     for name, values in entries.items():
-        destination[prefix + name] = RowsCopy.wrap(values[order], weakref.ref(store))
+        destination[prefix + name] = RowsCopy.wrap(values[order], weakref.ref(bridge))
     destination[prefix + "step"] = torch.tensor(table.step)
     destination[prefix + "initializer"] = _initializer(table)
     # An entry, because formats such as safetensors drop a state dict's metadata.
@@ -122,12 +122,16 @@ def save(store: Store, destination: dict[str, Any], prefix: str, limit: int) -> 
 
 
 def load(
-    store: Store, state_dict: dict[str, Any], prefix: str, missing: list[str], unexpected: list[str]
+    bridge: Bridge,
+    state_dict: dict[str, Any],
+    prefix: str,
+    missing: list[str],
+    unexpected: list[str],
 ) -> None:
     """Replaces the table's contents, once everything has been checked."""
-    table = store.table
+    table = bridge.table
     entries = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
-    if _dense_only.get() or (store.read_only and not entries):
+    if _dense_only.get() or (bridge.read_only and not entries):
         return
     if "weight" in entries and "keys" not in entries:
         entries = _from_dense_layer(table, entries.pop("weight")) | entries
@@ -162,12 +166,12 @@ def load(
         )
 
     mine: Any = slice(None)
-    if store.shards is not None:
-        mine = shard_of(keys, store.shards.count) == store.shards.rank
+    if bridge.shards is not None:
+        mine = shard_of(keys, bridge.shards.count) == bridge.shards.rank
     table.clear()
     table.upsert(keys[mine], weights[mine], {k: v[mine] for k, v in state.items()}, steps[mine])
     table.step = step
-    store.copy_was_edited = False
+    bridge.copy_was_edited = False
 
 
 def _from_dense_layer(table: Table, weight: Tensor) -> dict[str, Tensor]:

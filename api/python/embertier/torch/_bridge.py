@@ -1,4 +1,4 @@
-"""A table as autograd sees it. Layers over the same table share one Store."""
+"""A table as autograd sees it. Layers over the same table share one Bridge."""
 
 import os
 import tomllib
@@ -23,8 +23,8 @@ from embertier.torch._bags import Bags, Gradient
 from embertier.torch._pending import Collector
 from embertier.torch._shards import Reduction, Shards, position
 
-# Compiled and exported graphs name a store by its handle.
-by_handle: "weakref.WeakValueDictionary[str, Store]" = weakref.WeakValueDictionary()
+# Compiled and exported graphs name a bridge by its handle.
+by_handle: "weakref.WeakValueDictionary[str, Bridge]" = weakref.WeakValueDictionary()
 _NO_UPDATE_RULE = (None, "none", "external")
 
 
@@ -38,7 +38,7 @@ class Update:
     applied: NDArray[np.bool_] | None = None
 
 
-class Store:
+class Bridge:
     """Reads a table or its shards, and applies the gradients that `collector` gathers."""
 
     def __init__(self, table: Table, group: dist.ProcessGroup | None, reduction: Reduction) -> None:
@@ -66,8 +66,8 @@ class Store:
         table: Table | _config.Config,
         group: dist.ProcessGroup | None,
         reduction: Reduction | None,
-    ) -> "Store":
-        """The store of an open table, or of this rank's shard of a config."""
+    ) -> "Bridge":
+        """The bridge of an open table, or of this rank's shard of a config."""
         if reduction not in (None, "mean", "sum"):
             raise ValueError(f"reduction is {reduction!r}; it must be 'mean' or 'sum'")
         has_initializer = _has_initializer(table)
@@ -76,24 +76,24 @@ class Store:
             if count > 1:
                 table = _config.to_toml(table, shard={"rank": rank, "count": count})
             table = Table(table)
-        store = next((each for each in by_handle.values() if each.table is table), None)
-        if store is None:
-            store = cls(table, group, reduction or "mean")
-            if store.trainable and not has_initializer:
+        bridge = next((each for each in by_handle.values() if each.table is table), None)
+        if bridge is None:
+            bridge = cls(table, group, reduction or "mean")
+            if bridge.trainable and not has_initializer:
                 _notices.warn(
                     table.name,
                     "has no [initializer], so its rows start as zeros, and a product of two such "
                     'rows never learns; set kind = "normal", or "constant" if zeros are meant',
                 )
-            return store
-        if store.shards is not None and (
-            group not in (None, store.group or dist.group.WORLD)
-            or reduction not in (None, store.shards.reduction)
+            return bridge
+        if bridge.shards is not None and (
+            group not in (None, bridge.group or dist.group.WORLD)
+            or reduction not in (None, bridge.shards.reduction)
         ):
             raise ValueError(
                 f"layers that share table {table.name!r} must have one process_group and reduction"
             )
-        return store
+        return bridge
 
     def lookup(self, bags: Bags) -> Tensor:
         if self.copy_was_edited:
