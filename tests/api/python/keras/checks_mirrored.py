@@ -1,7 +1,5 @@
 """MirroredStrategy with two replicas."""
 
-import argparse
-
 import keras_mirrored
 import keras_two_tower as towers
 import numpy as np
@@ -11,7 +9,6 @@ from keras_support import (
     DEVICES,
     LEGACY,
     PLAIN_ADAGRAD,
-    assert_assigning_copies_the_rows,
     assert_close,
     config,
     contents,
@@ -21,8 +18,12 @@ from keras_support import (
     only_tf_keras,
     push,
     rating_batches,
-    ratings_path,
     sgd,
+)
+from strategy_support import (
+    assert_assigning_copies_the_rows,
+    assert_example_learns,
+    layer_and_optimizer,
 )
 
 import embertier
@@ -106,10 +107,8 @@ def test_two_replicas_agree_with_one_on_sparse_bags(strategy, eager, tmp_path):
 
 
 def test_an_overflow_on_one_replica_skips_the_step_on_both(strategy):
-    with strategy.scope():
-        layer = Embedding(config())
-        optimizer = keras.mixed_precision.LossScaleOptimizer(sgd())
-        optimizer.build(layer.trainable_variables)
+    scaler = keras.mixed_precision.LossScaleOptimizer
+    layer, optimizer = layer_and_optimizer(strategy, lambda: scaler(sgd()))
 
     def replica_step(gradient):
         if LEGACY:
@@ -126,9 +125,7 @@ def test_an_overflow_on_one_replica_skips_the_step_on_both(strategy):
 
 def row_after_a_step(strategy, scales, forward, transform, **options):
     """Each replica transforms the gradient of `forward(layer, scale)`, and applies it."""
-    with strategy.scope():
-        layer, optimizer = Embedding(config()), sgd()
-        optimizer.build(layer.trainable_variables)
+    layer, optimizer = layer_and_optimizer(strategy)
     (anchor,) = layer.trainable_variables
 
     def replica_step(scale):
@@ -168,6 +165,4 @@ def test_assigning_an_anchor_copies_the_rows(strategy):
 
 
 def test_the_example_learns_with_fit(strategy, tmp_path):
-    arguments = argparse.Namespace(ratings=ratings_path(), folder=tmp_path, steps=8)
-    losses = keras_mirrored.train(strategy, arguments)
-    assert losses[1] < losses[0]
+    assert_example_learns(keras_mirrored, strategy, tmp_path, steps=8)

@@ -1,7 +1,5 @@
 """ParameterServerStrategy, from the coordinator of two servers and two workers."""
 
-import argparse
-
 import keras_parameter_server
 import keras_two_tower as towers
 import numpy as np
@@ -9,10 +7,7 @@ import pytest
 import tensorflow as tf
 from keras_support import (
     LEGACY,
-    assert_assigning_copies_the_rows,
     assert_close,
-    assert_each_save_is_a_run_of_its_own,
-    assert_saves_load_anywhere,
     config,
     ids,
     keras,
@@ -21,8 +16,16 @@ from keras_support import (
     only_tf_keras,
     push,
     ratings_path,
-    save_every_way,
     sgd,
+)
+from strategy_support import (
+    KEYS,
+    ROWS,
+    assert_assigning_copies_the_rows,
+    assert_each_save_is_a_run_of_its_own,
+    assert_example_learns,
+    assert_saves_load_anywhere,
+    save_every_way,
 )
 
 from embertier.keras import Embedding, Optimizer, PooledEmbedding, Table, optimizer_config
@@ -69,19 +72,17 @@ def test_no_update_of_an_external_optimizer_is_lost():
 
 
 def test_shards_live_on_the_servers_and_saves_hold_both(tmp_path):
-    keys = np.arange(40)
-    rows = np.stack([keys, -keys], axis=1)
     with strategy.scope():
         model, table = lookup_model()
-    table.upsert(keys, rows)
+    table.upsert(KEYS, ROWS)
     devices = [shard.handle.device for shard in table._placement().shards]
     assert devices == [f"/job:ps/replica:0/task:{task}/device:CPU:0" for task in range(2)]
     sizes = [stats["tiers"]["host"]["rows"] for stats in table.stats()]
     assert min(sizes) > 0
-    assert table.size() == len(keys)
+    assert table.size() == len(KEYS)
 
     save_every_way(model, tmp_path)
-    assert_saves_load_anywhere(tmp_path, strategy, keys, rows)
+    assert_saves_load_anywhere(tmp_path, strategy)
 
 
 def test_assigning_an_anchor_copies_the_rows():
@@ -89,9 +90,7 @@ def test_assigning_an_anchor_copies_the_rows():
 
 
 def test_each_save_is_a_run_of_its_own(tmp_path, monkeypatch):
-    with strategy.scope():
-        table = Table(config())
-    assert_each_save_is_a_run_of_its_own(table, tmp_path, monkeypatch)
+    assert_each_save_is_a_run_of_its_own(strategy, tmp_path, monkeypatch)
 
 
 def test_a_read_only_table_counts_each_row_once(tmp_path):
@@ -109,9 +108,7 @@ def test_a_read_only_table_counts_each_row_once(tmp_path):
 
 @only_keras_3
 def test_the_example_learns(tmp_path):
-    arguments = argparse.Namespace(ratings=ratings_path(), folder=tmp_path, steps=15)
-    losses = keras_parameter_server.train(coordinator, arguments)
-    assert losses[1] < losses[0]
+    assert_example_learns(keras_parameter_server, coordinator, tmp_path, steps=15)
 
 
 @only_tf_keras

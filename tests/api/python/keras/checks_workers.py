@@ -1,6 +1,5 @@
 """MultiWorkerMirroredStrategy. Both workers run this file, in step."""
 
-import argparse
 import os
 import time
 from pathlib import Path
@@ -14,11 +13,8 @@ from keras_support import (
     PLAIN_ADAGRAD,
     RANDOM,
     XLA,
-    assert_assigning_copies_the_rows,
     assert_close,
-    assert_each_save_is_a_run_of_its_own,
     assert_same_model,
-    assert_saves_load_anywhere,
     config,
     descend,
     ids,
@@ -28,10 +24,18 @@ from keras_support import (
     only_tf_keras,
     push,
     rating_batches,
-    ratings_path,
-    save_every_way,
     sgd,
     snapshot_contents,
+)
+from strategy_support import (
+    KEYS,
+    ROWS,
+    assert_assigning_copies_the_rows,
+    assert_each_save_is_a_run_of_its_own,
+    assert_example_learns,
+    assert_saves_load_anywhere,
+    layer_and_optimizer,
+    save_every_way,
 )
 
 import embertier
@@ -114,9 +118,7 @@ def test_gradients_from_both_workers_are_summed_and_applied_once(eager, shared):
 
 @not_with_xla
 def test_a_loop_in_one_function_may_change_its_batch_size():
-    with strategy.scope():
-        layer, optimizer = Embedding(config()), sgd()
-        optimizer.build(layer.trainable_variables)
+    layer, optimizer = layer_and_optimizer(strategy)
 
     @tf.function
     def steps():
@@ -144,14 +146,12 @@ def test_an_external_optimizer_runs_at_the_owners():
 
 @not_with_xla
 def test_saves_hold_both_shards_and_load_anywhere(shared):
-    keys = np.arange(40)
-    rows = np.stack([keys, -keys], axis=1)
     with strategy.scope():
         model, table = lookup_model()
-    table.upsert(keys[RANK::2], rows[RANK::2])
+    table.upsert(KEYS[RANK::2], ROWS[RANK::2])
     save_every_way(model, shared / str(RANK))
     table.flush()  # Waits for the chief's files.
-    assert_saves_load_anywhere(shared / "0", strategy, keys, rows)
+    assert_saves_load_anywhere(shared / "0", strategy)
 
 
 @not_with_xla
@@ -161,9 +161,7 @@ def test_assigning_an_anchor_copies_the_rows():
 
 @not_with_xla
 def test_each_save_is_a_run_of_its_own(shared, monkeypatch):
-    with strategy.scope():
-        table = Table(config())
-    assert_each_save_is_a_run_of_its_own(table, shared, monkeypatch)
+    assert_each_save_is_a_run_of_its_own(strategy, shared, monkeypatch)
 
 
 @not_with_xla
@@ -192,9 +190,7 @@ def test_a_table_that_is_not_sharded_is_refused():
 @not_with_xla
 @only_keras_3
 def test_the_example_learns(shared):
-    arguments = argparse.Namespace(ratings=ratings_path(), folder=shared, steps=8)
-    losses = keras_multi_worker.train(strategy, arguments)
-    assert losses[1] < losses[0]
+    assert_example_learns(keras_multi_worker, strategy, shared, steps=8)
 
 
 @only_tf_keras

@@ -10,7 +10,6 @@ import pytest
 import tensorflow as tf
 
 import embertier.keras
-from embertier.keras import _ops
 
 keras = towers.keras
 LEGACY = os.environ.get("TF_USE_LEGACY_KERAS") == "1"
@@ -102,55 +101,3 @@ def lookup_model():
     """A model that is one Embedding, and its table."""
     layer = embertier.keras.Embedding(config())
     return model_of(layer), layer.table
-
-
-def save_every_way(model, folder):
-    tf.train.Checkpoint(model=model).write(str(folder / "ckpt"))
-    model.save_weights(str(folder / "model.weights.h5"))
-    model.export(str(folder / "exported"))
-
-
-def assert_saves_load_anywhere(folder, strategy, keys, rows):
-    """Loads what `save_every_way` wrote of a `lookup_model`, into shards and into one process."""
-    with strategy.scope():
-        sharded, table = lookup_model()
-    tf.train.Checkpoint(model=sharded).read(str(folder / "ckpt"))
-    assert_close(table.lookup(keys), rows)
-    assert table.size() == len(keys)
-    alone, _ = lookup_model()
-    alone.load_weights(str(folder / "model.weights.h5"))
-    assert_close(alone(keys), rows)
-    served = tf.saved_model.load(folder / "exported")
-    assert_close(served.serve(keys), rows)
-
-
-def assert_assigning_copies_the_rows(strategy):
-    with strategy.scope():
-        source, target = (embertier.keras.Embedding(config()) for _ in range(2))
-    source.table.upsert([1, -2, 3], np.ones((3, 2)))
-    target.table.upsert([3, 4], np.full((2, 2), 7))
-    target.weights[0].assign(source.weights[0])
-    assert_close(target.table.lookup([1, -2, 3, 4])[:, 0], [1, 1, 1, 0])
-
-
-def assert_each_save_is_a_run_of_its_own(table, folder, monkeypatch):
-    """The library keeps runs apart. This checks the ids that it gets, with a seed set too."""
-    run_ids, save = [], _ops.ops.embertier_save
-
-    def noting(handle, path, delta, run_id):
-        run_ids.append(run_id)
-        return save(handle, path, delta, run_id)
-
-    def save_once():
-        tf.random.set_seed(0)
-        table.save(folder)
-        return run_ids[-1]
-
-    monkeypatch.setattr(_ops.ops, "embertier_save", noting)
-    traced = tf.function(save_once, autograph=False)
-    seen = []
-    for run in (save_once, save_once, traced, traced):
-        run_id = run().numpy()
-        table.flush()  # Waits for the servers.
-        seen.append((run_id, (folder / "manifest.json").read_text()))
-    assert all(len(set(column)) == 4 for column in zip(*seen, strict=True))
