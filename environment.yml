@@ -20,6 +20,7 @@ dependencies:
   - tomlplusplus
   - xxhash
   - zlib
-  # For the tests.
+  # For the tests and benchmarks.
+  - benchmark
   - gtest
   - valkey-server

@@ -5,6 +5,7 @@ find_package(tomlplusplus REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(OpenSSL REQUIRED)
 find_package(PkgConfig REQUIRED)
+pkg_check_modules(hiredis REQUIRED IMPORTED_TARGET hiredis>=0.14)
 pkg_check_modules(liburing REQUIRED IMPORTED_TARGET liburing)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 
@@ -13,4 +14,4 @@ target_link_libraries(embertier_dependencies INTERFACE
   absl::cleanup absl::cord absl::flat_hash_map absl::flat_hash_set absl::function_ref absl::status
   absl::statusor absl::str_format absl::strings
   nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus OpenSSL::SSL RocksDB::rocksdb-shared
-  PkgConfig::liburing PkgConfig::xxhash Threads::Threads)
+  PkgConfig::hiredis PkgConfig::liburing PkgConfig::xxhash Threads::Threads)

@@ -1,7 +1,5 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
-# An independent client: tests look into Redis with it, and benchmarks use it for the peer.
-pkg_check_modules(hiredis REQUIRED IMPORTED_TARGET GLOBAL hiredis)
 
 # Tests spend their time in the library, and compile several times faster unoptimized.
 add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O0>)

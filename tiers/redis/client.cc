@@ -41,7 +41,7 @@ absl::Status Retry(Duration timeout, absl::FunctionRef<absl::Status()> attempt) 
   absl::Status status = attempt();
   const Clock::time_point deadline = Clock::now() + timeout;
   Duration pause(0);
-  for (int quick = 0; MayPass(status) || absl::IsAborted(status); status = attempt()) {
+  for (int quick = 0; IsTransient(status) || absl::IsAborted(status); status = attempt()) {
     if (absl::IsAborted(status) && ++quick <= kMostQuickRetries) continue;
     if (Clock::now() + pause > deadline) break;
     std::this_thread::sleep_for(pause);
@@ -215,9 +215,8 @@ absl::Status Client::AskCluster(Duration timeout) {
   }
   const auto ask = [&](size_t node) -> absl::Status {
     ASSIGN_OR_RETURN(const auto loan, Borrow(node, timeout));
-    return loan->connection->Call({"CLUSTER", "SLOTS"}, timeout, [&](const Reply& reply) {
-      return TakeSlots(reply, AddressOf(node));
-    });
+    ASSIGN_OR_RETURN(const Reply slots, loan->connection->Call({"CLUSTER", "SLOTS"}, timeout));
+    return TakeSlots(slots, AddressOf(node));
   };
   const Clock::time_point deadline = Clock::now() + timeout;
   absl::Status status;
@@ -284,22 +283,22 @@ absl::StatusOr<std::unique_ptr<Client::Loan>> Client::Borrow(size_t node, Durati
 
 absl::Status Client::Connect(size_t node, Loan& loan, Duration timeout, uint64_t only_server) {
   ASSIGN_OR_RETURN(auto connection, Connection::Open(AddressOf(node), tls_, url_.login, timeout));
-  ASSIGN_OR_RETURN(const Words info, connection->Call({"INFO"}, timeout));
+  ASSIGN_OR_RETURN(const Reply reply, connection->Call({"INFO"}, timeout));
+  const std::string_view info = reply.text(0);
   // Valkey has a name of its own for this field.
-  if (InfoField(info[0], "redis_mode") == "sentinel" ||
-      InfoField(info[0], "server_mode") == "sentinel") {
+  if (InfoField(info, "redis_mode") == "sentinel" || InfoField(info, "server_mode") == "sentinel") {
     return absl::InvalidArgumentError(
         "this is a sentinel; write the URL as in redis+sentinel://host:26379/mymaster");
   }
   // ROLE would say the same, but counts as @dangerous.
-  if (sentinels_ && InfoField(info[0], "role") != "master") {
+  if (sentinels_ && InfoField(info, "role") != "master") {
     return absl::UnavailableError("the server that the sentinels name is not a master yet");
   }
-  if (only_server != 0 && only_server != ServerId(info[0])) return Replaced();
-  if (InfoField(info[0], "cluster_enabled") == "1") cluster_ = true;
+  if (only_server != 0 && only_server != ServerId(info)) return Replaced();
+  if (InfoField(info, "cluster_enabled") == "1") cluster_ = true;
 
   loan.connection = std::move(connection);
-  loan.Meet(ServerId(info[0]));
+  loan.Meet(ServerId(info));
   return {};
 }
 
@@ -318,10 +317,10 @@ absl::Status Client::ConnectToMaster(size_t node, Loan& loan, Duration timeout) 
   return asked.ok() ? status : absl::UnavailableError(asked.message());
 }
 
-void Client::Route(Batch& batch, const std::vector<size_t>& requests) {
+void Client::Route(Commands& commands, const std::vector<size_t>& requests) {
   const std::lock_guard lock(mutex_);
   for (const size_t index : requests) {
-    Request& request = batch.requests[index];
+    Request& request = commands.requests[index];
     if (!request.redirect) {
       request.node = owners_[request.slot];
       continue;
@@ -337,21 +336,18 @@ void Client::Route(Batch& batch, const std::vector<size_t>& requests) {
   }
 }
 
-void Client::Round(Batch& batch, const std::vector<size_t>& requests, Duration timeout,
+void Client::Round(Commands& commands, const std::vector<size_t>& requests, Duration timeout,
                    std::optional<uint64_t> incarnation) {
-  Route(batch, requests);
+  Route(commands, requests);
   // All callers borrow in the order of the nodes, so none waits for another in a circle.
   std::map<size_t, std::vector<size_t>> by_node;
-  for (const size_t index : requests) by_node[batch.requests[index].node].push_back(index);
+  for (const size_t index : requests) by_node[commands.requests[index].node].push_back(index);
   const auto fail = [&](const std::vector<size_t>& failed, const absl::Status& status) {
-    for (const size_t index : failed) {
-      batch.requests[index].status = status;
-      batch.requests[index].redirect.reset();
-    }
+    for (const size_t index : failed) commands.requests[index].Fail(status);
   };
 
   std::vector<std::unique_ptr<Loan>> loans;
-  std::vector<Lane> lanes;
+  std::vector<Target> targets;
   for (auto& [node, its_requests] : by_node) {
     if (node == kNoOwner) {
       fail(its_requests, absl::UnavailableError("no node of the cluster serves the slot"));
@@ -359,27 +355,28 @@ void Client::Round(Batch& batch, const std::vector<size_t>& requests, Duration t
       fail(its_requests, loan.status());
     } else {
       loans.push_back(*std::move(loan));
-      lanes.push_back({loans.back()->connection.get(), std::move(its_requests)});
+      targets.push_back({loans.back()->connection.get(), std::move(its_requests)});
     }
   }
   if (incarnation && *incarnation != incarnation_) {
-    for (const Lane& lane : lanes) fail(lane.requests, Replaced());
+    for (const Target& target : targets) fail(target.requests, Replaced());
     return;
   }
-  Pump(batch, lanes, timeout);
-  if (!batch.watched) return;
-  for (size_t i = 0; i < lanes.size(); ++i) {
-    const uint64_t server = lanes[i].server;
+  Pump(commands, targets, timeout);
+  if (!commands.watched) return;
+  for (size_t i = 0; i < targets.size(); ++i) {
+    const auto& [connection, sent, server] = targets[i];
     const bool same = server == loans[i]->server;
-    for (const size_t index : lanes[i].requests) batch.requests[index].server = same ? server : 0;
+    for (const size_t index : sent) commands.requests[index].server = same ? server : 0;
     if (!same && server != 0) loans[i]->Meet(server);
   }
 }
 
-absl::Status Client::Run(Batch& batch, Duration timeout, std::optional<uint64_t> incarnation) {
+absl::Status Client::Run(Commands& commands, Duration timeout,
+                         std::optional<uint64_t> incarnation) {
   std::vector<size_t> pending;
-  for (size_t index = 0; index < batch.requests.size(); ++index) {
-    Request& request = batch.requests[index];
+  for (size_t index = 0; index < commands.requests.size(); ++index) {
+    Request& request = commands.requests[index];
     if (request.done) continue;
     request.unanswered = false;
     request.redirect.reset();
@@ -388,20 +385,20 @@ absl::Status Client::Run(Batch& batch, Duration timeout, std::optional<uint64_t>
   if (inherited()) {
     absl::Status status = absl::FailedPreconditionError(
         "the table was opened before a fork; open it again in this process");
-    for (const size_t index : pending) batch.requests[index].status = status;
+    for (const size_t index : pending) commands.requests[index].status = status;
     return status;
   }
   // If this fails, the requests themselves will show whether it matters.
   if (cluster_ && stale_.exchange(false)) AskCluster(timeout).IgnoreError();
 
   for (int round = 0; round <= kMostRedirects && !pending.empty(); ++round) {
-    Round(batch, pending, timeout, incarnation);
-    std::erase_if(pending, [&](size_t index) { return !batch.requests[index].redirect; });
+    Round(commands, pending, timeout, incarnation);
+    std::erase_if(pending, [&](size_t index) { return !commands.requests[index].redirect; });
   }
   absl::Status first;
-  for (Request& request : batch.requests) {
+  for (Request& request : commands.requests) {
     if (request.done || request.status.ok()) continue;
-    if (MayPass(request.status)) stale_ = true;
+    if (IsTransient(request.status)) stale_ = true;
     if ((cluster_ || sentinels_) && request.node != kNoOwner) {
       request.status = Within("node " + AddressOf(request.node).Text(), request.status);
     }
@@ -411,10 +408,10 @@ absl::Status Client::Run(Batch& batch, Duration timeout, std::optional<uint64_t>
 }
 
 absl::StatusOr<Words> Client::Call(int slot, Words command, Duration timeout) {
-  Commands batch;
-  batch.Add(slot, std::move(command));
-  RETURN_IF_ERROR(Run(batch, timeout));
-  return batch.reply(0);
+  Commands commands;
+  commands.Add(slot, std::move(command));
+  RETURN_IF_ERROR(Run(commands, timeout));
+  return commands.reply(0);
 }
 
 }  // namespace embertier::redis

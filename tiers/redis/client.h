@@ -17,7 +17,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "embertier/config.h"
-#include "tiers/redis/batch.h"
+#include "tiers/redis/commands.h"
 #include "tiers/redis/connection.h"
 #include "tiers/redis/errors.h"
 #include "tiers/redis/keyspace.h"
@@ -29,9 +29,16 @@ namespace embertier::redis {
 // The error of a request whose incarnation has passed.
 absl::Status Replaced();
 
-// Repeats `attempt`, with back-off, while it fails in a way that may pass, for up to `timeout`
+// Repeats `attempt`, with back-off, while it fails in a way that is transient, for up to `timeout`
 // after its first failure. Aborted means that it has learnt something, and is worth a try at once.
 absl::Status Retry(Duration timeout, absl::FunctionRef<absl::Status()> attempt);
+
+// The same for an `attempt` that gives a StatusOr.
+auto RetryForValue(Duration timeout, const auto& attempt) {
+  decltype(attempt()) result;
+  Retry(timeout, [&] { return (result = attempt()).status(); }).IgnoreError();
+  return result;
+}
 
 // Thread-safe. All tables of a process that have the same URL share one, and its connections.
 class Client {
@@ -40,7 +47,7 @@ class Client {
 
   // One try at the requests that are not done, following redirects. Gives the first error.
   // With `incarnation`, nothing is sent once that has passed; the status is then Replaced.
-  absl::Status Run(Batch& batch, Duration timeout, std::optional<uint64_t> incarnation = {});
+  absl::Status Run(Commands& commands, Duration timeout, std::optional<uint64_t> incarnation = {});
   // One try at one command. The reply has at least one word.
   absl::StatusOr<Words> Call(int slot, Words command, Duration timeout);
 
@@ -85,8 +92,8 @@ class Client {
   absl::StatusOr<std::unique_ptr<Loan>> Borrow(size_t node, Duration timeout);
   absl::Status Connect(size_t node, Loan& loan, Duration timeout, uint64_t only_server = 0);
   absl::Status ConnectToMaster(size_t node, Loan& loan, Duration timeout);
-  void Route(Batch& batch, const std::vector<size_t>& requests);
-  void Round(Batch& batch, const std::vector<size_t>& requests, Duration timeout,
+  void Route(Commands& commands, const std::vector<size_t>& requests);
+  void Round(Commands& commands, const std::vector<size_t>& requests, Duration timeout,
              std::optional<uint64_t> incarnation);
 
   const Url url_;

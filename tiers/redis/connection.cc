@@ -21,15 +21,13 @@
 namespace embertier::redis {
 namespace {
 
-constexpr size_t kReceiveBytes = size_t{128} << 10;
+constexpr size_t kKeptBytes = size_t{1} << 20;
 
 bool WouldBlock() { return errno == EAGAIN || errno == EINTR; }
 
 absl::Status SystemError(const char* what, int number) {
   return absl::UnavailableError(absl::StrCat(what, ": ", std::generic_category().message(number)));
 }
-
-absl::Status Closed() { return absl::UnavailableError("the server closed the connection"); }
 
 std::string TlsReason() {
   const auto error = ERR_get_error();
@@ -258,7 +256,7 @@ absl::StatusOr<size_t> Connection::Receive(std::span<char> room) {
   }
   const ssize_t received = recv(socket_, room.data(), room.size(), 0);
   if (received > 0) return received;
-  if (received == 0) return Closed();
+  if (received == 0) return absl::UnavailableError("the server closed the connection");
   if (WouldBlock()) return 0;
   return SystemError("the connection broke", errno);
 }
@@ -266,76 +264,52 @@ absl::StatusOr<size_t> Connection::Receive(std::span<char> room) {
 absl::StatusOr<bool> Connection::Exchange(absl::FunctionRef<void(const Reply&)> take) {
   tls_wants_write_ = false;
   absl::StatusOr<size_t> sent = 0;
-  if (!output_.bytes().empty()) sent = Send(output_.bytes());
-  if (sent.ok()) output_.Consume(*sent);
+  if (!output_.empty()) sent = Send(std::string_view(output_).substr(sent_));
+  sent_ += sent.value_or(0);
+  if (sent_ == output_.size()) output_.resize(sent_ = 0);
 
   // Even if sending failed: a server says why before it hangs up.
-  ASSIGN_OR_RETURN(const size_t received, Receive(input_.Room(kReceiveBytes)));
-  input_.Extend(received);
-  while (received != 0) {
-    ASSIGN_OR_RETURN(const bool whole, reply_.Parse(input_.bytes()));
-    if (!whole) break;
-    take(reply_);
-    input_.Consume(reply_.wire_size());
-    reply_.Reset();
-  }
+  ASSIGN_OR_RETURN(const size_t received, Receive(input_));
+  RETURN_IF_ERROR(reader_.Feed({input_.data(), received}, take));
   RETURN_IF_ERROR(sent.status());
   return *sent + received != 0;
 }
 
 absl::StatusOr<bool> Connection::Step(absl::FunctionRef<void(const Reply&)> take) {
+  // Read before trying the socket, so that a pause of this process is no time-out.
+  const bool late = Clock::now() >= deadline_;
   absl::StatusOr<bool> moved = Exchange(take);
+  if (moved.ok() && *moved) AllowSilence(timeout_);
+  if (moved.ok() && !*moved && late) moved = TimedOut(timeout_);
   if (!moved.ok()) Spoil();
   return moved;
 }
 
 pollfd Connection::Interest() const {
-  const bool writing = tls_ != nullptr ? tls_wants_write_ : !output_.bytes().empty();
+  const bool writing = tls_ != nullptr ? tls_wants_write_ : !output_.empty();
   return {.fd = socket_, .events = static_cast<int16_t>(POLLIN | (writing ? POLLOUT : 0))};
 }
 
-absl::Status Connection::Call(const Words& command, Duration timeout,
-                              absl::FunctionRef<absl::Status(const Reply&)> take) {
-  output_.AddCommand(command);
-  std::optional<absl::Status> result;
-  Clock::time_point deadline = Clock::now() + timeout;
-  while (true) {
-    const bool late = Clock::now() >= deadline;
-    const absl::StatusOr<bool> moved = Step([&](const Reply& reply) {
-      result = reply.ToStatus();
-      if (result->ok()) result = take(reply);
-    });
-    if (result) return *result;
-    RETURN_IF_ERROR(moved.status());
-    if (*moved) {
-      deadline = Clock::now() + timeout;
-    } else if (late) {
-      Spoil();
-      return TimedOut(timeout);
-    } else {
-      pollfd interest = Interest();
-      Wait({&interest, 1}, deadline);
-    }
+absl::StatusOr<Reply> Connection::Call(const Words& command, Duration timeout) {
+  AppendCommand(output_, command);
+  AllowSilence(timeout);
+  for (std::optional<Reply> answer;;) {
+    const absl::StatusOr<bool> moved = Step([&](const Reply& reply) { answer = reply; });
+    RETURN_IF_ERROR(answer ? answer->ToStatus() : moved.status());
+    if (answer) return *std::move(answer);
+    pollfd interest = Interest();
+    if (!*moved) Wait({&interest, 1}, deadline_);
   }
-}
-
-absl::StatusOr<Words> Connection::Call(const Words& command, Duration timeout) {
-  Words words;
-  RETURN_IF_ERROR(Call(command, timeout, [&](const Reply& reply) {
-    reply.Flatten(words);
-    return words.empty() ? UnexpectedReply(command[0]) : absl::OkStatus();
-  }));
-  return words;
 }
 
 bool Connection::Alive() const {
   pollfd interest{.fd = socket_, .events = POLLIN};
-  return input_.bytes().empty() && poll(&interest, 1, 0) == 0;
+  return reader_.BetweenReplies() && poll(&interest, 1, 0) == 0;
 }
 
 void Connection::Trim() {
-  output_.Trim();
-  input_.Trim();
+  if (output_.empty() && output_.capacity() > kKeptBytes) std::string().swap(output_);
+  reader_.Trim(kKeptBytes);
 }
 
 }  // namespace embertier::redis

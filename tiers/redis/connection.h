@@ -4,6 +4,7 @@
 
 #include <poll.h>
 
+#include <array>
 #include <chrono>
 #include <memory>
 #include <span>
@@ -48,18 +49,19 @@ class Connection {
   Connection& operator=(const Connection&) = delete;
 
   // The bytes that wait to be sent.
-  Buffer& output() { return output_; }
+  std::string& output() { return output_; }
 
+  // From now on, Step fails once no byte has moved for `timeout`.
+  void AllowSilence(Duration timeout) { deadline_ = Clock::now() + (timeout_ = timeout); }
   // Without waiting, sends what it can, and passes on each reply that has arrived. True if any byte
   // moved.
   absl::StatusOr<bool> Step(absl::FunctionRef<void(const Reply&)> take);
-  // What to wait for when Step moved nothing.
+  // What to wait for when Step moved nothing, and until when.
   pollfd Interest() const;
+  Clock::time_point deadline() const { return deadline_; }
 
   // One command, and its reply. `timeout` bounds each silence.
-  absl::Status Call(const Words& command, Duration timeout,
-                    absl::FunctionRef<absl::Status(const Reply&)> take);
-  absl::StatusOr<Words> Call(const Words& command, Duration timeout);
+  absl::StatusOr<Reply> Call(const Words& command, Duration timeout);
 
   // For a connection whose replies can no longer be matched with commands.
   void Spoil() { spoiled_ = true; }
@@ -85,9 +87,12 @@ class Connection {
   ssl_st* tls_ = nullptr;
   bool tls_wants_write_ = false;
   bool spoiled_ = false;
-  Buffer output_;
-  Buffer input_;
-  Reply reply_;
+  Duration timeout_{};
+  Clock::time_point deadline_;
+  std::string output_;
+  size_t sent_ = 0;  // Of `output_`, which is emptied once all is sent.
+  Reader reader_;
+  std::array<char, size_t{128} << 10> input_;
 };
 
 }  // namespace embertier::redis

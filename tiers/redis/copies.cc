@@ -14,10 +14,10 @@
 #include "base/guarded.h"
 #include "base/log.h"
 #include "base/status.h"
-#include "tiers/redis/chore.h"
 #include "tiers/redis/keyspace.h"
 #include "tiers/redis/redis.h"
-#include "tiers/redis/row_batch.h"
+#include "tiers/redis/retrying_job.h"
+#include "tiers/redis/row_commands.h"
 #include "tiers/redis/servers.h"
 
 namespace embertier {
@@ -67,13 +67,13 @@ class RedisCopies final : public CopyStore {
       for (const Bucket& bucket : buckets_) {
         if (bucket.used) retired_.push_back(bucket.hash);
       }
-      Remove(retired_).IgnoreError();
+      Unlink(*client_, retired_, timeout_).IgnoreError();
     });
   }
 
   absl::Status Read(std::span<const Key> keys, std::byte* rows, uint8_t* found) override {
-    ReadBatch batch(keys, count_, row_bytes_, row_bytes_, rows, found);
-    return Run(batch, OnFailure::kKeep);
+    ReadCommands commands(keys, count_, row_bytes_, row_bytes_, rows, found);
+    return Run(commands, OnFailure::kKeep);
   }
 
   absl::Status Write(std::span<const Key> keys, const std::byte* rows) override {
@@ -84,10 +84,10 @@ class RedisCopies final : public CopyStore {
       evictions_ += keys.size() - capacity_;
       keys = keys.first(capacity_);
     }
-    WriteBatch batch(keys, count_, row_bytes_, rows);
-    status.Update(Run(batch, OnFailure::kRetireUnlessFull));
+    ChangeCommands commands(keys, count_, row_bytes_, rows);
+    status.Update(Run(commands, OnFailure::kRetireUnlessFull));
     // A full server still erases, which spares the other rows of these buckets.
-    if (std::ranges::any_of(batch.requests, IsFull)) Erase(keys).IgnoreError();
+    if (std::ranges::any_of(commands.requests, IsFull)) Erase(keys).IgnoreError();
     std::move(distrust).Cancel();
     status.Update(Evict());
     return status;
@@ -95,8 +95,8 @@ class RedisCopies final : public CopyStore {
 
   absl::Status Erase(std::span<const Key> keys) override {
     absl::Cleanup distrust = [this] { distrusted_ = true; };
-    EraseBatch batch(keys, count_);
-    absl::Status status = Run(batch, OnFailure::kRetire);
+    ChangeCommands commands(keys, count_);
+    absl::Status status = Run(commands, OnFailure::kRetire);
     std::move(distrust).Cancel();
     return status;
   }
@@ -154,24 +154,18 @@ class RedisCopies final : public CopyStore {
     sweeper_.WakeAfter(kSweepDelay);
   }
 
-  absl::Status Remove(const Words& hashes) {
-    Commands removals;
-    for (const std::string& hash : hashes) removals.Add(SlotOfKey(hash), {"UNLINK", hash});
-    return client_->Run(removals, timeout_);
-  }
-
-  absl::Status Run(BucketBatch& batch, OnFailure on_failure) {
+  absl::Status Run(BucketCommands& commands, OnFailure on_failure) {
     if (away_) {
       const std::lock_guard lock(mutex_);
-      for (const BucketBatch::Part& part : batch.parts) {
-        if (batch.changes()) Retire(buckets_[part.bucket]);
+      for (const BucketCommands::Part& part : commands.parts) {
+        if (commands.changes()) Retire(buckets_[part.bucket]);
       }
       return client_->Explain(absl::UnavailableError("the server is away"));
     }
     // After a restart or an eviction, one more try meets fresh generations.
-    absl::Status status = Try(batch, on_failure);
-    if (absl::IsAborted(status)) status = Try(batch, on_failure);
-    if (MayPass(status) && !away_.exchange(true)) GoAway(status);
+    absl::Status status = Try(commands, on_failure);
+    if (absl::IsAborted(status)) status = Try(commands, on_failure);
+    if (IsTransient(status) && !away_.exchange(true)) GoAway(status);
     return client_->Explain(status);
   }
 
@@ -182,20 +176,20 @@ class RedisCopies final : public CopyStore {
     if (warn) LogWarning(absl::StrCat(client_->Explain(cause).message(), "; going on without it"));
   }
 
-  absl::Status Try(BucketBatch& batch, OnFailure on_failure) {
-    const uint64_t incarnation = Aim(batch);
-    absl::Status status = client_->Run(batch, timeout_, incarnation);
+  absl::Status Try(BucketCommands& commands, OnFailure on_failure) {
+    const uint64_t incarnation = Aim(commands);
+    absl::Status status = client_->Run(commands, timeout_, incarnation);
 
     const std::lock_guard lock(mutex_);
-    for (size_t i = 0; i < batch.parts.size(); ++i) {
-      const Request& request = batch.requests[i];
-      const BucketBatch::Part& part = batch.parts[i];
+    for (size_t i = 0; i < commands.parts.size(); ++i) {
+      const Request& request = commands.requests[i];
+      const BucketCommands::Part& part = commands.parts[i];
       Bucket& bucket = buckets_[part.bucket];
-      const bool behind = request.status.ok() && (!batch.Current(i) || part.damaged);
+      const bool behind = request.status.ok() && (!commands.Current(i) || part.damaged);
       if (behind) status.Update(absl::AbortedError("the server keeps dropping the copies"));
       if (bucket.hash != part.hash) {
         // The hash may have been swept already, and brought back by this call.
-        if (batch.changes()) Discard(part.hash);
+        if (commands.changes()) Discard(part.hash);
         continue;
       }
       bucket.rows += part.added;
@@ -211,8 +205,8 @@ class RedisCopies final : public CopyStore {
     return status;
   }
 
-  // Aims the batch at the current generations, and gives the incarnation that they are good for.
-  uint64_t Aim(BucketBatch& batch) {
+  // Aims the commands at the current generations, and gives the incarnation that they are good for.
+  uint64_t Aim(BucketCommands& commands) {
     const std::lock_guard lock(mutex_);
     if (const uint64_t now = client_->incarnation(); now != incarnation_ || distrusted_) {
       // A dump may have brought back any generation.
@@ -222,19 +216,19 @@ class RedisCopies final : public CopyStore {
       distrusted_ = false;
       RetireAll();
     }
-    for (size_t i = 0; i < batch.parts.size(); ++i) {
-      BucketBatch::Part& part = batch.parts[i];
+    for (size_t i = 0; i < commands.parts.size(); ++i) {
+      BucketCommands::Part& part = commands.parts[i];
       Bucket& bucket = buckets_[part.bucket];
-      bucket.used |= batch.changes();
-      batch.requests[i].slot = bucket.slot;
+      bucket.used |= commands.changes();
+      commands.requests[i].slot = bucket.slot;
       part = {.bucket = part.bucket, .hash = bucket.hash, .known_writes = bucket.writes};
     }
     return incarnation_;
   }
 
   // Each bucket's share of the rows above the capacity, and a few more so that this is seldom.
-  QueryBatch DrawVictims() {
-    QueryBatch draws;
+  QueryCommands DrawVictims() {
+    QueryCommands draws;
     const std::lock_guard lock(mutex_);
     if (rows_ <= 0 || static_cast<uint64_t>(rows_) <= capacity_) return draws;
     const uint64_t spare = std::min(capacity_ / 16, kMostSpareRows);
@@ -262,7 +256,7 @@ class RedisCopies final : public CopyStore {
     if (capacity_ == 0) return {};
     const std::lock_guard turn(eviction_mutex_);
     while (true) {
-      QueryBatch draws = DrawVictims();
+      QueryCommands draws = DrawVictims();
       RETURN_IF_ERROR(draws.parts.empty() ? absl::OkStatus() : Run(draws, OnFailure::kKeep));
       std::vector<Key> victims;
       for (size_t i = 0; i < draws.parts.size(); ++i) {
@@ -280,11 +274,10 @@ class RedisCopies final : public CopyStore {
 
   // Waits for the server in the background, so that no caller pays a time-out to find it away.
   void Probe() {
-    Commands probes;
-    for (const int slot : client_->SlotOfEachMaster()) {
-      probes.Add(slot, {"UNLINK", keyspace_.KeyIn(slot, "probe")});
-    }
-    if (client_->Run(probes, timeout_).ok()) {
+    Words keys;
+    for (const int slot : client_->SlotOfEachMaster())
+      keys.push_back(keyspace_.KeyIn(slot, "probe"));
+    if (Unlink(*client_, keys, timeout_).ok()) {
       probe_delay_ = kFirstProbe;
       away_ = false;
       LogInfo("Redis is back for " + keyspace_.prefix());
@@ -304,11 +297,11 @@ class RedisCopies final : public CopyStore {
 
     bool swept = false;
     Attempt([&] {
-      absl::Status status = Remove(hashes);
+      absl::Status status = Unlink(*client_, hashes, timeout_);
       if (status.ok() && search) {
         status = RemoveKeys(
             *client_, keyspace_.prefix() + "{*}:copies:*", timeout_,
-            [this](const std::string& key) { return !IsCurrent(key); },
+            [this](const std::string& key) { return IsCurrent(key); },
             [this] { return !stopping_; });
       }
       swept = status.ok();
@@ -349,8 +342,8 @@ class RedisCopies final : public CopyStore {
   // When to look through the servers for old hashes whose names are not known here.
   Clock::time_point search_due_ = Clock::time_point::min();
 
-  Chore prober_{[this] { Probe(); }};
-  Chore sweeper_{[this] { Sweep(); }};
+  RetryingJob prober_{[this] { Probe(); }};
+  RetryingJob sweeper_{[this] { Sweep(); }};
 };
 
 }  // namespace

@@ -79,7 +79,7 @@ absl::Status StatusOfError(std::string_view error) {
   return absl::FailedPreconditionError(said);
 }
 
-bool MayPass(const absl::Status& status) {
+bool IsTransient(const absl::Status& status) {
   return absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status);
 }
 

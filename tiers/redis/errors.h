@@ -15,7 +15,7 @@ std::string_view KindOfError(std::string_view error);
 absl::Status StatusOfError(std::string_view error);
 
 // Whether an error is of the kind that time may cure.
-bool MayPass(const absl::Status& status);
+bool IsTransient(const absl::Status& status);
 // Whether the server refused a command because its key holds another type.
 bool IsWrongType(const absl::Status& status);
 // Whether it did so because the command's slot is on its way to another node.

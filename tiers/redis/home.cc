@@ -9,11 +9,11 @@
 #include "base/guarded.h"
 #include "base/log.h"
 #include "base/status.h"
-#include "tiers/redis/chore.h"
 #include "tiers/redis/home_buckets.h"
 #include "tiers/redis/home_record.h"
 #include "tiers/redis/home_scan.h"
 #include "tiers/redis/redis.h"
+#include "tiers/redis/retrying_job.h"
 #include "tiers/redis/servers.h"
 #include "tiers/scans.h"
 
@@ -51,10 +51,8 @@ class RedisHome final : public Home {
       RETURN_IF_ERROR(record_.OpenToWrite(BucketsFor(*client_, config_, spec_.row_bytes)));
       leased_ = true;
       renewal_.WakeAfter(HomeRecord::kRenewEvery);
-      RETURN_IF_ERROR(Retry(config_.timeout, [&]() -> absl::Status {
-        ASSIGN_OR_RETURN(clean_digest, record_.CleanDigest());
-        return {};
-      }));
+      ASSIGN_OR_RETURN(clean_digest,
+                       RetryForValue(config_.timeout, [&] { return record_.CleanDigest(); }));
     }
     buckets_ = std::make_unique<HomeBuckets>(*client_, Keyspace(spec_.name, spec_.shard.rank),
                                              identity(), config_.timeout);
@@ -75,26 +73,27 @@ class RedisHome final : public Home {
   absl::Status Read(std::span<const Key> keys, std::byte* rows, uint8_t* found) override {
     for (int tries = 0; tries < kMostReads; ++tries) {
       const uint64_t load = last_load_;
-      ReadBatch batch(keys, identity().buckets, identity().row_bytes, spec_.row_bytes, rows, found);
-      RETURN_IF_ERROR(Explain(buckets_->Run(batch)));
+      ReadCommands commands(keys, identity().buckets, identity().row_bytes, spec_.row_bytes, rows,
+                            found);
+      RETURN_IF_ERROR(Explain(buckets_->Run(commands)));
       // A reader trusts an absence only if no full load was under way at any time during the read.
       if (spec_.read_only && std::find(found, found + keys.size(), 0) != found + keys.size()) {
         ASSIGN_OR_RETURN(const uint64_t load_now, LastLoad());
         if (load_now != load) continue;
       }
-      return Explain(batch.MarkDamage());
+      return Explain(commands.MarkDamage());
     }
     return Explain(Filling());
   }
 
   absl::Status Write(std::span<const Key> keys, const std::byte* rows) override {
-    WriteBatch batch(keys, identity().buckets, spec_.row_bytes, rows);
-    return Explain(Change(batch));
+    ChangeCommands commands(keys, identity().buckets, spec_.row_bytes, rows);
+    return Explain(Change(commands));
   }
 
   absl::Status Erase(std::span<const Key> keys) override {
-    EraseBatch batch(keys, identity().buckets);
-    return Explain(Change(batch));
+    ChangeCommands commands(keys, identity().buckets);
+    return Explain(Change(commands));
   }
 
   absl::Status Clear() override {
@@ -149,11 +148,8 @@ class RedisHome final : public Home {
 
  private:
   absl::StatusOr<HomeState> ReadState(bool with_notes) {
-    absl::StatusOr<HomeState> state;
-    RETURN_IF_ERROR(Explain(Retry(config_.timeout, [&] {
-      state = record_.State(with_notes);
-      return state.status();
-    })));
+    auto state = RetryForValue(config_.timeout, [&] { return record_.State(with_notes); });
+    RETURN_IF_ERROR(Explain(state.status()));
     if (!state->clean) {
       const absl::StatusOr<uint64_t> rows = Count();
       RETURN_IF_ERROR(Explain(rows.status()));
@@ -167,13 +163,9 @@ class RedisHome final : public Home {
   // Fails in a reader while a full load has not ended. A writer knows its own loads.
   absl::StatusOr<uint64_t> LastLoad() {
     if (!spec_.read_only) return 0;
-    std::optional<uint64_t> load;
-    RETURN_IF_ERROR(Explain(Retry(config_.timeout, [&]() -> absl::Status {
-      ASSIGN_OR_RETURN(load, record_.LastLoad());
-      return {};
-    })));
-    if (!load) return Explain(Filling());
-    return last_load_ = *load;
+    const auto load = RetryForValue(config_.timeout, [&] { return record_.LastLoad(); });
+    if (load.ok() && load->has_value()) return last_load_ = load->value();
+    return Explain(load.ok() ? Filling() : load.status());
   }
 
   static constexpr int kMostReads = 4;
@@ -225,12 +217,12 @@ class RedisHome final : public Home {
     return {};
   }
 
-  absl::Status Change(BucketBatch& batch) {
-    if (batch.parts.empty()) return CheckWritable();
+  absl::Status Change(BucketCommands& commands) {
+    if (commands.parts.empty()) return CheckWritable();
     RETURN_IF_ERROR(MarkUnclean());
-    absl::Status status = buckets_->Run(batch);
+    absl::Status status = buckets_->Run(commands);
     int64_t added = 0;
-    for (const BucketBatch::Part& part : batch.parts) added += part.added;
+    for (const BucketCommands::Part& part : commands.parts) added += part.added;
     rows_ += added;
     return status;
   }
@@ -244,7 +236,7 @@ class RedisHome final : public Home {
   std::atomic<uint64_t> marked_at_{kUnmarked};  // The incarnation that has the unclean mark.
   std::atomic<uint64_t> last_load_{0};          // One that was seen to have ended.
   std::atomic<int64_t> rows_{0};  // For the stats: a lost reply leaves it off until a Count.
-  Chore renewal_{[this] { Renew(); }};
+  RetryingJob renewal_{[this] { Renew(); }};
 };
 
 class RedisHome::FullScan final : public RowScan {

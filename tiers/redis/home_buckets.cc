@@ -10,12 +10,14 @@
 namespace embertier::redis {
 namespace {
 
+// The key that holds a bucket's generation.
+constexpr const char* kPointer = "epoch";
 // A real hash's count starts here. One that a stray HSET brought into being stays far below.
 constexpr int64_t kFirstCount = 1'000'000'000'000;
 
-// Takes the pointer, the hash, its next name, the epoch that the caller knows, the next one, 1 to
-// drop the rows (which counts as a write) or 0, and the first count. The string left under the old
-// name makes late writes fail, where they would leave a hash that nobody reads. The HDEL of no
+// Takes the pointer, the hash, its next name, the generation that the caller knows, the next one, 1
+// to drop the rows (which counts as a write) or 0, and the first count. The string left under the
+// old name makes late writes fail, where they would leave a hash that nobody reads. The HDEL of no
 // field lets the rest run on a server that is out of memory.
 //
 // While a slot moves, a command with several keys runs only where all of them exist. So the caller
@@ -24,17 +26,17 @@ constexpr int64_t kFirstCount = 1'000'000'000'000;
 constexpr const char* kFence = R"(
 local words = {unpack(KEYS)}
 for _, word in ipairs(ARGV) do table.insert(words, word) end
-local pointer, hash, next_hash, known, next_epoch, drop, first = unpack(words)
-local epoch = redis.call('GET', pointer) or ''
-if epoch ~= known then return {'elsewhere', epoch} end
+local pointer, hash, next_hash, known, following, drop, first = unpack(words)
+local current = redis.call('GET', pointer) or ''
+if current ~= known then return {'elsewhere', current} end
 redis.call('HDEL', next_hash, '')
 local writes = first
-if epoch ~= '' then
+if current ~= '' then
   writes = redis.call('HGET', hash, 'writes')
   if tonumber(writes or 0) < tonumber(first) then return {'elsewhere', ''} end
 end
 redis.call('HSET', next_hash, 'writes', writes)
-if epoch ~= '' then
+if current ~= '' then
   if drop == '1' then
     redis.call('UNLINK', hash)
   else
@@ -43,8 +45,8 @@ if epoch ~= '' then
   redis.call('SET', hash, 'fenced', 'EX', 3600)
 end
 redis.call('HINCRBY', next_hash, 'writes', drop)
-redis.call('SET', pointer, next_epoch)
-return {'fenced', next_epoch})";
+redis.call('SET', pointer, following)
+return {'fenced', following})";
 
 absl::Status Renamed() {
   return absl::AbortedError("the table's hashes keep being renamed; try again");
@@ -65,12 +67,13 @@ HomeBuckets::HomeBuckets(Client& client, Keyspace keyspace, HomeIdentity identit
   }
 }
 
-std::string HomeBuckets::TextOf(Epoch epoch) const {
-  return epoch.term == 0 ? "" : absl::StrCat(identity_.id, ".", epoch.term, ".", epoch.fences);
+std::string HomeBuckets::TextOf(Generation generation) const {
+  if (generation.term == 0) return "";
+  return absl::StrCat(identity_.id, ".", generation.term, ".", generation.fences);
 }
 
-std::string HomeBuckets::HashOf(int slot, Epoch epoch) const {
-  return keyspace_.KeyIn(slot, "rows:" + TextOf(epoch));
+std::string HomeBuckets::HashOf(int slot, Generation generation) const {
+  return keyspace_.KeyIn(slot, "rows:" + TextOf(generation));
 }
 
 std::vector<uint32_t> HomeBuckets::All() const {
@@ -97,69 +100,68 @@ absl::Status HomeBuckets::Open(bool quiet) {
   });
 }
 
-absl::Status HomeBuckets::Run(BucketBatch& batch) {
-  return Retry(timeout_, [&] { return Try(batch); });
+absl::Status HomeBuckets::Run(BucketCommands& commands) {
+  return Retry(timeout_, [&] { return Try(commands); });
 }
 
-absl::Status HomeBuckets::PrepareToChange(const BucketBatch& batch, uint64_t incarnation) {
+absl::Status HomeBuckets::PrepareToChange(const BucketCommands& commands, uint64_t incarnation) {
   // Writing to a server that was set back would raise the counts that show it.
   if (incarnation != checked_incarnation_) {
-    uint64_t rows = 0;
-    RETURN_IF_ERROR(TryToCount(rows));
+    RETURN_IF_ERROR(TryToCount().status());
     checked_incarnation_ = incarnation;
   }
   std::vector<uint32_t> touched;
-  touched.reserve(batch.parts.size());
-  for (const BucketBatch::Part& part : batch.parts) touched.push_back(part.bucket);
+  touched.reserve(commands.parts.size());
+  for (const BucketCommands::Part& part : commands.parts) touched.push_back(part.bucket);
   return FenceThoseInDoubt(std::move(touched));
 }
 
-absl::Status HomeBuckets::Try(BucketBatch& batch) {
+absl::Status HomeBuckets::Try(BucketCommands& commands) {
   if (set_back_) return SetBack();
   std::optional<uint64_t> incarnation;
-  if (batch.changes()) {
+  if (commands.changes()) {
     incarnation = client_.incarnation();
-    RETURN_IF_ERROR(PrepareToChange(batch, *incarnation));
+    RETURN_IF_ERROR(PrepareToChange(commands, *incarnation));
   }
   std::vector<Sighting> sightings;
-  sightings.reserve(batch.parts.size());
+  sightings.reserve(commands.parts.size());
   {
     const std::lock_guard lock(mutex_);
-    for (size_t i = 0; i < batch.parts.size(); ++i) {
-      BucketBatch::Part& part = batch.parts[i];
+    for (size_t i = 0; i < commands.parts.size(); ++i) {
+      BucketCommands::Part& part = commands.parts[i];
       const Bucket& bucket = buckets_[part.bucket];
-      batch.requests[i].slot = bucket.slot;
+      commands.requests[i].slot = bucket.slot;
       part.hash = bucket.hash;
       part.known_writes = bucket.writes;
-      sightings.push_back({part.bucket, bucket.epoch});
+      sightings.push_back({part.bucket, bucket.generation});
     }
   }
 
   // After an exception nobody knows what was sent.
   absl::Cleanup doubt = [&] {
-    if (batch.changes()) DoubtAll(sightings);
+    if (commands.changes()) Doubt(sightings);
   };
-  client_.Run(batch, timeout_, incarnation).IgnoreError();
+  client_.Run(commands, timeout_, incarnation).IgnoreError();
 
   absl::Status status;
   std::vector<Sighting> missing;
-  for (size_t i = 0; i < batch.parts.size(); ++i) {
-    Request& request = batch.requests[i];
-    const BucketBatch::Part& part = batch.parts[i];
+  for (size_t i = 0; i < commands.parts.size(); ++i) {
+    Request& request = commands.requests[i];
+    const BucketCommands::Part& part = commands.parts[i];
     if (request.done) continue;
-    if (request.status.ok() && batch.Current(i)) {
+    if (request.status.ok() && commands.Current(i)) {
       // A reader serves whatever the home holds, older or not.
       const absl::Status noted =
           writer() ? Acknowledge(request, part, incarnation) : absl::OkStatus();
       request.done = noted.ok();
       status.Update(noted);
     } else if (request.status.ok() && part.writes >= kFirstCount) {
-      if (batch.changes()) set_back_ = true;
+      if (commands.changes()) set_back_ = true;
       status = SetBack();
     } else if (request.status.ok() || IsWrongType(request.status)) {
       missing.push_back(sightings[i]);
     } else {
-      if (batch.changes() && request.unanswered) Doubt(sightings[i]);
+      if (commands.changes() && request.unanswered) Doubt({&sightings[i], 1});
       status.Update(request.status);
     }
   }
@@ -171,7 +173,7 @@ absl::Status HomeBuckets::Try(BucketBatch& batch) {
 
 // If a server was replaced since the change was sent, it may be lost, and another thread may have
 // checked the counts without knowing of it, and raised them since. So it is made again.
-absl::Status HomeBuckets::Acknowledge(const Request& request, const BucketBatch::Part& part,
+absl::Status HomeBuckets::Acknowledge(const Request& request, const BucketCommands::Part& part,
                                       std::optional<uint64_t> incarnation) {
   const std::lock_guard lock(mutex_);
   Bucket& bucket = buckets_[part.bucket];
@@ -190,21 +192,18 @@ absl::Status HomeBuckets::Acknowledge(const Request& request, const BucketBatch:
   return {};
 }
 
-void HomeBuckets::Doubt(const Sighting& sighting) {
+void HomeBuckets::Doubt(std::span<const Sighting> sightings) {
   const std::lock_guard lock(mutex_);
-  Bucket& bucket = buckets_[sighting.bucket];
-  if (bucket.epoch == sighting.epoch) bucket.in_doubt = true;
-}
-
-void HomeBuckets::DoubtAll(const std::vector<Sighting>& sightings) {
-  for (const Sighting& sighting : sightings) Doubt(sighting);
+  for (const auto& [bucket, generation] : sightings) {
+    if (buckets_[bucket].generation == generation) buckets_[bucket].in_doubt = true;
+  }
 }
 
 absl::Status HomeBuckets::Locate(const std::vector<Sighting>& sightings) {
   Commands pointers;
   for (const Sighting& sighting : sightings) {
     const int slot = buckets_[sighting.bucket].slot;
-    pointers.Add(slot, {"GET", keyspace_.KeyIn(slot, "epoch")});
+    pointers.Add(slot, {"GET", keyspace_.KeyIn(slot, kPointer)});
   }
   RETURN_IF_ERROR(client_.Run(pointers, timeout_));
   for (size_t i = 0; i < sightings.size(); ++i) {
@@ -217,46 +216,47 @@ absl::Status HomeBuckets::Follow(const Sighting& sighting, const std::string& po
   if (!pointer.starts_with(identity_.id + ".")) return Emptied();
   const std::string_view numbers = std::string_view(pointer).substr(identity_.id.size() + 1);
   const size_t dot = numbers.find('.');
-  const Epoch epoch{NumberIn(numbers.substr(0, dot)), NumberIn(numbers.substr(dot + 1))};
-  if (TextOf(epoch) != pointer || epoch == sighting.epoch) return Emptied();
-  if (writer() && epoch.term > identity_.term) return Superseded();
-  if (writer() && epoch < sighting.epoch) return SetBack();
+  const Generation generation{NumberIn(numbers.substr(0, dot)), NumberIn(numbers.substr(dot + 1))};
+  if (TextOf(generation) != pointer || generation == sighting.generation) return Emptied();
+  if (writer() && generation.term > identity_.term) return Superseded();
+  if (writer() && generation < sighting.generation) return SetBack();
 
   const std::lock_guard lock(mutex_);
   Bucket& bucket = buckets_[sighting.bucket];
-  if (bucket.epoch == sighting.epoch || bucket.epoch < epoch) {
-    bucket.hash = HashOf(bucket.slot, epoch);
-    bucket.epoch = epoch;
+  if (bucket.generation == sighting.generation || bucket.generation < generation) {
+    bucket.hash = HashOf(bucket.slot, generation);
+    bucket.generation = generation;
     bucket.in_doubt = bucket.moving = false;
   }
   return {};
 }
 
-// The script does nothing unless the bucket is at the epoch that it was sent for. So threads may
-// race to fence, and a fence or a Clear that arrives late is harmless.
+// The script does nothing unless the bucket is at the generation that it was sent for. So threads
+// may race to fence, and a fence or a Clear that arrives late is harmless.
 absl::Status HomeBuckets::Fence(std::vector<uint32_t>& buckets, bool drop_rows) {
   std::vector<Sighting> sightings;
   Commands fences;
   for (const uint32_t bucket : buckets) {
     const std::lock_guard lock(mutex_);
     const int slot = buckets_[bucket].slot;
-    const Epoch epoch = buckets_[bucket].epoch;
-    const Epoch next{identity_.term, epoch.term == identity_.term ? epoch.fences + 1 : 0};
-    const char* existing = epoch.term == 0 ? "1" : "2";
-    sightings.push_back({bucket, epoch});
-    fences.Add(slot,
-               {"EVAL", kFence, buckets_[bucket].moving ? existing : "3",
-                keyspace_.KeyIn(slot, "epoch"), HashOf(slot, epoch), HashOf(slot, next),
-                TextOf(epoch), TextOf(next), drop_rows ? "1" : "0", std::to_string(kFirstCount)});
+    const Generation generation = buckets_[bucket].generation;
+    const Generation next{identity_.term,
+                          generation.term == identity_.term ? generation.fences + 1 : 0};
+    const char* existing = generation.term == 0 ? "1" : "2";
+    sightings.push_back({bucket, generation});
+    fences.Add(slot, {"EVAL", kFence, buckets_[bucket].moving ? existing : "3",
+                      keyspace_.KeyIn(slot, kPointer), HashOf(slot, generation), HashOf(slot, next),
+                      TextOf(generation), TextOf(next), drop_rows ? "1" : "0",
+                      std::to_string(kFirstCount)});
   }
-  absl::Cleanup doubt = [&] { DoubtAll(sightings); };
+  absl::Cleanup doubt = [&] { Doubt(sightings); };
   absl::Status status = client_.Run(fences, timeout_);
 
   buckets.clear();
   for (size_t i = 0; i < sightings.size(); ++i) {
     const Request& request = fences.requests[i];
     const Words& answer = fences.reply(i);
-    if (request.unanswered) Doubt(sightings[i]);
+    if (request.unanswered) Doubt({&sightings[i], 1});
     if (request.status.ok()) {
       status.Update(Follow(sightings[i], answer.back()));
       if (answer[0] == "fenced") continue;
@@ -277,23 +277,20 @@ absl::Status HomeBuckets::FenceThoseInDoubt(std::vector<uint32_t> buckets) {
   return buckets.empty() ? absl::OkStatus() : Fence(buckets, false);
 }
 
-absl::Status HomeBuckets::TryToCount(uint64_t& rows) {
-  QueryBatch lengths;
+absl::StatusOr<uint64_t> HomeBuckets::TryToCount() {
+  QueryCommands lengths;
   for (const uint32_t bucket : All()) lengths.Add(bucket, {"HLEN"});
   RETURN_IF_ERROR(Try(lengths));
-  rows = 0;
-  for (size_t i = 0; i < lengths.parts.size(); ++i) rows += NumberIn(lengths.reply(i)[0]) - 1;
-  return {};
+  uint64_t rows = 0;
+  for (const Request& length : lengths.requests) rows += NumberIn(length.reply[0]) - 1;
+  return rows;
 }
 
 absl::StatusOr<uint64_t> HomeBuckets::Count() {
-  uint64_t rows = 0;
-  const auto attempt = [&] {
+  return RetryForValue(timeout_, [&]() -> absl::StatusOr<uint64_t> {
     RETURN_IF_ERROR(FenceThoseInDoubt(All()));
-    return TryToCount(rows);
-  };
-  RETURN_IF_ERROR(Retry(timeout_, attempt));
-  return rows;
+    return TryToCount();
+  });
 }
 
 uint64_t HomeBuckets::Digest() {

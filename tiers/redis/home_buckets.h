@@ -1,7 +1,7 @@
 // The hashes that hold a home's rows, and what keeps them trustworthy.
 //
-// A hash's name ends in an epoch, and a pointer key beside it holds the current one. To fence a
-// bucket is to rename its hash to the next epoch. Whatever was sent under the old name, by a
+// A hash's name ends in a generation, and a pointer key beside it holds the current one. To fence a
+// bucket is to rename its hash to the next generation. Whatever was sent under the old name, by a
 // superseded writer or by a call that timed out, then misses the rows whenever it arrives. So rows
 // move with plain HSET and HMGET, and no script checks a lease on the way.
 #ifndef EMBERTIER_TIERS_REDIS_HOME_BUCKETS_H_
@@ -12,6 +12,7 @@
 #include <cstdint>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -19,11 +20,11 @@
 #include "tiers/redis/client.h"
 #include "tiers/redis/home_record.h"
 #include "tiers/redis/keyspace.h"
-#include "tiers/redis/row_batch.h"
+#include "tiers/redis/row_commands.h"
 
 namespace embertier::redis {
 
-// Thread-safe. Each call retries what may pass.
+// Thread-safe. Each call retries transient errors.
 class HomeBuckets {
  public:
   HomeBuckets(Client& client, Keyspace keyspace, HomeIdentity identity, Duration timeout);
@@ -33,7 +34,7 @@ class HomeBuckets {
   absl::Status Open(bool quiet);
 
   // Succeeds only if every request met the bucket's current hash, with all acknowledged writes.
-  absl::Status Run(BucketBatch& batch);
+  absl::Status Run(BucketCommands& commands);
 
   // Counts the rows. In a writer, no earlier call can change them afterwards.
   absl::StatusOr<uint64_t> Count();
@@ -42,19 +43,16 @@ class HomeBuckets {
   absl::Status Clear();
 
  private:
-  struct Epoch {
+  struct Generation {
     int64_t term = 0;  // 0: the bucket does not exist yet.
     int64_t fences = 0;
 
-    bool operator==(const Epoch&) const = default;
-    bool operator<(const Epoch& other) const {
-      return term != other.term ? term < other.term : fences < other.fences;
-    }
+    auto operator<=>(const Generation&) const = default;
   };
 
   struct Bucket {
     int slot = 0;
-    Epoch epoch;
+    Generation generation;
     std::string hash;
     int64_t writes = 0;     // The highest count acknowledged.
     bool in_doubt = false;  // Something sent to `hash` may still arrive.
@@ -64,20 +62,20 @@ class HomeBuckets {
     std::array<int64_t, 16> given = {};
   };
 
-  // A bucket, and the epoch that the caller last knew it to have.
+  // A bucket, and the generation that the caller last knew it to have.
   struct Sighting {
     uint32_t bucket;
-    Epoch epoch;
+    Generation generation;
   };
 
   bool writer() const { return identity_.term != 0; }
-  std::string TextOf(Epoch epoch) const;
-  std::string HashOf(int slot, Epoch epoch) const;
+  std::string TextOf(Generation generation) const;
+  std::string HashOf(int slot, Generation generation) const;
   std::vector<uint32_t> All() const;
 
-  absl::Status Try(BucketBatch& batch);
-  absl::Status TryToCount(uint64_t& rows);
-  absl::Status PrepareToChange(const BucketBatch& batch, uint64_t incarnation);
+  absl::Status Try(BucketCommands& commands);
+  absl::StatusOr<uint64_t> TryToCount();
+  absl::Status PrepareToChange(const BucketCommands& commands, uint64_t incarnation);
   // Reads the pointers of buckets whose hashes were not where `sightings` had them.
   absl::Status Locate(const std::vector<Sighting>& sightings);
   absl::Status Follow(const Sighting& sighting, const std::string& pointer);
@@ -85,10 +83,9 @@ class HomeBuckets {
   absl::Status Fence(std::vector<uint32_t>& buckets, bool drop_rows);
   absl::Status FenceThoseInDoubt(std::vector<uint32_t> buckets);
   // Notes the count that a request brought back. Only a change has an `incarnation`.
-  absl::Status Acknowledge(const Request& request, const BucketBatch::Part& part,
+  absl::Status Acknowledge(const Request& request, const BucketCommands::Part& part,
                            std::optional<uint64_t> incarnation);
-  void Doubt(const Sighting& sighting);
-  void DoubtAll(const std::vector<Sighting>& sightings);
+  void Doubt(std::span<const Sighting> sightings);
 
   Client& client_;
   const Keyspace keyspace_;

@@ -135,11 +135,11 @@ HomeRecord::HomeRecord(Client& client, const StoreSpec& spec, Duration timeout)
 
 absl::StatusOr<HomeRecord::Stored> HomeRecord::Fetch(int rank) {
   const std::string key = Keyspace(spec_.name, rank).HomeKey();
-  Commands fetch;
-  fetch.Add(SlotOf(key), {"HMGET", key, "format", "id", "buckets", "row_bytes", "term", "ready",
-                          "layout", "weights_layout", "shards", "holder"});
-  RETURN_IF_ERROR(Retry(timeout_, [&] { return client_.Run(fetch, timeout_); }));
-  const Words& fields = fetch.reply(0);
+  const Words command = {"HMGET",     key,     "format", "id",     "buckets",
+                         "row_bytes", "term",  "ready",  "layout", "weights_layout",
+                         "shards",    "holder"};
+  const auto call = [&] { return client_.Call(SlotOf(key), command, timeout_); };
+  ASSIGN_OR_RETURN(const Words fields, RetryForValue(timeout_, call));
   if (fields.size() != 10) return UnexpectedReply("HMGET");
   return Stored{.exists = !fields[0].empty(),
                 .format = NumberIn(fields[0]),
@@ -225,10 +225,8 @@ absl::Status HomeRecord::OpenToWrite(uint32_t new_buckets) {
                       std::to_string(spec_.shard.count), "clean", "1"});
     }
 
-    Commands acquire;
-    acquire.Add(SlotOf(key_), std::move(command));
-    RETURN_IF_ERROR(Retry(timeout_, [&] { return client_.Run(acquire, timeout_); }));
-    const Words& answer = acquire.reply(0);
+    const auto call = [&] { return client_.Call(SlotOf(key_), command, timeout_); };
+    ASSIGN_OR_RETURN(const Words answer, RetryForValue(timeout_, call));
     if (answer[0] == "changed") continue;
     if (answer.size() != 2) return UnexpectedReply("EVAL");
     if (answer[0] == "ok") {
@@ -312,10 +310,6 @@ absl::Status HomeRecord::Update(const Words& fields, const std::string& notes_id
   return answer[0] == "emptied" ? Emptied() : SetBack();
 }
 
-absl::Status HomeRecord::MarkReady() { return Update({"ready", "1"}); }
-
-absl::Status HomeRecord::MarkUnclean() { return Update({"clean", "0"}); }
-
 // The first piece goes last, with all else, so that the state changes in one step.
 absl::Status HomeRecord::Store(const HomeState& state, uint64_t digest) {
   const std::string notes_id = UniqueId();
@@ -336,9 +330,5 @@ absl::Status HomeRecord::Store(const HomeState& state, uint64_t digest) {
   if (state.filling) fields.insert(fields.end(), {"load", notes_id});
   return Update(fields, notes_id);
 }
-
-absl::Status HomeRecord::Renew() { return Update({}); }
-
-absl::Status HomeRecord::Release() { return Update({"holder", ""}); }
 
 }  // namespace embertier::redis

@@ -50,11 +50,11 @@ class HomeRecord {
   absl::StatusOr<std::optional<uint64_t>> CleanDigest();
 
   // These are for the writer. One that arrives after a later one is ignored.
-  absl::Status MarkReady();
-  absl::Status MarkUnclean();
+  absl::Status MarkReady() { return Update({"ready", "1"}); }
+  absl::Status MarkUnclean() { return Update({"clean", "0"}); }
   absl::Status Store(const HomeState& state, uint64_t digest);
-  absl::Status Renew();
-  absl::Status Release();
+  absl::Status Renew() { return Update({}); }
+  absl::Status Release() { return Update({"holder", ""}); }
 
  private:
   struct Stored;

@@ -34,7 +34,7 @@ absl::StatusOr<size_t> HomeScan::Next(std::span<Key> keys, std::byte* rows) {
         keys[count++] = key;
       }
     } else if (field != kWritesField) {
-      ++pass_.strangers;
+      ++walk_.strangers;
     }
     next_ += 2;
   }
@@ -42,7 +42,7 @@ absl::StatusOr<size_t> HomeScan::Next(std::span<Key> keys, std::byte* rows) {
 }
 
 absl::Status HomeScan::Advance() {
-  if (pass_.pages == 0 || pass_.cursor != "0") return FetchPage();
+  if (walk_.pages == 0 || walk_.cursor != "0") return FetchPage();
   if (!Whole()) {
     ended_before_ = true;
     return StartAgain();
@@ -51,41 +51,41 @@ absl::Status HomeScan::Advance() {
   seen_.clear();
   restarts_ = 0;
   ended_before_ = false;
-  pass_ = {};
+  walk_ = {};
   return {};
 }
 
 absl::Status HomeScan::FetchPage() {
   const size_t page_rows = std::clamp<size_t>(kPageBytes / (identity_.row_bytes + 1), 1, 4096);
-  QueryBatch batch;
-  batch.watched = true;
-  batch.Add(bucket_, {"HLEN"});
-  batch.Add(bucket_, {"HSCAN", pass_.cursor, "COUNT", std::to_string(page_rows)});
-  batch.Add(bucket_, {"HLEN"});
-  RETURN_IF_ERROR(buckets_.Run(batch));
+  QueryCommands commands;
+  commands.watched = true;
+  commands.Add(bucket_, {"HLEN"});
+  commands.Add(bucket_, {"HSCAN", walk_.cursor, "COUNT", std::to_string(page_rows)});
+  commands.Add(bucket_, {"HLEN"});
+  RETURN_IF_ERROR(buckets_.Run(commands));
 
   const auto sample = [&](size_t request) {
-    return Sample{NumberIn<size_t>(batch.reply(request)[0]) - 1, batch.parts[request].writes};
+    return Sample{NumberIn<size_t>(commands.reply(request)[0]) - 1, commands.parts[request].writes};
   };
-  const std::pair source(batch.requests[1].node, batch.requests[1].server);
-  if (pass_.pages == 0) pass_ = {.source = source, .first = sample(0)};
-  if (source.second == 0 || source != pass_.source) return StartAgain();
+  const std::pair source(commands.requests[1].node, commands.requests[1].server);
+  if (walk_.pages == 0) walk_ = {.source = source, .first = sample(0)};
+  if (source.second == 0 || source != walk_.source) return StartAgain();
 
   // The set does not survive an exception while it grows, and Next must not lose rows to one.
-  if (const size_t keys = seen_.size() + batch.reply(1).size() / 2;
+  if (const size_t keys = seen_.size() + commands.reply(1).size() / 2;
       keys > seen_.capacity() / 4 * 3) {
     seen_ = KeySet(seen_.begin(), seen_.end(), keys / 3 * 4 + 16);
   }
-  pass_.cursor = batch.reply(1)[0];
-  pass_.last = sample(2);
-  ++pass_.pages;
-  page_ = std::move(batch.reply(1));
+  walk_.cursor = commands.reply(1)[0];
+  walk_.last = sample(2);
+  ++walk_.pages;
+  page_ = std::move(commands.reply(1));
   next_ = 1;
   return {};
 }
 
 absl::Status HomeScan::StartAgain() {
-  pass_ = {};
+  walk_ = {};
   if (++restarts_ <= kMostRestarts) return {};
   restarts_ = 0;
   return absl::UnavailableError(
@@ -93,12 +93,12 @@ absl::Status HomeScan::StartAgain() {
 }
 
 bool HomeScan::Whole() const {
-  if (pass_.pages == 1) return true;
-  const size_t met = seen_.size() + pass_.strangers;
-  // If keys only came, or only went, the longer of the two counts all that a pass can meet.
-  if (!ended_before_) return met == std::max(pass_.first.rows, pass_.last.rows);
-  // The length proves nothing of a hash that keeps changing, but one failover spoils one pass.
-  return pass_.first != pass_.last || met >= pass_.last.rows;
+  if (walk_.pages == 1) return true;
+  const size_t met = seen_.size() + walk_.strangers;
+  // If keys only came, or only went, the longer of the two counts all that a walk can meet.
+  if (!ended_before_) return met == std::max(walk_.first.rows, walk_.last.rows);
+  // The length proves nothing of a hash that keeps changing, but one failover spoils one walk.
+  return walk_.first != walk_.last || met >= walk_.last.rows;
 }
 
 }  // namespace embertier::redis

@@ -12,8 +12,8 @@
 
 namespace embertier::redis {
 
-// HSCAN gives every key that stays only if one server process answers all of a pass: another one
-// takes the cursor without complaint, and skips keys. So a pass starts again when the process
+// HSCAN gives every key that stays only if one server process answers all of a walk: another one
+// takes the cursor without complaint, and skips keys. So a walk starts again when the process
 // changes. A proxy may hide even that, so the keys met are also held against the hash's length.
 class HomeScan final : public RowScan {
  public:
@@ -37,7 +37,7 @@ class HomeScan final : public RowScan {
     bool operator==(const Sample&) const = default;
   };
 
-  struct Pass {
+  struct Walk {
     std::string cursor = "0";
     size_t pages = 0;
     size_t strangers = 0;  // Fields that are no rows, and that something else has put there.
@@ -50,7 +50,7 @@ class HomeScan final : public RowScan {
   absl::Status Advance();
   absl::Status FetchPage();
   absl::Status StartAgain();
-  // For a pass that has ended: whether it can have missed no key.
+  // For a walk that has ended: whether it can have missed no key.
   bool Whole() const;
 
   HomeBuckets& buckets_;
@@ -58,10 +58,10 @@ class HomeScan final : public RowScan {
   const size_t row_bytes_;
 
   uint32_t bucket_ = 0;
-  KeySet seen_;  // In this bucket. HSCAN repeats keys when a hash shrinks, and so does a new pass.
+  KeySet seen_;  // In this bucket. HSCAN repeats keys when a hash shrinks, and so does a new walk.
   int restarts_ = 0;
-  bool ended_before_ = false;  // An earlier pass over this bucket came to its end.
-  Pass pass_;
+  bool ended_before_ = false;  // An earlier walk over this bucket came to its end.
+  Walk walk_;
   Words page_;  // A cursor, then fields and rows in turn.
   size_t next_ = 0;
 };

@@ -36,7 +36,7 @@ absl::Status Sentinels::Ask(Duration timeout) {
     if (master.ok() && Hear(index, *master, /*asked=*/true)) return {};
     if (master.ok()) master = absl::UnavailableError("it still names an old master");
     // A refusal tells more than silence, and silence more than a closed port.
-    if (status.ok() || absl::IsUnavailable(status) || !MayPass(master.status())) {
+    if (status.ok() || absl::IsUnavailable(status) || !IsTransient(master.status())) {
       status = Within("sentinel " + url_.seeds[index].Text(), master.status());
     }
   }
@@ -49,8 +49,9 @@ absl::StatusOr<Address> Sentinels::Query(size_t index, std::unique_ptr<Connectio
   if (!used) {
     ASSIGN_OR_RETURN(used, Connection::Open(url_.seeds[index], tls_, url_.sentinel_login, timeout));
   }
-  ASSIGN_OR_RETURN(const Words master,
+  ASSIGN_OR_RETURN(const Reply reply,
                    used->Call({"SENTINEL", "get-master-addr-by-name", url_.master}, timeout));
+  const Words master = reply.Flatten();
   if (master.size() != 2 || NumberIn<int>(master[1]) <= 0) {
     return absl::NotFoundError("it knows no master \"" + url_.master + "\"; check the URL");
   }

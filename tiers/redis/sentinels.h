@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "tiers/redis/chore.h"
 #include "tiers/redis/connection.h"
+#include "tiers/redis/retrying_job.h"
 #include "tiers/redis/url.h"
 
 namespace embertier::redis {
@@ -43,7 +43,7 @@ class Sentinels {
 
     std::optional<Address> answer;           // The last one. Needs the mutex.
     std::unique_ptr<Connection> connection;  // The poller's own.
-    Chore poller;
+    RetryingJob poller;
   };
 
   // Opens `connection` if it is null, and leaves it null after an error.

@@ -4,6 +4,7 @@
 #include <bit>
 #include <utility>
 
+#include "absl/strings/str_split.h"
 #include "base/status.h"
 #include "tiers/redis/keyspace.h"
 #include "tiers/redis/redis.h"
@@ -14,10 +15,8 @@ namespace {
 
 absl::Status CheckServer(std::string_view info, Needs needs) {
   const std::string version = InfoField(info, "redis_version");
-  const size_t dot = version.find('.');
-  const std::pair release(NumberIn(version.substr(0, dot)),
-                          NumberIn(version.substr(dot + 1, version.find('.', dot + 1) - dot - 1)));
-  if (release < std::pair<int64_t, int64_t>(6, 2)) {
+  const std::pair<std::string, std::string> parts = absl::StrSplit(version, '.');
+  if (std::pair(NumberIn<int>(parts.first), NumberIn<int>(parts.second)) < std::pair(6, 2)) {
     return absl::FailedPreconditionError("the server is version " + version +
                                          "; use Redis 6.2 or later");
   }
@@ -44,7 +43,7 @@ absl::Status CheckServer(std::string_view info, Needs needs) {
 absl::StatusOr<std::string> CheckServers(Client& client, Needs needs, Duration timeout) {
   Commands infos;
   RETURN_IF_ERROR(Retry(timeout, [&] {
-    infos = Commands();
+    infos.requests.clear();
     for (const int slot : client.SlotOfEachMaster()) infos.Add(slot, {"INFO"});
     return client.Run(infos, timeout);
   }));
@@ -91,8 +90,14 @@ int SlotOfKey(std::string_view key) {
   return SlotOf(key.substr(open + 1, key.find('}', open) - open - 1));
 }
 
+absl::Status Unlink(Client& client, const Words& keys, Duration timeout) {
+  Commands removals;
+  for (const std::string& key : keys) removals.Add(SlotOfKey(key), {"UNLINK", key});
+  return client.Run(removals, timeout);
+}
+
 absl::Status RemoveKeys(Client& client, const std::string& pattern, Duration timeout,
-                        absl::FunctionRef<bool(const std::string&)> unwanted,
+                        absl::FunctionRef<bool(const std::string&)> wanted,
                         absl::FunctionRef<bool()> go_on) {
   for (const int slot : client.SlotOfEachMaster()) {
     std::string cursor = "0";
@@ -106,13 +111,11 @@ absl::Status RemoveKeys(Client& client, const std::string& pattern, Duration tim
       // A cursor means nothing to another server process.
       if (cursor == "0") source = scan.requests[0].server;
       if (source == 0 || source != scan.requests[0].server) return Replaced();
-      const Words& page = scan.reply(0);
+      Words& page = scan.reply(0);
       cursor = page[0];
-      Commands removals;
-      for (const std::string& key : std::span(page).subspan(1)) {
-        if (unwanted(key)) removals.Add(SlotOfKey(key), {"UNLINK", key});
-      }
-      RETURN_IF_ERROR(client.Run(removals, timeout));
+      page.erase(page.begin());
+      std::erase_if(page, wanted);
+      RETURN_IF_ERROR(Unlink(client, page, timeout));
     } while (cursor != "0");
   }
   return {};
@@ -130,7 +133,7 @@ absl::Status DestroyRedisTable(const RedisConfig& config, const StoreSpec& spec)
   const std::string pattern = redis::Keyspace(spec.name, spec.shard.rank).prefix() + "*";
   return client->Explain(redis::Retry(config.timeout, [&] {
     return redis::RemoveKeys(
-        *client, pattern, config.timeout, [](const std::string&) { return true; },
+        *client, pattern, config.timeout, [](const std::string&) { return false; },
         [] { return true; });
   }));
 }

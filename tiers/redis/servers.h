@@ -26,10 +26,12 @@ uint64_t ServerBytesPerRow(size_t row_bytes);
 // How many buckets a new table gets.
 uint32_t BucketsFor(const Client& client, const RedisConfig& config, size_t row_bytes);
 
-// Removes from all masters the keys that match the glob `pattern` and that `unwanted` accepts.
+absl::Status Unlink(Client& client, const Words& keys, Duration timeout);
+
+// Removes from all masters the keys that match the glob `pattern` and are not `wanted`.
 // `go_on` is asked before each step.
 absl::Status RemoveKeys(Client& client, const std::string& pattern, Duration timeout,
-                        absl::FunctionRef<bool(const std::string&)> unwanted,
+                        absl::FunctionRef<bool(const std::string&)> wanted,
                         absl::FunctionRef<bool()> go_on);
 
 // The slot of any key that a Keyspace made.

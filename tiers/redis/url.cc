@@ -34,15 +34,12 @@ Text TakeUntil(Text& text, char mark) {
 std::string Unescape(Text text) {
   std::string plain;
   for (size_t i = 0; i < text.size(); ++i) {
-    if (text[i] == '%' && i + 2 < text.size() && absl::ascii_isxdigit(text[i + 1]) &&
-        absl::ascii_isxdigit(text[i + 2])) {
-      unsigned char byte = 0;
-      std::from_chars(text.data() + i + 1, text.data() + i + 3, byte, 16);
-      plain += static_cast<char>(byte);
-      i += 2;
-    } else {
-      plain += text[i];
-    }
+    const Text hex = text.substr(i + 1, text[i] == '%' ? 2 : 0);
+    unsigned char byte = 0;
+    const bool escape =
+        std::from_chars(hex.data(), hex.data() + hex.size(), byte, 16).ptr - hex.data() == 2;
+    plain += escape ? static_cast<char>(byte) : text[i];
+    if (escape) i += 2;
   }
   return plain;
 }

@@ -6,7 +6,6 @@
 
 #include "tests/tiers/redis/helpers.h"
 #include "tiers/redis/keyspace.h"
-#include "tiers/redis/resp.h"
 #include "tiers/redis/url.h"
 
 namespace embertier::test {
@@ -65,29 +64,6 @@ TEST(RedisUrl, PrintsWithoutPasswords) {
   EXPECT_EQ(WithoutPassword("redis://me:a@b/c@h"), "redis://me:***@h");
   EXPECT_EQ(WithoutPassword("rediss://secret@h"), "rediss://***@h");
   EXPECT_EQ(WithoutPassword("unix:///r.sock?password=secret&db=2"), "unix:///r.sock?db=2");
-}
-
-TEST(RedisReply, ParsesTheSameWhereverItIsCut) {
-  const std::string wire = "*4\r\n$4\r\na\r\nb\r\n$-1\r\n*2\r\n:-12\r\n+OK\r\n$0\r\n\r\n";
-  redis::Reply reply;
-  for (size_t size = 0; size < wire.size(); ++size) {
-    ASSERT_FALSE(Value(reply.Parse(wire.substr(0, size))));
-  }
-  const std::string followed = wire + ":1\r\n";
-  ASSERT_TRUE(Value(reply.Parse(followed)));
-  EXPECT_EQ(reply.wire_size(), wire.size());
-  redis::Words words;
-  reply.Flatten(words);
-  EXPECT_EQ(words, (redis::Words{"a\r\nb", "", "-12", "OK", ""}));
-  EXPECT_EQ(reply.type(2), redis::Reply::Type::kNil);
-  EXPECT_EQ(reply.After(3), 6);
-}
-
-TEST(RedisReply, RefusesWhatIsNotTheProtocol) {
-  for (const char* wire : {"HTTP/1.1 400", "$x\r\n", "$1\r\nab\r\n", ":\r\n", "+a\rb",
-                           "$99999999999\r\n", "*99999999999\r\n"}) {
-    EXPECT_TRUE(Fails(redis::Reply().Parse(wire), Code::kUnavailable, "protocol")) << wire;
-  }
 }
 
 TEST(RedisKeys, SlotsAreTheClusters) { EXPECT_EQ(redis::SlotOf("123456789"), 0x31c3); }

@@ -4,7 +4,7 @@
 #include "base/guarded.h"
 #include "tests/support/allocations.h"
 #include "tests/tiers/redis/helpers.h"
-#include "tiers/redis/chore.h"
+#include "tiers/redis/retrying_job.h"
 
 namespace embertier::test {
 namespace {
@@ -82,12 +82,12 @@ TEST_F(RedisNoMemoryTest, DestructorsSurvive) {
   }
 }
 
-TEST(RedisChore, RunsAgainAfterItRanOut) {
+TEST(RedisRetryingJob, RunsAgainAfterItRanOut) {
   std::atomic<int> runs = 0;
-  redis::Chore chore([&] {
+  redis::RetryingJob job([&] {
     if (++runs < 3) throw std::bad_alloc();
   });
-  chore.WakeAfter(std::chrono::milliseconds(0));
+  job.WakeAfter(std::chrono::milliseconds(0));
   EXPECT_TRUE(Eventually([&] { return runs == 3; }));
 }
 

@@ -1,4 +1,4 @@
-#include "tiers/redis/batch.h"
+#include "tiers/redis/commands.h"
 
 #include <algorithm>
 #include <deque>
@@ -27,30 +27,18 @@ std::optional<Request::Redirect> RedirectIn(std::string_view error) {
 
 class Flow {
  public:
-  Flow(Batch& batch, Lane& lane, Duration timeout)
-      : batch_(batch), lane_(lane), timeout_(timeout), deadline_(Clock::now() + timeout) {}
+  Flow(Commands& commands, Target& target) : commands_(commands), target_(target) {}
 
-  bool finished() const { return next_request_ == lane_.requests.size() && in_flight_.empty(); }
-  Clock::time_point deadline() const { return deadline_; }
-  pollfd Interest() const { return lane_.connection->Interest(); }
+  bool finished() const { return next_request_ == target_.requests.size() && in_flight_.empty(); }
+  Connection& connection() const { return *target_.connection; }
 
   // True if anything happened.
   bool Step() {
-    if (lane_.connection->output().bytes().empty()) Fill();
-    // Read before trying the socket, so that a pause of this process is no time-out.
-    const bool late = Clock::now() >= deadline_;
+    if (connection().output().empty()) Fill();
     const absl::StatusOr<bool> moved =
-        lane_.connection->Step([this](const Reply& reply) { Take(reply); });
-    if (!moved.ok()) {
-      Fail(moved.status());
-    } else if (*moved) {
-      deadline_ = Clock::now() + timeout_;
-    } else if (late) {
-      Fail(TimedOut(timeout_));
-    } else {
-      return false;
-    }
-    return true;
+        connection().Step([this](const Reply& reply) { Take(reply); });
+    if (!moved.ok()) Fail(moved.status());
+    return moved.value_or(true);
   }
 
  private:
@@ -63,66 +51,61 @@ class Flow {
   };
 
   void Fill() {
-    Buffer& output = lane_.connection->output();
-    while (next_request_ < lane_.requests.size() && in_flight_.size() < kMostInFlight &&
-           output.bytes().size() < kSendBytes) {
-      const size_t index = lane_.requests[next_request_];
-      Request& request = batch_.requests[index];
+    std::string& output = connection().output();
+    while (next_request_ < target_.requests.size() && in_flight_.size() < kMostInFlight &&
+           output.size() < kSendBytes) {
+      const size_t index = target_.requests[next_request_];
+      Request& request = commands_.requests[index];
       if (next_command_ == 0) {
         asking_ = request.redirect && !request.redirect->permanent;
         request.redirect.reset();
         request.status = absl::OkStatus();
       }
       if (asking_) {
-        output.AddCommand({"ASKING"});
+        AppendCommand(output, {"ASKING"});
         in_flight_.push_back({index, kAsking});
       }
-      batch_.Encode(index, next_command_, output);
+      commands_.Encode(index, next_command_, output);
       in_flight_.push_back({index, next_command_});
       if (++next_command_ < request.commands) continue;
       next_command_ = 0;
-      if (++next_request_ == lane_.requests.size() && batch_.watched) {
-        output.AddCommand({"INFO", "server"});
+      if (++next_request_ == target_.requests.size() && commands_.watched) {
+        AppendCommand(output, {"INFO", "server"});
         in_flight_.push_back({index, kWhichServer});
       }
     }
   }
 
   void Take(const Reply& reply) {
-    if (in_flight_.empty()) return lane_.connection->Spoil();
+    if (in_flight_.empty()) return connection().Spoil();
     const auto [index, command] = in_flight_.front();
     in_flight_.pop_front();
-    Request& request = batch_.requests[index];
+    Request& request = commands_.requests[index];
     if (reply.type(0) == Reply::Type::kError) {
       if (request.status.ok()) request.redirect = RedirectIn(reply.text(0));
       request.status.Update(reply.ToStatus());
       // A demoted master: its name may lead to the new one by now.
-      if (KindOfError(reply.text(0)) == "READONLY") lane_.connection->Spoil();
+      if (KindOfError(reply.text(0)) == "READONLY") connection().Spoil();
     } else if (command == kWhichServer) {
-      lane_.server = ServerId(reply.text(0));
+      target_.server = ServerId(reply.text(0));
     } else if (command != kAsking) {
-      request.status.Update(batch_.Decode(index, command, reply));
+      request.status.Update(commands_.Decode(index, command, reply));
     }
   }
 
   void Fail(const absl::Status& status) {
-    lane_.connection->Spoil();
-    const auto fail = [&](size_t index) {
-      batch_.requests[index].status = status;
-      batch_.requests[index].redirect.reset();
-    };
     for (const Sent& sent : in_flight_) {
-      fail(sent.request);
-      batch_.requests[sent.request].unanswered = true;
+      commands_.requests[sent.request].Fail(status);
+      commands_.requests[sent.request].unanswered = true;
     }
     in_flight_.clear();
-    while (next_request_ < lane_.requests.size()) fail(lane_.requests[next_request_++]);
+    while (next_request_ < target_.requests.size()) {
+      commands_.requests[target_.requests[next_request_++]].Fail(status);
+    }
   }
 
-  Batch& batch_;
-  Lane& lane_;
-  Duration timeout_;
-  Clock::time_point deadline_;
+  Commands& commands_;
+  Target& target_;
   size_t next_request_ = 0;
   size_t next_command_ = 0;
   bool asking_ = false;
@@ -131,21 +114,12 @@ class Flow {
 
 }  // namespace
 
-void Commands::Add(int slot, Words command) {
-  requests.push_back({.slot = slot});
-  commands_.push_back(std::move(command));
-  replies_.emplace_back();
-}
-
-void Commands::Encode(size_t request, size_t /*command*/, Buffer& output) {
-  output.AddCommand(commands_[request]);
+void Commands::Encode(size_t request, size_t /*command*/, std::string& output) {
+  AppendCommand(output, requests[request].words);
 }
 
 absl::Status Commands::Decode(size_t request, size_t /*command*/, const Reply& reply) {
-  Words& words = replies_[request];
-  words.clear();
-  reply.Flatten(words);
-  if (words.empty()) words.emplace_back();
+  requests[request].reply = reply.Flatten();
   return {};
 }
 
@@ -153,10 +127,13 @@ uint64_t ServerId(std::string_view info) {
   return std::hash<std::string>()(InfoField(info, "run_id")) | 1;
 }
 
-void Pump(Batch& batch, std::span<Lane> lanes, Duration timeout) {
+void Pump(Commands& commands, std::span<Target> targets, Duration timeout) {
   std::vector<Flow> flows;
-  flows.reserve(lanes.size());
-  for (Lane& lane : lanes) flows.emplace_back(batch, lane, timeout);
+  flows.reserve(targets.size());
+  for (Target& target : targets) {
+    target.connection->AllowSilence(timeout);
+    flows.emplace_back(commands, target);
+  }
 
   std::vector<pollfd> sockets;
   while (true) {
@@ -166,8 +143,8 @@ void Pump(Batch& batch, std::span<Lane> lanes, Duration timeout) {
     for (Flow& flow : flows) {
       if (flow.finished()) continue;
       moved |= flow.Step();
-      sockets.push_back(flow.Interest());
-      deadline = std::min(deadline, flow.deadline());
+      sockets.push_back(flow.connection().Interest());
+      deadline = std::min(deadline, flow.connection().deadline());
     }
     if (sockets.empty()) return;
     if (!moved) Wait(sockets, deadline);

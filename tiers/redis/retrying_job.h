@@ -1,5 +1,5 @@
-#ifndef EMBERTIER_TIERS_REDIS_CHORE_H_
-#define EMBERTIER_TIERS_REDIS_CHORE_H_
+#ifndef EMBERTIER_TIERS_REDIS_RETRYING_JOB_H_
+#define EMBERTIER_TIERS_REDIS_RETRYING_JOB_H_
 
 #include <unistd.h>
 
@@ -14,13 +14,13 @@ namespace embertier::redis {
 
 // A Job that is run again if it throws, that can be stopped before its owner's members go, and
 // that a forked child leaves alone: the thread that it would wait for does not exist there.
-class Chore {
+class RetryingJob {
  public:
-  explicit Chore(std::function<void()> work)
+  explicit RetryingJob(std::function<void()> work)
       : work_(std::move(work)), job_(new Job([this] { Run(); })) {}
-  ~Chore() { Stop(); }
-  Chore(const Chore&) = delete;
-  Chore& operator=(const Chore&) = delete;
+  ~RetryingJob() { Stop(); }
+  RetryingJob(const RetryingJob&) = delete;
+  RetryingJob& operator=(const RetryingJob&) = delete;
 
   // After Stop has begun, only the work itself may call this.
   void WakeAfter(std::chrono::milliseconds delay) {
@@ -47,4 +47,4 @@ class Chore {
 
 }  // namespace embertier::redis
 
-#endif  // EMBERTIER_TIERS_REDIS_CHORE_H_
+#endif  // EMBERTIER_TIERS_REDIS_RETRYING_JOB_H_

@@ -1,4 +1,4 @@
-#include "tiers/redis/row_batch.h"
+#include "tiers/redis/row_commands.h"
 
 #include <algorithm>
 #include <bit>
@@ -16,8 +16,7 @@ static_assert(std::endian::native == std::endian::little, "fields and rows are s
 
 // The server is the limit, and spends less on a row in a long command. These stay short enough to
 // keep its other clients waiting for about a millisecond.
-constexpr size_t kKeysPerWrite = 1024;
-constexpr size_t kKeysPerRead = 1024;
+constexpr size_t kKeysPerCommand = 1024;
 constexpr size_t kKeysPerErase = 128;
 constexpr size_t kBytesPerCommand = size_t{512} << 10;
 
@@ -29,8 +28,13 @@ constexpr size_t kFieldBytes = kFieldHeader.size() + sizeof(Key) + kLineEnd.size
 constexpr const char* kCountErase =
     "redis.call('HDEL', KEYS[1], '') return redis.call('HINCRBY', KEYS[1], ARGV[1], 1)";
 
-size_t KeysPerCommand(size_t most, size_t row_bytes) {
-  return std::clamp<size_t>(kBytesPerCommand / (row_bytes + 1), 1, most);
+size_t KeysPerCommand(size_t row_bytes) {
+  return std::clamp<size_t>(kBytesPerCommand / (row_bytes + 1), 1, kKeysPerCommand);
+}
+
+// Rows and fields are put straight into the output, which is several times quicker than appending.
+char* Extend(std::string& output, size_t size) {
+  return std::to_address(output.append(size, '\0').end()) - size;
 }
 
 char* Put(char* to, const void* bytes, size_t size) {
@@ -58,8 +62,8 @@ absl::Status WrongRowSize(Key key, size_t size, size_t expected) {
                    "; something else has written to this table, so erase or overwrite that key"));
 }
 
-KeyedBatch::KeyedBatch(std::span<const Key> keys, uint32_t buckets, size_t keys_per_command,
-                       size_t trailers)
+KeyedCommands::KeyedCommands(std::span<const Key> keys, uint32_t buckets, size_t keys_per_command,
+                             size_t trailers)
     : keys_(keys), keys_per_command_(keys_per_command), order_(keys.size()) {
   std::vector<size_t> next(buckets);
   for (const Key key : keys) ++next[BucketOf(key, buckets)];
@@ -76,36 +80,32 @@ KeyedBatch::KeyedBatch(std::span<const Key> keys, uint32_t buckets, size_t keys_
   for (size_t i = 0; i < keys.size(); ++i) order_[next[BucketOf(keys[i], buckets)]++] = i;
 }
 
-std::span<const size_t> KeyedBatch::Chunk(size_t request, size_t command) const {
+std::span<const size_t> KeyedCommands::Chunk(size_t request, size_t command) const {
   const size_t end = starts_[request + 1];
   const size_t begin = std::min(end, starts_[request] + command * keys_per_command_);
   return std::span(order_).subspan(begin, std::min(keys_per_command_, end - begin));
 }
 
-void KeyedBatch::AddFields(std::span<const size_t> chunk, Buffer& output) const {
-  char* to = output.Room(chunk.size() * kFieldBytes).data();
+void KeyedCommands::AddFields(std::span<const size_t> chunk, std::string& output) const {
+  char* to = Extend(output, chunk.size() * kFieldBytes);
   for (const size_t i : chunk) to = PutField(to, keys_[i]);
-  output.Extend(chunk.size() * kFieldBytes);
 }
 
-ReadBatch::ReadBatch(std::span<const Key> keys, uint32_t buckets, size_t stored_bytes,
-                     size_t row_bytes, std::byte* rows, uint8_t* found)
-    : KeyedBatch(keys, buckets, KeysPerCommand(kKeysPerRead, stored_bytes), 0),
+ReadCommands::ReadCommands(std::span<const Key> keys, uint32_t buckets, size_t stored_bytes,
+                           size_t row_bytes, std::byte* rows, uint8_t* found)
+    : KeyedCommands(keys, buckets, KeysPerCommand(stored_bytes), 0),
       stored_bytes_(stored_bytes),
       row_bytes_(row_bytes),
       rows_(rows),
       found_(found) {}
 
-void ReadBatch::Encode(size_t request, size_t command, Buffer& output) {
+void ReadCommands::Encode(size_t request, size_t command, std::string& output) {
   const std::span<const size_t> chunk = Chunk(request, command);
-  output.AddCount(3 + chunk.size());
-  output.AddWord("HMGET");
-  output.AddWord(parts[request].hash);
-  output.AddWord(kWritesField);
+  AppendCommand(output, {"HMGET", parts[request].hash, kWritesField}, chunk.size());
   AddFields(chunk, output);
 }
 
-absl::Status ReadBatch::Decode(size_t request, size_t command, const Reply& reply) {
+absl::Status ReadCommands::Decode(size_t request, size_t command, const Reply& reply) {
   const std::span<const size_t> chunk = Chunk(request, command);
   if (reply.size() != 2 + chunk.size()) return UnexpectedReply("HMGET");
   Part& part = parts[request];
@@ -127,7 +127,7 @@ absl::Status ReadBatch::Decode(size_t request, size_t command, const Reply& repl
   return {};
 }
 
-absl::Status ReadBatch::MarkDamage() {
+absl::Status ReadCommands::MarkDamage() {
   absl::Status status;
   for (const auto& [i, size] : wrong_sizes_) {
     if (found_[i] != 0) continue;  // A later run found it whole.
@@ -137,89 +137,60 @@ absl::Status ReadBatch::MarkDamage() {
   return status;
 }
 
-WriteBatch::WriteBatch(std::span<const Key> keys, uint32_t buckets, size_t row_bytes,
-                       const std::byte* rows)
-    : KeyedBatch(keys, buckets, KeysPerCommand(kKeysPerWrite, row_bytes), 1),
+ChangeCommands::ChangeCommands(std::span<const Key> keys, uint32_t buckets, size_t row_bytes,
+                               const std::byte* rows)
+    : KeyedCommands(keys, buckets, rows != nullptr ? KeysPerCommand(row_bytes) : kKeysPerErase, 1),
       row_bytes_(row_bytes),
-      rows_(rows),
-      row_header_(absl::StrCat("$", row_bytes, "\r\n")) {
+      rows_(rows) {
   watched = true;
 }
 
-void WriteBatch::Encode(size_t request, size_t command, Buffer& output) {
+void ChangeCommands::Encode(size_t request, size_t command, std::string& output) {
   const std::span<const size_t> chunk = Chunk(request, command);
-  if (chunk.empty()) return output.AddCommand({"HINCRBY", parts[request].hash, kWritesField, "1"});
-  output.AddCount(2 + 2 * chunk.size());
-  output.AddWord("HSET");
-  output.AddWord(parts[request].hash);
-  const size_t size =
-      chunk.size() * (kFieldBytes + row_header_.size() + row_bytes_ + kLineEnd.size());
-  char* to = output.Room(size).data();
+  const std::string& hash = parts[request].hash;
+  if (chunk.empty()) {
+    return AppendCommand(output, erases() ? Words{"EVAL", kCountErase, "1", hash, kWritesField}
+                                          : Words{"HINCRBY", hash, kWritesField, "1"});
+  }
+  if (erases()) {
+    AppendCommand(output, {"HDEL", hash}, chunk.size());
+    return AddFields(chunk, output);
+  }
+  AppendCommand(output, {"HSET", hash}, 2 * chunk.size());
+  const std::string header = absl::StrCat("$", row_bytes_, "\r\n");
+  char* to =
+      Extend(output, chunk.size() * (kFieldBytes + header.size() + row_bytes_ + kLineEnd.size()));
   for (const size_t i : chunk) {
-    to = Put(PutField(to, keys_[i]), row_header_);
+    to = Put(PutField(to, keys_[i]), header);
     to = Put(Put(to, rows_ + i * row_bytes_, row_bytes_), kLineEnd);
   }
-  output.Extend(size);
 }
 
-absl::Status WriteBatch::Decode(size_t request, size_t command, const Reply& reply) {
-  if (reply.type(0) != Reply::Type::kInteger) return UnexpectedReply("HSET");
+absl::Status ChangeCommands::Decode(size_t request, size_t command, const Reply& reply) {
+  if (reply.type(0) != Reply::Type::kInteger) return UnexpectedReply(erases() ? "HDEL" : "HSET");
   if (Chunk(request, command).empty()) {
     parts[request].writes = reply.number(0);
   } else {
-    parts[request].added += reply.number(0);
+    parts[request].added += erases() ? -reply.number(0) : reply.number(0);
   }
   return {};
 }
 
-EraseBatch::EraseBatch(std::span<const Key> keys, uint32_t buckets)
-    : KeyedBatch(keys, buckets, kKeysPerErase, 1) {
-  watched = true;
-}
-
-void EraseBatch::Encode(size_t request, size_t command, Buffer& output) {
-  const std::span<const size_t> chunk = Chunk(request, command);
-  if (chunk.empty()) {
-    return output.AddCommand({"EVAL", kCountErase, "1", parts[request].hash, kWritesField});
-  }
-  output.AddCount(2 + chunk.size());
-  output.AddWord("HDEL");
-  output.AddWord(parts[request].hash);
-  AddFields(chunk, output);
-}
-
-absl::Status EraseBatch::Decode(size_t request, size_t command, const Reply& reply) {
-  if (reply.type(0) != Reply::Type::kInteger) return UnexpectedReply("HDEL");
-  if (Chunk(request, command).empty()) {
-    parts[request].writes = reply.number(0);
-  } else {
-    parts[request].added -= reply.number(0);
-  }
-  return {};
-}
-
-void QueryBatch::Add(uint32_t bucket, Words command) {
+void QueryCommands::Add(uint32_t bucket, Words command) {
   parts.push_back({.bucket = bucket});
-  requests.push_back({.commands = 2});
   command.emplace(command.begin() + 1);
-  commands_.push_back(std::move(command));
-  replies_.emplace_back();
+  requests.push_back({.commands = 2, .words = std::move(command)});
 }
 
-void QueryBatch::Encode(size_t request, size_t command, Buffer& output) {
-  if (command == 1) return output.AddCommand({"HGET", parts[request].hash, kWritesField});
-  commands_[request][1] = parts[request].hash;
-  output.AddCommand(commands_[request]);
+void QueryCommands::Encode(size_t request, size_t command, std::string& output) {
+  if (command == 1) return AppendCommand(output, {"HGET", parts[request].hash, kWritesField});
+  requests[request].words[1] = parts[request].hash;
+  Commands::Encode(request, command, output);
 }
 
-absl::Status QueryBatch::Decode(size_t request, size_t command, const Reply& reply) {
-  if (command == 1) {
-    parts[request].writes = NumberIn(reply.text(0));
-  } else {
-    replies_[request].clear();
-    reply.Flatten(replies_[request]);
-    if (replies_[request].empty()) replies_[request].emplace_back();
-  }
+absl::Status QueryCommands::Decode(size_t request, size_t command, const Reply& reply) {
+  if (command == 0) return Commands::Decode(request, command, reply);
+  parts[request].writes = NumberIn(reply.text(0));
   return {};
 }
 

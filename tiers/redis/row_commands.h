@@ -1,6 +1,6 @@
 // The commands that move rows in and out of bucket hashes.
-#ifndef EMBERTIER_TIERS_REDIS_ROW_BATCH_H_
-#define EMBERTIER_TIERS_REDIS_ROW_BATCH_H_
+#ifndef EMBERTIER_TIERS_REDIS_ROW_COMMANDS_H_
+#define EMBERTIER_TIERS_REDIS_ROW_COMMANDS_H_
 
 #include <cstddef>
 #include <cstdint>
@@ -10,13 +10,13 @@
 #include <vector>
 
 #include "embertier/types.h"
-#include "tiers/redis/batch.h"
+#include "tiers/redis/commands.h"
 
 namespace embertier::redis {
 
 // One request for each bucket that it touches. Each also brings back the hash's count of writes,
 // which is how a hash that was renamed, lost or set back is told from one that lacks a key.
-class BucketBatch : public Batch {
+class BucketCommands : public Commands {
  public:
   struct Part {
     uint32_t bucket = 0;
@@ -41,14 +41,15 @@ class BucketBatch : public Batch {
 };
 
 // Groups keys by bucket, and each group into commands.
-class KeyedBatch : public BucketBatch {
+class KeyedCommands : public BucketCommands {
  protected:
   // `trailers` is the number of commands that follow those with keys.
-  KeyedBatch(std::span<const Key> keys, uint32_t buckets, size_t keys_per_command, size_t trailers);
+  KeyedCommands(std::span<const Key> keys, uint32_t buckets, size_t keys_per_command,
+                size_t trailers);
 
   // Indices into `keys_`; empty for a trailer.
   std::span<const size_t> Chunk(size_t request, size_t command) const;
-  void AddFields(std::span<const size_t> chunk, Buffer& output) const;
+  void AddFields(std::span<const size_t> chunk, std::string& output) const;
 
   std::span<const Key> keys_;
 
@@ -59,16 +60,16 @@ class KeyedBatch : public BucketBatch {
 };
 
 // Gives the first `row_bytes` of rows that have `stored_bytes`.
-class ReadBatch : public KeyedBatch {
+class ReadCommands : public KeyedCommands {
  public:
-  ReadBatch(std::span<const Key> keys, uint32_t buckets, size_t stored_bytes, size_t row_bytes,
-            std::byte* rows, uint8_t* found);
+  ReadCommands(std::span<const Key> keys, uint32_t buckets, size_t stored_bytes, size_t row_bytes,
+               std::byte* rows, uint8_t* found);
 
   // A row of another size is left as absent. After a run that succeeded, this marks such rows in
   // `found`, and names the first.
   absl::Status MarkDamage();
 
-  void Encode(size_t request, size_t command, Buffer& output) override;
+  void Encode(size_t request, size_t command, std::string& output) override;
   absl::Status Decode(size_t request, size_t command, const Reply& reply) override;
 
  private:
@@ -79,43 +80,32 @@ class ReadBatch : public KeyedBatch {
   std::map<size_t, size_t> wrong_sizes_;  // By index into `keys_`.
 };
 
-class WriteBatch : public KeyedBatch {
+// Writes `rows`, or without them erases, which works on a server that is out of memory. Each
+// request ends by adding 1 to its hash's count.
+class ChangeCommands : public KeyedCommands {
  public:
-  WriteBatch(std::span<const Key> keys, uint32_t buckets, size_t row_bytes, const std::byte* rows);
+  ChangeCommands(std::span<const Key> keys, uint32_t buckets, size_t row_bytes = 0,
+                 const std::byte* rows = nullptr);
 
   bool changes() const override { return true; }
-  void Encode(size_t request, size_t command, Buffer& output) override;
+  void Encode(size_t request, size_t command, std::string& output) override;
   absl::Status Decode(size_t request, size_t command, const Reply& reply) override;
 
  private:
+  bool erases() const { return rows_ == nullptr; }
+
   size_t row_bytes_;
   const std::byte* rows_;
-  std::string row_header_;
-};
-
-// Works on a server that is out of memory.
-class EraseBatch : public KeyedBatch {
- public:
-  EraseBatch(std::span<const Key> keys, uint32_t buckets);
-
-  bool changes() const override { return true; }
-  void Encode(size_t request, size_t command, Buffer& output) override;
-  absl::Status Decode(size_t request, size_t command, const Reply& reply) override;
 };
 
 // Any read-only command on some buckets, with its reply as text.
-class QueryBatch : public BucketBatch {
+class QueryCommands : public BucketCommands {
  public:
   // The hash's name goes in after the first word of `command`.
   void Add(uint32_t bucket, Words command);
-  Words& reply(size_t request) { return replies_[request]; }
 
-  void Encode(size_t request, size_t command, Buffer& output) override;
+  void Encode(size_t request, size_t command, std::string& output) override;
   absl::Status Decode(size_t request, size_t command, const Reply& reply) override;
-
- private:
-  std::vector<Words> commands_;
-  std::vector<Words> replies_;
 };
 
 // The key of a field of 8 bytes.
@@ -125,4 +115,4 @@ absl::Status WrongRowSize(Key key, size_t size, size_t expected);
 
 }  // namespace embertier::redis
 
-#endif  // EMBERTIER_TIERS_REDIS_ROW_BATCH_H_
+#endif  // EMBERTIER_TIERS_REDIS_ROW_COMMANDS_H_
