@@ -1,10 +1,10 @@
-# Each <name>_bench.cc is a program; the other sources are shared between them.
-file(GLOB programs CONFIGURE_DEPENDS *_bench.cc)
-file(GLOB shared CONFIGURE_DEPENDS *.cc)
-list(FILTER shared EXCLUDE REGEX "_bench\\.cc$")
+find_package(benchmark 1.7 REQUIRED)
 
-add_library(embertier_bench_support STATIC ${shared})
-target_link_libraries(embertier_bench_support PUBLIC embertier_workloads)
+add_library(embertier_bench_support STATIC cases.cc)
+target_link_libraries(embertier_bench_support PUBLIC embertier_workloads benchmark::benchmark)
+
+# Each <name>_bench.cc is a program, so that no case inherits the heap and threads of another kind.
+file(GLOB programs CONFIGURE_DEPENDS *_bench.cc)
 foreach(program IN LISTS programs)
   get_filename_component(name ${program} NAME_WE)
   add_executable(${name} ${program})

@@ -1,11 +1,12 @@
 #!/usr/bin/env python3
-"""Draws the training-step chart from saved benchmark output.
+"""Draws the training-step chart from the benchmarks' JSON.
 
-scripts/bench ssd/step > steps.txt
-bench/chart.py steps.txt
+scripts/bench ssd/step ssd/read/disk --benchmark_out=steps.json
+bench/chart.py steps.json
 """
 
 import argparse
+import json
 import sys
 from pathlib import Path
 
@@ -27,13 +28,12 @@ BAR = 36
 
 
 def parse(output: str) -> Figures:
-    """Maps each case, such as ssd/step/warm/10%, to its figures."""
-    cases: Figures = {}
-    for line in output.splitlines():
-        if line.startswith("ssd/"):
-            name, *pairs = line.split()
-            cases[name] = {pair.split("=")[0]: float(pair.split("=")[1]) for pair in pairs}
-    return cases
+    """Maps each case, such as ssd/step/warm/10%, to its figures: the median of any repetitions."""
+    return {
+        run["run_name"].partition("/iterations:")[0]: run
+        for run in json.loads(output)["benchmarks"]
+        if run.get("aggregate_name", "median") == "median"
+    }
 
 
 def text(x: float, y: float, words: str, anchor: str = "middle", style: str = "") -> str:
@@ -84,14 +84,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("output", type=Path, help="what scripts/bench printed")
+    parser.add_argument("output", type=Path, help="the file that --benchmark_out named")
     default = Path(__file__).resolve().parent.parent / "docs" / "steps.svg"
     parser.add_argument("chart", type=Path, nargs="?", default=default, help="docs/steps.svg")
     arguments = parser.parse_args()
     try:
         arguments.chart.write_text(draw(parse(arguments.output.read_text())))
     except KeyError as missing:
-        sys.exit(f"{arguments.output} lacks {missing}; save all of: scripts/bench ssd/step")
+        sys.exit(f"{arguments.output} lacks {missing}; run all of ssd/step, and ssd/read/disk")
+    except json.JSONDecodeError:
+        sys.exit(
+            f"{arguments.output} is not JSON; write it with scripts/bench --benchmark_out=FILE"
+        )
     except OSError as error:
         sys.exit(str(error))
 

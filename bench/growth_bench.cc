@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "api/cli/workload.h"
-#include "bench/harness.h"
+#include "bench/cases.h"
 #include "embertier/table.h"
 #include "tests/support/files.h"
 
@@ -23,6 +23,8 @@ struct Costs {
   double commit = 0;
   double save = 0;
   double load = 0;  // Into a new directory, with its commit.
+
+  double All() const { return fill + commit + save + load; }
 };
 
 void Fill(Table& table, uint64_t rows) {
@@ -40,8 +42,7 @@ Costs Measure(uint64_t rows) {
   const test::TempDir dir;
   const Config config{.dim = kDim, .ssd = {{.path = dir / "table"}}};
   const auto time = [rows](const std::function<void()>& run) {
-    return Interleave({{"", run}}, /*turns=*/1, /*warm_ups=*/0).Median(0) * 1e9 /
-           static_cast<double>(rows);
+    return Seconds(run) * 1e9 / static_cast<double>(rows);
   };
   Costs costs;
   std::unique_ptr<Table> table = Must(Table::Open(config));
@@ -61,33 +62,35 @@ Costs Measure(uint64_t rows) {
   return costs;
 }
 
-void Growth(uint64_t rows) {
-  const Costs small = Measure(rows);
-  const Costs large = Measure(rows * kFactor);
-  const auto report = [&](const char* phase, const auto& cost) {
-    Report(absl::StrCat("growth/", phase),
-           {{absl::StrCat("ns_per_row_at_", rows), std::invoke(cost, small)},
-            {absl::StrCat("at_", rows * kFactor), std::invoke(cost, large)},
-            {"growth", std::invoke(cost, large) / std::invoke(cost, small)}});
+std::vector<Figures> Growth(State& state, uint64_t rows) {
+  Costs small;
+  Costs large;
+  Interleave(state, {{[&] { small = Measure(rows); }}, {[&] { large = Measure(rows * kFactor); }}},
+             /*warm_ups=*/0);
+  const auto figures = [&](double at_small, double at_large) {
+    return Figures{{absl::StrCat("ns_per_row_at_", rows), at_small},
+                   {absl::StrCat("at_", rows * kFactor), at_large},
+                   {"growth", at_large / at_small}};
   };
-  report("fill", &Costs::fill);
-  report("commit", &Costs::commit);
   // A table that fits in the host tier reaches the disk in its commit, and a larger one in its
-  // fill.
-  report("fill_and_commit", [](const Costs& of) { return of.fill + of.commit; });
-  report("save", &Costs::save);
-  report("load", &Costs::load);
-  report("all", [](const Costs& of) { return of.fill + of.commit + of.save + of.load; });
+  // fill, so only the sum of the two compares like with like.
+  return {figures(small.fill, large.fill),
+          figures(small.commit, large.commit),
+          figures(small.fill + small.commit, large.fill + large.commit),
+          figures(small.save, large.save),
+          figures(small.load, large.load),
+          figures(small.All(), large.All())};
 }
 
 }  // namespace
-}  // namespace embertier::bench
 
-int main(int argc, char** argv) {
-  namespace bench = embertier::bench;
-  bench::Select(argc, argv);
-  const char* const rows = std::getenv("EMBERTIER_BENCH_ROWS");
-  if (bench::Selected("growth/fill growth/commit growth/save growth/load growth/all")) {
-    bench::Growth(rows == nullptr ? 4'000'000 : std::max(1ULL, std::strtoull(rows, nullptr, 10)));
-  }
+void AddCases() {
+  const char* const set = std::getenv("EMBERTIER_BENCH_ROWS");
+  const uint64_t rows =
+      set == nullptr ? 4'000'000 : std::max(1ULL, std::strtoull(set, nullptr, 10));
+  AddJointCases({"growth/fill", "growth/commit", "growth/fill_and_commit", "growth/save",
+                 "growth/load", "growth/all"},
+                /*rounds=*/1, [rows](State& state) { return Growth(state, rows); });
 }
+
+}  // namespace embertier::bench

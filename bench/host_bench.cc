@@ -7,7 +7,7 @@
 
 #include "api/cli/workload.h"
 #include "base/pages.h"
-#include "bench/harness.h"
+#include "bench/cases.h"
 #include "embertier/table.h"
 
 // The peers get wide vectors too.
@@ -23,7 +23,7 @@ namespace {
 constexpr size_t kKeys = 4 << 20;
 constexpr size_t kBatch = 16384;
 constexpr size_t kBatchesPerTurn = 24;
-constexpr int kTurns = 7;
+constexpr int kRounds = 7;
 constexpr float kRate = 0.05F;
 
 struct Batch {
@@ -37,7 +37,7 @@ uint32_t PlaceOf(uint64_t rank) { return rank * 2654435761U % kKeys; }
 // Every turn has batches of its own, or the processor's cache would remember them.
 std::vector<Batch> MakeBatches(double exponent) {
   KeySampler sampler(kKeys, exponent, 1);
-  std::vector<Batch> batches(2 * kBatchesPerTurn * (kTurns + 1));
+  std::vector<Batch> batches(2 * kBatchesPerTurn * (kRounds + 1));
   for (Batch& batch : batches) {
     for (size_t i = 0; i < kBatch; ++i) {
       batch.places.push_back(PlaceOf(sampler.NextRank()));
@@ -57,16 +57,16 @@ class Comparison {
   using Row = std::array<float, kDim>;
   using Cuckoo = libcuckoo::cuckoohash_map<Key, Row, MixHash>;
 
-  void Run() {
+  static void AddCases() {
+    const std::string group = "host/dim" + std::to_string(kDim);
     for (const char* operation : {"lookup", "upsert", "adagrad"}) {
-      for (const auto& [shape, exponent] : {std::pair{"uniform", 0.0}, {"zipf", 1.05}}) {
+      for (const bool zipf : {false, true}) {
         for (const size_t threads : {1, 2}) {
-          const std::string name = "host/dim" + std::to_string(kDim) + "/" + operation + "/" +
-                                   shape + "/" + std::to_string(threads) + "t";
-          if (!Selected(name)) continue;
-          static const std::array<std::vector<Batch>, 2> batches = {MakeBatches(0),
-                                                                    MakeBatches(1.05)};
-          Measure(name, operation, batches[exponent == 0 ? 0 : 1], threads);
+          const std::string name = group + "/" + operation + (zipf ? "/zipf/" : "/uniform/") +
+                                   std::to_string(threads) + "t";
+          AddCase(name, kRounds, [=](State& state) {
+            return Shared<Comparison>(group).Measure(state, operation, zipf, threads);
+          });
         }
       }
     }
@@ -168,8 +168,9 @@ class Comparison {
             }};
   }
 
-  void Measure(const std::string& name, const std::string& operation,
-               const std::vector<Batch>& batches, size_t threads) {
+  Figures Measure(State& state, const std::string& operation, bool zipf, size_t threads) {
+    std::vector<Batch>& batches = zipf ? zipf_ : uniform_;
+    if (batches.empty()) batches = MakeBatches(zipf ? 1.05 : 0);
     std::vector<Contender> contenders;
     for (const Work& work : Contenders(operation)) {
       contenders.push_back({.run = [&, work, next = size_t{0}]() mutable {
@@ -180,17 +181,16 @@ class Comparison {
         };
         second_.Run(threads == 2 ? std::function<void()>([&] { share(1); }) : nullptr,
                     [&] { share(0); });
-        next += 2 * kBatchesPerTurn;
+        next = (next + 2 * kBatchesPerTurn) % batches.size();
       }});
     }
-    const Timings timings = Interleave(contenders, kTurns);
+    const Timings timings = Interleave(state, contenders);
     const double keys = static_cast<double>(threads * kBatchesPerTurn * kBatch) / 1e6;
-    std::vector<std::pair<std::string, double>> figures = {
-        {"Mkeys/s", keys / timings.Median(0)},
-        {"libcuckoo_Mkeys/s", keys / timings.Median(1)},
-        {"vs_libcuckoo", timings.Speedup(0, 1)}};
-    if (contenders.size() > 2) figures.emplace_back("of_dense", timings.Speedup(0, 2));
-    Report(name, figures);
+    Figures figures = {{"Mkeys/s", keys / timings.Median(0)},
+                       {"libcuckoo_Mkeys/s", keys / timings.Median(1)},
+                       {"vs_libcuckoo", timings.Speedup(0, 1)}};
+    if (contenders.size() > 2) figures["of_dense"] = timings.Speedup(0, 2);
+    return figures;
   }
 
   // Lives as long as a trainer's threads do, so that no turn pays for starting one.
@@ -205,27 +205,29 @@ class Comparison {
       work_ = std::move(there);
       if (work_) Signal(kBusy);
       here();
-      state_.wait(kBusy);
+      phase_.wait(kBusy);
     }
 
    private:
-    enum State { kIdle, kBusy, kStop };
+    enum Phase { kIdle, kBusy, kStop };
 
-    void Signal(State state) {
-      state_ = state;
-      state_.notify_all();
+    void Signal(Phase phase) {
+      phase_ = phase;
+      phase_.notify_all();
     }
 
     std::function<void()> work_;
-    std::atomic<State> state_{kIdle};
+    std::atomic<Phase> phase_{kIdle};
     std::thread thread_{[this] {
-      for (state_.wait(kIdle); state_ != kStop; state_.wait(kIdle)) {
+      for (phase_.wait(kIdle); phase_ != kStop; phase_.wait(kIdle)) {
         work_();
         Signal(kIdle);
       }
     }};
   };
 
+  std::vector<Batch> uniform_;
+  std::vector<Batch> zipf_;
   std::array<Buffers, 2> buffers_;
   std::unique_ptr<Table> plain_;
   std::unique_ptr<Table> trained_;
@@ -236,10 +238,10 @@ class Comparison {
 };
 
 }  // namespace
-}  // namespace embertier::bench
 
-int main(int argc, char** argv) {
-  embertier::bench::Select(argc, argv);
-  embertier::bench::Comparison<64>().Run();
-  embertier::bench::Comparison<16>().Run();
+void AddCases() {
+  Comparison<64>::AddCases();
+  Comparison<16>::AddCases();
 }
+
+}  // namespace embertier::bench

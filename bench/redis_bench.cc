@@ -13,7 +13,7 @@
 #include <vector>
 
 #include "api/cli/workload.h"
-#include "bench/harness.h"
+#include "bench/cases.h"
 #include "kernels/row_layout.h"
 #include "tests/support/redis_server.h"
 #include "tiers/redis/redis.h"
@@ -23,6 +23,7 @@ namespace {
 
 constexpr size_t kBatch = 16384;
 constexpr size_t kBatchesPerTurn = 4;
+constexpr int kRounds = 15;
 
 void Require(bool condition, const char* what) {
   if (!condition) Must(absl::InternalError(what));
@@ -108,85 +109,94 @@ double CpuSeconds(const test::RedisServer& server) {
   return std::stod(server.Info("used_cpu_user")) + std::stod(server.Info("used_cpu_sys"));
 }
 
-void Compare(uint32_t dim, double scale) {
-  const std::string read_name = "redis/read/dim" + std::to_string(dim);
-  const std::string write_name = "redis/write/dim" + std::to_string(dim);
-  if (!Selected(read_name) && !Selected(write_name)) return;
-
-  // Our rows carry 16 bytes of metadata that the peer's do not.
-  const RowLayout layout{.dim = dim};
-  const std::array<test::RedisServer, 2> servers;
-  const auto home =
-      Must(OpenRedisHome({.url = servers[0].url(), .timeout = std::chrono::minutes(1)},
-                         {.name = "items", .row_bytes = layout.row_bytes()}));
-  Peer peer(servers[1].port(), layout.weight_bytes());
-
-  std::vector<Key> keys(std::max(kBatchesPerTurn, static_cast<size_t>(48 * scale)) * kBatch);
-  for (size_t i = 0; i < keys.size(); ++i) keys[i] = KeyOfRank(i);
-  std::vector<std::byte> rows(kBatch * layout.row_bytes(), std::byte{7});
-  std::vector<uint8_t> found(kBatch);
-  for (size_t first = 0; first < keys.size(); first += kBatch) {
-    Must(home->Write(std::span(keys).subspan(first, kBatch), rows.data()));
-    peer.Write(std::span(keys).subspan(first, kBatch), rows.data(), true);
+class Comparison {
+ public:
+  Comparison(uint32_t dim, double scale)
+      : layout_{.dim = dim},
+        home_(Must(OpenRedisHome({.url = servers_[0].url(), .timeout = std::chrono::minutes(1)},
+                                 {.name = "items", .row_bytes = layout_.row_bytes()}))),
+        peer_(servers_[1].port(), layout_.weight_bytes()),
+        keys_(std::max(kBatchesPerTurn, static_cast<size_t>(48 * scale)) * kBatch),
+        rows_(kBatch * layout_.row_bytes(), std::byte{7}) {
+    for (size_t i = 0; i < keys_.size(); ++i) keys_[i] = KeyOfRank(i);
+    for (size_t first = 0; first < keys_.size(); first += kBatch) {
+      Must(home_->Write(std::span(keys_).subspan(first, kBatch), rows_.data()));
+      peer_.Write(std::span(keys_).subspan(first, kBatch), rows_.data(), true);
+    }
   }
 
-  using Call = std::function<void(std::span<const Key>)>;
-  std::mt19937_64 random(1);
-  const auto shuffle = [&] {
-    for (size_t i = 0; i < kBatchesPerTurn * kBatch; ++i) {
-      std::swap(keys[i], keys[i + random() % (keys.size() - i)]);
-    }
-  };
-  const auto turn = [&](const Call& call) {
-    return [&keys, call] {
-      for (size_t i = 0; i < kBatchesPerTurn; ++i)
-        call(std::span(keys).subspan(i * kBatch, kBatch));
-    };
-  };
-  const auto measure = [&](const std::string& name, const Call& ours,
-                           const std::function<void(std::span<const Key>, bool)>& theirs) {
-    if (!Selected(name)) return;
-    const std::array before = {CpuSeconds(servers[0]), CpuSeconds(servers[1])};
-    const Timings timings = Interleave(
-        {{"embertier", turn(ours), shuffle},
-         {"tfra", turn([&](std::span<const Key> batch) { theirs(batch, false); }), shuffle},
-         {"pipelined", turn([&](std::span<const Key> batch) { theirs(batch, true); }), shuffle}},
-        15);
-    const double millions = kBatchesPerTurn * kBatch * 1e-6;
-    const double our_cpu = CpuSeconds(servers[0]) - before[0];
-    const double their_cpu = (CpuSeconds(servers[1]) - before[1]) / 2;
-    Report(name, {{"Mkeys/s", millions / timings.Median(0)},
-                  {"tfra_Mkeys/s", millions / timings.Median(1)},
-                  {"speedup", timings.Speedup(0, 1)},
-                  {"speedup_over_pipelined", timings.Speedup(0, 2)},
-                  {"server_cpu_ratio", our_cpu / their_cpu}});
-  };
-  const auto all_found = [&] { Require(std::ranges::count(found, 0) == 0, "a key is missing"); };
+  Figures Read(State& state) {
+    std::vector<uint8_t> found(kBatch);
+    const auto all_found = [&] { Require(std::ranges::count(found, 0) == 0, "a key is missing"); };
+    return Measure(
+        state,
+        [&](Keys batch) {
+          Must(home_->Read(batch, rows_.data(), found.data()));
+          all_found();
+        },
+        [&](Keys batch, bool pipelined) {
+          peer_.Read(batch, rows_.data(), found.data(), pipelined);
+          all_found();
+        });
+  }
 
-  measure(
-      read_name,
-      [&](std::span<const Key> batch) {
-        Must(home->Read(batch, rows.data(), found.data()));
-        all_found();
-      },
-      [&](std::span<const Key> batch, bool pipelined) {
-        peer.Read(batch, rows.data(), found.data(), pipelined);
-        all_found();
-      });
-  measure(
-      write_name, [&](std::span<const Key> batch) { Must(home->Write(batch, rows.data())); },
-      [&](std::span<const Key> batch, bool pipelined) {
-        peer.Write(batch, rows.data(), pipelined);
-      });
-}
+  Figures Write(State& state) {
+    return Measure(
+        state, [&](Keys batch) { Must(home_->Write(batch, rows_.data())); },
+        [&](Keys batch, bool pipelined) { peer_.Write(batch, rows_.data(), pipelined); });
+  }
+
+ private:
+  using Keys = std::span<const Key>;
+
+  Contender TurnOf(const std::function<void(Keys)>& call) {
+    const auto run = [this, call] {
+      for (size_t i = 0; i < kBatchesPerTurn; ++i) call(Keys(keys_).subspan(i * kBatch, kBatch));
+    };
+    const auto shuffle = [this] {
+      for (size_t i = 0; i < kBatchesPerTurn * kBatch; ++i) {
+        std::swap(keys_[i], keys_[i + random_() % (keys_.size() - i)]);
+      }
+    };
+    return {run, shuffle};
+  }
+
+  Figures Measure(State& state, const std::function<void(Keys)>& ours,
+                  const std::function<void(Keys, bool)>& theirs) {
+    const std::array before = {CpuSeconds(servers_[0]), CpuSeconds(servers_[1])};
+    const Timings timings =
+        Interleave(state, {TurnOf(ours), TurnOf([&](Keys batch) { theirs(batch, false); }),
+                           TurnOf([&](Keys batch) { theirs(batch, true); })});
+    const double millions = kBatchesPerTurn * kBatch * 1e-6;
+    const double our_cpu = CpuSeconds(servers_[0]) - before[0];
+    const double their_cpu = (CpuSeconds(servers_[1]) - before[1]) / 2;
+    return {{"Mkeys/s", millions / timings.Median(0)},
+            {"tfra_Mkeys/s", millions / timings.Median(1)},
+            {"speedup", timings.Speedup(0, 1)},
+            {"speedup_over_pipelined", timings.Speedup(0, 2)},
+            {"server_cpu_ratio", our_cpu / their_cpu}};
+  }
+
+  const RowLayout layout_;  // Our rows carry 16 bytes of metadata that the peer's do not.
+  const std::array<test::RedisServer, 2> servers_;
+  const std::unique_ptr<Home> home_;
+  Peer peer_;
+  std::vector<Key> keys_;
+  std::vector<std::byte> rows_;
+  std::mt19937_64 random_{1};
+};
 
 }  // namespace
-}  // namespace embertier::bench
 
-int main(int argc, char** argv) {
-  embertier::bench::Select(argc, argv);
-  const char* scale = std::getenv("EMBERTIER_BENCH_SCALE");
+void AddCases() {
+  const char* const set = std::getenv("EMBERTIER_BENCH_SCALE");
+  const double scale = set != nullptr ? std::strtod(set, nullptr) : 1;
   for (const uint32_t dim : {64, 16}) {
-    embertier::bench::Compare(dim, scale != nullptr ? std::strtod(scale, nullptr) : 1);
+    const std::string name = "dim" + std::to_string(dim);
+    const auto shared = [=]() -> Comparison& { return Shared<Comparison>(name, dim, scale); };
+    AddCase("redis/read/" + name, kRounds, [=](State& state) { return shared().Read(state); });
+    AddCase("redis/write/" + name, kRounds, [=](State& state) { return shared().Write(state); });
   }
 }
+
+}  // namespace embertier::bench

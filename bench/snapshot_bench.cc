@@ -7,7 +7,7 @@
 
 #include "api/cli/workload.h"
 #include "base/file.h"
-#include "bench/harness.h"
+#include "bench/cases.h"
 #include "embertier/table.h"
 #include "tests/support/files.h"
 
@@ -20,7 +20,7 @@ constexpr size_t kDim = 64;
 constexpr size_t kSavedRowBytes = sizeof(Key) + sizeof(int64_t) + 2 * kDim * sizeof(float);
 constexpr size_t kPlainBlock = size_t{4} << 20;
 constexpr size_t kBatch = 8192;
-constexpr int kTurns = 3;
+constexpr int kRounds = 3;
 
 uint64_t TableRows() {
   const char* const mib = std::getenv("EMBERTIER_BENCH_MIB");
@@ -83,42 +83,54 @@ void Remove(const fs::path& path) {
   Must(SyncDirectory(path.parent_path()));
 }
 
-void SaveAndLoad(uint64_t rows) {
-  const test::TempDir dir;
-  const fs::path snap = dir / "snapshot";
-  const uint64_t bytes = rows * kSavedRowBytes;
-  const double mib = static_cast<double>(bytes) / (1 << 20);
-  std::unique_ptr<Table> table = Must(Table::Open(MakeConfig(rows)));
-  Train(*table, rows, 0, 1);
-  const Timings save = Interleave(
-      {{"plain", [&] { WritePlainly(dir / "plain", bytes); }, [&] { Remove(dir / "plain"); }},
-       {"save", [&] { Must(table->Save(snap)); }, [&] { Remove(snap); }}},
-      kTurns);
-  Report("snapshot/save", {{"MiB/s", mib / save.Median(1)},
-                           {"plain_MiB/s", mib / save.Median(0)},
-                           {"vs_plain", save.Speedup(1, 0)}});
-  Remove(dir / "plain");
-
-  const auto load = [&] { Must(table->Load(snap)); };
-  const auto chill = [&] { DropFromCache(snap); };
-  const auto reopen = [&] {
-    table.reset();
-    table = Must(Table::Open(MakeConfig(rows)));
-    chill();
-  };
-  const Timings read = Interleave(
-      {{"plain", [&] { ReadPlainly(snap); }, chill}, {"new", load, reopen}, {"used", load, chill}},
-      kTurns);
-  for (const size_t i : {1, 2}) {
-    Report(i == 1 ? "snapshot/load" : "snapshot/load_over_rows",
-           {{"MiB/s", mib / read.Median(i)},
-            {"plain_MiB/s", mib / read.Median(0)},
-            {"vs_plain", read.Speedup(i, 0)}});
+class SaveAndLoad {
+ public:
+  explicit SaveAndLoad(uint64_t rows) : rows_(rows), table_(Must(Table::Open(MakeConfig(rows)))) {
+    Train(*table_, rows, 0, 1);
   }
-}
 
-// What it costs to keep a step that changed 1% of the rows, as a share of a full save.
-void OnePercent(uint64_t rows, bool ssd) {
+  Figures Save(State& state) {
+    const fs::path plain = dir_ / "plain";
+    const Timings timings = Interleave(
+        state, {{[&] { WritePlainly(plain, rows_ * kSavedRowBytes); }, [&] { Remove(plain); }},
+                {[&] { Must(table_->Save(snapshot_)); }, [&] { Remove(snapshot_); }}});
+    Remove(plain);
+    return BesidePlain(timings, 1);
+  }
+
+  // Into a new table, and over the rows of that one.
+  std::vector<Figures> Load(State& state) {
+    if (!fs::exists(snapshot_)) Must(table_->Save(snapshot_));
+    const auto load = [&] { Must(table_->Load(snapshot_)); };
+    const auto chill = [&] { DropFromCache(snapshot_); };
+    const auto reopen = [&] {
+      table_.reset();
+      table_ = Must(Table::Open(MakeConfig(rows_)));
+      chill();
+    };
+    const Timings timings = Interleave(
+        state, {{[&] { ReadPlainly(snapshot_); }, chill}, {load, reopen}, {load, chill}});
+    return {BesidePlain(timings, 1), BesidePlain(timings, 2)};
+  }
+
+ private:
+  Figures BesidePlain(const Timings& timings, size_t contender) const {
+    const double mib = static_cast<double>(rows_ * kSavedRowBytes) / (1 << 20);
+    return {{"MiB/s", mib / timings.Median(contender)},
+            {"plain_MiB/s", mib / timings.Median(0)},
+            {"vs_plain", timings.Speedup(contender, 0)}};
+  }
+
+  const uint64_t rows_;
+  const test::TempDir dir_;
+  const fs::path snapshot_ = dir_ / "snapshot";
+  std::unique_ptr<Table> table_;
+};
+
+// What it costs to keep a step that changed 1% of the rows, as a share of a full save: by a delta
+// and, with an SSD tier, by a commit.
+std::vector<Figures> OnePercent(State& state, uint64_t rows, bool ssd) {
+  FreeShared();
   const test::TempDir dir;
   Config config = MakeConfig(ssd ? rows / 8 : rows);
   if (ssd) config.ssd = {.path = dir / "table"};
@@ -132,10 +144,10 @@ void OnePercent(uint64_t rows, bool ssd) {
     Must(table->Save(dir / name, {.delta = delta}));
   };
   std::vector<Contender> contenders = {
-      {"full", [&] { save("full", false); }, [&] { Remove(dir / "full"); }},
-      {"delta", [&] { save("delta" + std::to_string(turn), true); }, change}};
+      {[&] { save("full", false); }, [&] { Remove(dir / "full"); }},
+      {[&] { save("delta" + std::to_string(turn), true); }, change}};
   if (ssd) {
-    contenders.push_back({"commit", [&] { Must(table->Commit()); },
+    contenders.push_back({[&] { Must(table->Commit()); },
                           [&] {
                             Must(table->Commit());
                             change();
@@ -146,24 +158,29 @@ void OnePercent(uint64_t rows, bool ssd) {
       change();
     };
   }
-  const Timings timings = Interleave(contenders, kTurns);
-  for (size_t i = 1; i < contenders.size(); ++i) {
-    Report(std::string(ssd ? "snapshot/ssd_" : "snapshot/host_") + contenders[i].name,
-           {{"seconds", timings.Median(i)},
-            {"full_save_seconds", timings.Median(0)},
-            {"share_of_full_save", timings.Speedup(0, i)}});
-  }
+  const Timings timings = Interleave(state, contenders);
   Must(table->Close());
+  std::vector<Figures> figures;
+  for (size_t i = 1; i < contenders.size(); ++i) {
+    figures.push_back({{"seconds", timings.Median(i)},
+                       {"full_save_seconds", timings.Median(0)},
+                       {"share_of_full_save", timings.Speedup(0, i)}});
+  }
+  return figures;
 }
 
 }  // namespace
-}  // namespace embertier::bench
 
-int main(int argc, char** argv) {
-  namespace bench = embertier::bench;
-  bench::Select(argc, argv);
-  const uint64_t rows = bench::TableRows();
-  if (bench::Selected("snapshot/save snapshot/load")) bench::SaveAndLoad(rows);
-  if (bench::Selected("snapshot/host_delta")) bench::OnePercent(rows, /*ssd=*/false);
-  if (bench::Selected("snapshot/ssd_delta snapshot/ssd_commit")) bench::OnePercent(rows, true);
+void AddCases() {
+  const uint64_t rows = TableRows();
+  const auto shared = [=]() -> SaveAndLoad& { return Shared<SaveAndLoad>("table", rows); };
+  AddCase("snapshot/save", kRounds, [=](State& state) { return shared().Save(state); });
+  AddJointCases({"snapshot/load", "snapshot/load_over_rows"}, kRounds,
+                [=](State& state) { return shared().Load(state); });
+  AddCase("snapshot/host_delta", kRounds,
+          [=](State& state) { return OnePercent(state, rows, /*ssd=*/false)[0]; });
+  AddJointCases({"snapshot/ssd_delta", "snapshot/ssd_commit"}, kRounds,
+                [=](State& state) { return OnePercent(state, rows, /*ssd=*/true); });
 }
+
+}  // namespace embertier::bench

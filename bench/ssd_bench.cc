@@ -13,7 +13,6 @@
 #include <cstdlib>
 #include <cstring>
 #include <ctime>
-#include <numeric>
 #include <random>
 #include <thread>
 
@@ -21,7 +20,7 @@
 #include "absl/strings/str_cat.h"
 #include "api/cli/workload.h"
 #include "base/file.h"
-#include "bench/harness.h"
+#include "bench/cases.h"
 #include "embertier/table.h"
 #include "engine/probe.h"
 #include "tests/support/files.h"
@@ -39,7 +38,6 @@ constexpr size_t kDim = 64;
 constexpr size_t kBatch = 16384;
 // Alone, RocksDB gets more memory than a table gives it: 384 MiB memtables and a 512 MiB cache.
 constexpr ssd::Tuning kTuning = {.rocksdb_scale = 8};
-constexpr std::array kPercents = {100, 10, 1};
 
 double Scale() {
   const char* scale = std::getenv("EMBERTIER_BENCH_SCALE");
@@ -48,14 +46,6 @@ double Scale() {
 
 size_t Scaled(double amount, size_t least = 1) {
   return std::max(least, static_cast<size_t>(amount * Scale()));
-}
-
-double Seconds(const std::function<void()>& work) {
-  return Interleave({{"", work}}, /*turns=*/1, /*warm_ups=*/0).Median(0);
-}
-
-std::string StepName(bool direct, int percent) {
-  return absl::StrCat("ssd/step/", direct ? "direct/" : "warm/", percent, "%");
 }
 
 void ForEachFile(const fs::path& folder, const std::function<void(const File&)>& visit) {
@@ -169,8 +159,8 @@ class Comparison {
   }
 
   // A turn ends when compaction has caught up. `synced` adds the wait until the disk has it all.
-  void Overwrite() {
-    constexpr int kTurns = 4;
+  Figures Overwrite(State& state) {
+    if (!log().home) OpenEngines(/*direct=*/false);
     KeySampler sampler(rows_, 0, /*seed=*/2);
     std::vector<std::vector<Key>> batches;
     const size_t count = std::max<size_t>(1, rows_ / 4 / batch_);
@@ -184,8 +174,8 @@ class Comparison {
         if (&side == &log()) batches = DistinctBatches(sampler, count, batch_);
         WarmUp(side.ssd.path);
       };
-      contenders.push_back({"write", write, prepare});
-      contenders.push_back({"sync", [&] { SyncAll(side.ssd.path); }});
+      contenders.push_back({write, prepare});
+      contenders.push_back({[&] { SyncAll(side.ssd.path); }});
     }
     const auto compacted = [&] {
       TierStats stats;
@@ -193,48 +183,31 @@ class Comparison {
       return static_cast<double>(stats.compaction_bytes) / static_cast<double>(spec_.row_bytes + 8);
     };
     const double before = compacted();
-    const Timings timings = Interleave(contenders, kTurns, /*warm_ups=*/0);
+    const Timings timings = Interleave(state, contenders, /*warm_ups=*/0);
     // Compaction comes in bursts, so totals are fairer than medians.
-    const auto total = [&](size_t i) {
-      return std::accumulate(timings.seconds[i].begin(), timings.seconds[i].end(), 0.0);
-    };
-    const auto rows = static_cast<double>(kTurns * count * batch_);
+    const auto total = [&](size_t i) { return timings.Total(i); };
+    const auto rows = static_cast<double>(state.iterations() * count * batch_);
     const auto row_bytes = static_cast<double>(spec_.row_bytes);
     double directory_bytes = 0;
     ForEachFile(log().ssd.path, [&](const File& file) { directory_bytes += Must(file.Size()); });
-    Report("ssd/overwrite",
-           {{"log_rows_per_s", rows / total(0)},
+    return {{"log_rows_per_s", rows / total(0)},
             {"rocksdb_rows_per_s", rows / total(2)},
             {"speedup", total(2) / total(0)},
             {"speedup_synced", (total(2) + total(3)) / (total(0) + total(1))},
             {"write_amplification",
              (1 + (compacted() - before) / rows) * (1 + ssd::kRecordOverhead / row_bytes)},
-            {"directory_over_live", directory_bytes / (static_cast<double>(rows_) * row_bytes)}});
+            {"directory_over_live", directory_bytes / (static_cast<double>(rows_) * row_bytes)}};
   }
 
-  // Also notes the order in which each engine reads fastest.
-  void CommitAndClose() {
-    for (Side& side : sides_) {
-      Must(side.home->Commit({.rows = rows_}, ""));
-      std::vector<Key> keys(kBatch);
-      for (const auto scan = Must(side.home->Scan());;) {
-        const size_t count = Must(scan->Next(keys, buffer_.data()));
-        if (count == 0) break;
-        side.stored_order.insert(side.stored_order.end(), keys.begin(), keys.begin() + count);
-      }
-      side.home.reset();
-    }
-  }
-
-  void Read(bool direct) {
+  Figures Read(State& state, bool direct) {
+    CommitAndClose();
+    OpenEngines(direct);
     KeySampler sampler(rows_, 0, /*seed=*/3);
     std::vector<std::vector<Key>> batches;
     const size_t count = Scaled(direct ? 2 : 16);
     std::vector<uint8_t> found(batch_);
     std::vector<Contender> contenders;
     for (Side& side : sides_) {
-      side.ssd.direct_io = direct;
-      side.home = Must(ssd::OpenEngine(side.ssd, spec_, kTuning));
       const auto read = [&] {
         for (const auto& keys : batches) {
           Must(side.home->Read(keys, buffer_.data(), found.data()));
@@ -245,19 +218,19 @@ class Comparison {
         if (&side == &log()) batches = DistinctBatches(sampler, count, batch_);
         if (!direct) WarmUp(side.ssd.path);
       };
-      contenders.push_back({"read", read, prepare});
+      contenders.push_back({read, prepare});
     }
-    const Timings timings = Interleave(contenders, /*turns=*/5);
-    const auto rows = static_cast<double>(count * batch_);
-    Report(direct ? "ssd/read/direct" : "ssd/read/warm",
-           {{"log_rows_per_s", rows / timings.Median(0)},
-            {"rocksdb_rows_per_s", rows / timings.Median(1)},
-            {"speedup", timings.Speedup(0, 1)}});
+    const Timings timings = Interleave(state, contenders);
     for (Side& side : sides_) side.home.reset();
+    const auto rows = static_cast<double>(count * batch_);
+    return {{"log_rows_per_s", rows / timings.Median(0)},
+            {"rocksdb_rows_per_s", rows / timings.Median(1)},
+            {"speedup", timings.Speedup(0, 1)}};
   }
 
   // Random direct reads of 4 KiB from one thread, 256 at a time, with nothing done to them.
-  double DiskReadsPerSecond() {
+  Figures ReadDisk(State& state) {
+    CommitAndClose();
     const File data = Must(File::Open(ssd::Directory::PathFor(log().ssd, {}) / "data",
                                       File::Mode::kRead, /*direct=*/true));
     ssd::RecordReader reader(data, ssd::kBlockBytes, /*direct=*/true, /*io_uring=*/true);
@@ -265,15 +238,17 @@ class Comparison {
     const uint64_t blocks = rows_ * spec_.row_bytes / ssd::kBlockBytes;
     std::mt19937_64 random(4);
     std::vector<uint64_t> offsets(Scaled(50000));
-    const Contender disk = {
-        "disk", [&] { Must(reader.Read(offsets, [](size_t, const std::byte*) {})); },
-        [&] {
-          std::ranges::generate(offsets, [&] { return random() % blocks * ssd::kBlockBytes; });
-        }};
-    return static_cast<double>(offsets.size()) / Interleave({disk}, /*turns=*/3).Median(0);
+    const Contender disk = {[&] { Must(reader.Read(offsets, [](size_t, const std::byte*) {})); },
+                            [&] {
+                              std::ranges::generate(
+                                  offsets, [&] { return random() % blocks * ssd::kBlockBytes; });
+                            }};
+    const Timings timings = Interleave(state, {disk});
+    return {{"reads_per_s", static_cast<double>(offsets.size()) / timings.Median(0)}};
   }
 
-  void Step(bool direct, int percent) {
+  Figures Step(State& state, bool direct, int percent) {
+    CommitAndClose();
     if (!in_memory_) FillMemory();
     const size_t host_rows = rows_ * percent / 100;
     absl::flat_hash_set<Key> hottest;
@@ -287,7 +262,7 @@ class Comparison {
         AwaitQuiet();
         if (!cached.empty()) WarmUp(cached);
       };
-      contenders.push_back({"train", [=] { trainer->Train(); }, prepare});
+      contenders.push_back({[=] { trainer->Train(); }, prepare});
     };
     for (Side& side : sides_) {
       Config config = TableConfig();
@@ -306,18 +281,16 @@ class Comparison {
       enter(&trainer, direct || percent == 100 ? fs::path() : side.ssd.path);
     }
     enter(in_memory_.get(), {});
-    constexpr int kTurns = 5;
     const double before = trainers[0]->ReadsSoFar();
-    const Timings timings = Interleave(contenders, kTurns, /*warm_ups=*/0);
+    const Timings timings = Interleave(state, contenders, /*warm_ups=*/0);
     const auto keys = static_cast<double>(steps * kBatch);
-    Report(StepName(direct, percent),
-           {{"log_keys_per_s", keys / timings.Median(0)},
+    return {{"log_keys_per_s", keys / timings.Median(0)},
             {"rocksdb_keys_per_s", keys / timings.Median(1)},
             {"memory_keys_per_s", keys / timings.Median(2)},
             {"speedup", timings.Speedup(0, 1)},
             {"of_memory", timings.Speedup(0, 2)},
-            {"ssd_reads_per_step",
-             (trainers[0]->ReadsSoFar() - before) / static_cast<double>(kTurns * steps)}});
+            {"ssd_reads_per_step", (trainers[0]->ReadsSoFar() - before) /
+                                       static_cast<double>(state.iterations() * steps)}};
   }
 
  private:
@@ -344,6 +317,29 @@ class Comparison {
     return {bytes.begin(), bytes.end()};
   }
 
+  void OpenEngines(bool direct) {
+    for (Side& side : sides_) {
+      side.ssd.direct_io = direct;
+      side.home = Must(ssd::OpenEngine(side.ssd, spec_, kTuning));
+    }
+  }
+
+  // Also notes the order in which each engine reads fastest.
+  void CommitAndClose() {
+    for (Side& side : sides_) {
+      if (!side.home) continue;
+      side.stored_order.clear();
+      Must(side.home->Commit({.rows = rows_}, ""));
+      std::vector<Key> keys(kBatch);
+      for (const auto scan = Must(side.home->Scan());;) {
+        const size_t count = Must(scan->Next(keys, buffer_.data()));
+        if (count == 0) break;
+        side.stored_order.insert(side.stored_order.end(), keys.begin(), keys.begin() + count);
+      }
+      side.home.reset();
+    }
+  }
+
   void FillMemory() {
     Config config = TableConfig();
     config.host.rows = rows_ + rows_ / 16;
@@ -364,28 +360,6 @@ class Comparison {
   std::array<Side, 2> sides_;
   std::unique_ptr<Trainer> in_memory_;
 };
-
-void Compare() {
-  std::vector<std::pair<bool, int>> steps;
-  for (const bool direct : {false, true}) {
-    for (const int percent : kPercents) {
-      if (Selected(StepName(direct, percent))) steps.emplace_back(direct, percent);
-    }
-  }
-  if (steps.empty() && !Selected("ssd/overwrite") && !Selected("ssd/read/warm") &&
-      !Selected("ssd/read/direct") && !Selected("ssd/read/disk")) {
-    return;
-  }
-  Comparison comparison;
-  if (Selected("ssd/overwrite")) comparison.Overwrite();
-  comparison.CommitAndClose();
-  if (Selected("ssd/read/warm")) comparison.Read(/*direct=*/false);
-  if (Selected("ssd/read/direct")) comparison.Read(/*direct=*/true);
-  if (Selected("ssd/read/disk") || !steps.empty()) {
-    Report("ssd/read/disk", {{"reads_per_s", comparison.DiskReadsPerSecond()}});
-  }
-  for (const auto& [direct, percent] : steps) comparison.Step(direct, percent);
-}
 
 // Nanoseconds for each row to fill and commit a table of dim 8, to reopen it, and to export it.
 std::array<double, 3> CostsAt(size_t rows) {
@@ -413,9 +387,9 @@ std::array<double, 3> CostsAt(size_t rows) {
     for (ExportBatch batch; Must(exporter->Next(batch));) seen += batch.keys.size();
     if (seen != rows) Must(absl::InternalError("the export lost rows"));
   };
-  const Timings timings = Interleave(
-      {{"reopen", [&] { table = Must(Table::Open(config)); }, close}, {"export", export_all}},
-      /*turns=*/3, /*warm_ups=*/0);
+  const Timings timings =
+      Interleave(/*rounds=*/3, {{[&] { table = Must(Table::Open(config)); }, close}, {export_all}},
+                 /*warm_ups=*/0);
   costs[1] = timings.Median(0);
   costs[2] = timings.Median(1);
   for (double& cost : costs) cost *= 1e9 / static_cast<double>(rows);
@@ -436,23 +410,40 @@ double IndexBytesPerKey(size_t keys) {
   return most;
 }
 
-void Growth() {
-  const std::array<double, 3> small = CostsAt(Scaled(4e6));
-  const std::array<double, 3> large = CostsAt(Scaled(40e6));
-  Report("ssd/growth", {{"fill_ns", large[0]},
-                        {"fill_growth", large[0] / small[0]},
-                        {"reopen_ns", large[1]},
-                        {"reopen_growth", large[1] / small[1]},
-                        {"export_ns", large[2]},
-                        {"export_growth", large[2] / small[2]},
-                        {"index_bytes_per_key", IndexBytesPerKey(Scaled(40e6))}});
+Figures Growth(State& state) {
+  FreeShared();
+  std::array<double, 3> small = {};
+  std::array<double, 3> large = {};
+  Interleave(state,
+             {{[&] { small = CostsAt(Scaled(4e6)); }}, {[&] { large = CostsAt(Scaled(40e6)); }}},
+             /*warm_ups=*/0);
+  return {{"fill_ns", large[0]},
+          {"fill_growth", large[0] / small[0]},
+          {"reopen_ns", large[1]},
+          {"reopen_growth", large[1] / small[1]},
+          {"export_ns", large[2]},
+          {"export_growth", large[2] / small[2]},
+          {"index_bytes_per_key", IndexBytesPerKey(Scaled(40e6))}};
 }
 
 }  // namespace
-}  // namespace embertier::bench
 
-int main(int argc, char** argv) {
-  embertier::bench::Select(argc, argv);
-  embertier::bench::Compare();
-  if (embertier::bench::Selected("ssd/growth")) embertier::bench::Growth();
+void AddCases() {
+  const auto shared = []() -> Comparison& { return Shared<Comparison>("engines"); };
+  const auto mode = [](bool direct) { return direct ? "direct" : "warm"; };
+  AddCase("ssd/overwrite", /*rounds=*/4, [=](State& state) { return shared().Overwrite(state); });
+  for (const bool direct : {false, true}) {
+    AddCase(absl::StrCat("ssd/read/", mode(direct)), /*rounds=*/5,
+            [=](State& state) { return shared().Read(state, direct); });
+  }
+  AddCase("ssd/read/disk", /*rounds=*/3, [=](State& state) { return shared().ReadDisk(state); });
+  for (const bool direct : {false, true}) {
+    for (const int percent : {100, 10, 1}) {
+      AddCase(absl::StrCat("ssd/step/", mode(direct), "/", percent, "%"), /*rounds=*/5,
+              [=](State& state) { return shared().Step(state, direct, percent); });
+    }
+  }
+  AddCase("ssd/growth", /*rounds=*/1, Growth);
 }
+
+}  // namespace embertier::bench
