@@ -2,6 +2,7 @@
 #include <malloc.h>
 
 #include <atomic>
+#include <bit>
 #include <cerrno>
 #include <fstream>
 #include <thread>
@@ -196,6 +197,11 @@ TEST_F(AdamSnapshot, WeightsAloneStartTheStateAfresh) {
   ASSERT_OK(source_->Load(dir_.path()));
   EXPECT_EQ(ContentsOf(*source_).rows.at(7).state, std::vector<uint32_t>(6));
   EXPECT_TRUE(warnings.Has("no optimizer state"));
+
+  Config adagrad = HostOnly(3, OptimizerKind::kAdagrad);
+  adagrad.optimizer.initial_accumulator = 0.5;
+  EXPECT_EQ(Loaded(adagrad, {dir_.path()}).rows.at(7).state,
+            std::vector(3, std::bit_cast<uint32_t>(0.5F)));
 }
 
 TEST_F(AdamSnapshot, AnotherDtypeIsRoundedLikeAnUpsert) {
@@ -240,7 +246,8 @@ TEST_F(AdamSnapshot, TablesThatItDoesNotFitAreLeftAlone) {
 
 TEST_F(AdamSnapshot, ReadErrorsAreNeverASuccess) {
   const Contents expected = ContentsOf(*source_);
-  for (int failing = 0;; ++failing) {
+  int failing = 0;
+  for (;; ++failing) {
     const auto table = Open(source_->config());
     ASSERT_OK(Put(*table, {1000}, 1));
     std::atomic<int> operations = 0;
@@ -251,6 +258,7 @@ TEST_F(AdamSnapshot, ReadErrorsAreNeverASuccess) {
     ASSERT_OK(table->Load(dir_.path()));
     ASSERT_TRUE(Same(ContentsOf(*table), expected));
   }
+  EXPECT_GE(failing, 4);  // The manifest and the part are each opened and read.
 }
 
 TEST_F(AdamSnapshot, InterruptedSaveKeepsTheEarlierOne) {

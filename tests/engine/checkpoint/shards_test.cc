@@ -190,6 +190,7 @@ TEST_F(Shards, KilledSaveDoesNotMixInAtTheSameStep) {
       });
       ASSERT_OK(killed[1].Save(base_));
     }
+    EXPECT_TRUE(fs::exists(snap_));
     Workers workers(2);
     workers.Train();
     for (const int rank : {first, 1 - first}) {

@@ -201,11 +201,14 @@ TEST_P(GpuOrderingTest, EraseDuringAFlushStaysErased) {
   EXPECT_EQ(count_.rows(), 0);
 }
 
-TEST_P(GpuOrderingTest, ColdRowsGoDownInTheBackground) {
+TEST_P(GpuOrderingTest, OnlyTheColdQuarterGoesDownInTheBackground) {
   Start(Settings(64, /*threads=*/1));
+  lower_.during_write = [caller = std::this_thread::get_id()] {
+    EXPECT_NE(std::this_thread::get_id(), caller);
+  };
   ASSERT_OK(Add(Range(0, 64), 1));
   EXPECT_TRUE(Eventually([&] { return GpuStats().dirty_rows <= 48; }));
-  EXPECT_GE(lower_.Weights().size(), 16);
+  EXPECT_EQ(lower_.Weights().size(), 16);
 }
 
 TEST_P(GpuOrderingTest, FailedReadIsAnErrorAndAppliesNothing) {

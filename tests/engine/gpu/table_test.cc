@@ -262,6 +262,8 @@ TEST_P(GpuTableTest, PrefetchedRowsStayUntilUsed) {
 
 TEST_P(GpuTableTest, NineTenthsOfTheSlotsCanBeUsed) {
   const auto table = Filled(18000, 20000, EvictionPolicy::kAdaptive);
+  // With one bucket for each key, hundreds would find theirs full.
+  EXPECT_LE(MissesOf(*table, Range(0, 18000)), 18);
 }
 
 TEST_P(GpuTableTest, StatsNameTheDeviceAndCountDirtyRows) {

@@ -66,7 +66,9 @@ TEST(SnapshotFormat, RowsSpanPartsWhateverCountWasExpected) {
       std::vector<Key> erased;
       EXPECT_EQ(Value(ReadRows(dir.path(), &erased)), rows);
       EXPECT_EQ(erased, (std::vector<Key>{-5, -6}));
-      EXPECT_EQ(CountFiles(dir.path()), ManifestOf(dir.path()).shares[0].parts.size() + 1);
+      const size_t parts = ManifestOf(dir.path()).shares[0].parts.size();
+      EXPECT_GE(parts * 32, rows);
+      EXPECT_EQ(CountFiles(dir.path()), parts + 1);
     }
   }
 }
@@ -182,9 +184,13 @@ TEST(SnapshotFormat, SaveLeavesOtherFilesAlone) {
   EXPECT_EQ(ReadText(dir / "manifest.json"), R"({"name": "a web app"})");
 }
 
+// Two parts and a manifest are each opened, written and synced. With fewer, the hooks miss some.
+constexpr int kFewestOperations = 9;
+
 TEST(SnapshotFormat, ErrorAtAnyPointOfASaveLeavesAWholeSnapshot) {
   const TempDir dir;
-  for (int failing = 0;; ++failing) {
+  int failing = 0;
+  for (;; ++failing) {
     ASSERT_OK(WriteRows(dir.path(), 3, 5, {}));
     std::atomic<int> operations = 0;
     std::atomic<bool> renamed = false;
@@ -205,10 +211,12 @@ TEST(SnapshotFormat, ErrorAtAnyPointOfASaveLeavesAWholeSnapshot) {
     ASSERT_TRUE(renamed || CountFiles(dir.path()) == 2) << failing;
     if (status.ok()) break;
   }
+  EXPECT_GT(failing, kFewestOperations);
 }
 
 TEST(SnapshotFormat, PowerCutAtAnyPointOfASaveLeavesAWholeSnapshot) {
-  for (int cut = 0;; ++cut) {
+  int cut = 0;
+  for (;; ++cut) {
     const TempDir dir;
     ASSERT_OK(WriteRows(dir.path(), 3, 5, {}));
     std::atomic<int> operations = 0;
@@ -227,6 +235,7 @@ TEST(SnapshotFormat, PowerCutAtAnyPointOfASaveLeavesAWholeSnapshot) {
     ASSERT_TRUE(rows == 40 || (rows == 5 && !saved)) << cut;
     if (operations <= cut) break;
   }
+  EXPECT_GT(cut, kFewestOperations);
 }
 
 // tests/fixtures/snapshot_v1 is never rewritten. Two shards of a bfloat16 Adam table saved keys

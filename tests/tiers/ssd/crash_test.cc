@@ -83,15 +83,18 @@ void Step(Table& table) {
   TrainStep(table, /*keys=*/300, /*batch=*/100);
 }
 
-// Before each commit and rollback it says "maybe STEP", and after it "surely STEP".
+std::vector<std::string> CrashPointsOf(const Config& config) {
+  if (config.ssd && config.ssd->engine == SsdEngine::kLog) {
+    return {"ssd.manifest.before", "ssd.manifest.after", "log.appended", "log.sealed",
+            "log.compacted",       "log.synced",         "log.forgotten"};
+  }
+  return {"ssd.manifest.before", "ssd.manifest.after", "rocksdb.cloned", "rocksdb.checkpointed"};
+}
+
+// Before each commit and rollback it says "maybe STEP", and after it "surely STEP". It also names
+// each crash point that it reaches.
 [[noreturn]] void TrainUntilKilled(const Config& config, uint64_t round) {
-  static const std::vector<std::string_view> log_points = {
-      "ssd.manifest.before", "ssd.manifest.after", "log.appended", "log.sealed",
-      "log.compacted",       "log.synced",         "log.forgotten"};
-  static const std::vector<std::string_view> rocksdb_points = {
-      "ssd.manifest.before", "ssd.manifest.after", "rocksdb.cloned", "rocksdb.checkpointed"};
-  const auto& points =
-      config.ssd && config.ssd->engine == SsdEngine::kLog ? log_points : rocksdb_points;
+  const std::vector<std::string> points = CrashPointsOf(config);
   enum Moment { kAtTheEnd, kAtAPoint, kAtAnOperation, kAtATime };
   const Moment moment = round == 0 ? kAtTheEnd : static_cast<Moment>(1 + (round - 1) % 3);
   const std::string_view point = points[round / 3 % points.size()];
@@ -101,6 +104,7 @@ void Step(Table& table) {
   int64_t countdown = static_cast<int64_t>(random() % (moment == kAtAPoint ? 2 : 200));
 
   ForgetfulFiles files([&](const FileEvent& event) {
+    if (event.op == FileOp::kCrashPoint) Say(std::string(event.path).c_str(), 0);
     const bool counts = moment == kAtAPoint ? event.path == point
                                             : moment == kAtAnOperation && event.op != FileOp::kRead;
     if (!counts || --countdown >= 0) return 0;
@@ -140,12 +144,14 @@ TEST_P(CrashTest, TrainingResumesAtExactlyTheLastCommit) {
   std::map<int64_t, Contents> expected = {{0, ContentsOf(*reference)}};
   const uint64_t rounds = SlowTestsWanted() ? 1000 : GetParam() == "host_ssd" ? 45 : 13;
   int64_t step = 0;
+  std::vector<std::string> unreached = CrashPointsOf(config);
   for (uint64_t round = 0; round < rounds; ++round) {
     const Outcome outcome = RunVictim({config}, round);
     ASSERT_EQ(outcome.exit_code, kKilled) << "round " << round << outcome.out << outcome.err;
     std::set<int64_t> possible = {step};
     std::istringstream lines(outcome.err);
     for (std::string word; lines >> word;) {
+      std::erase(unreached, word);
       if (word == "surely") possible.clear();
       if (int64_t said = 0; (word == "surely" || word == "maybe") && lines >> said) {
         possible.insert(said);
@@ -168,6 +174,7 @@ TEST_P(CrashTest, TrainingResumesAtExactlyTheLastCommit) {
     ASSERT_OK(table->Close({.commit = false}));
   }
   EXPECT_GT(step, 0);
+  EXPECT_EQ(unreached, std::vector<std::string>());
 }
 
 TEST_P(CrashTest, RowsEvictedAfterTheCommitAreGone) {

@@ -159,7 +159,8 @@ TEST_P(SsdFaultTest, AnErrorAnywhereIsNeverAWrongAnswer) {
 }
 
 TEST_P(SsdFaultTest, APowerCutAnywhereLeavesTheLastCommit) {
-  for (int target = 0;; target += Stride()) {
+  int target = 0;
+  for (;; target += Stride()) {
     Life life(GetParam());
     int seen = 0;
     {
@@ -175,6 +176,7 @@ TEST_P(SsdFaultTest, APowerCutAnywhereLeavesTheLastCommit) {
     ASSERT_TRUE(life.Recovers()) << "operation " << target;
     if (seen <= target) break;
   }
+  EXPECT_GT(target, 30);  // Three commits alone write, sync and rename that often.
 }
 
 TEST_P(SsdFaultTest, AFullDiskIsAnErrorUntilSpaceIsFreed) {

@@ -103,6 +103,10 @@ INSTANTIATE_LAYOUTS(SsdGrowthTest, (Layouts{"host_ssd", "host_rocksdb"}));
 TEST_P(SsdGrowthTest, EveryPathThatMovesAllRowsIsLinear) {
   const size_t rows = SlowTestsWanted() ? 400000 : has("rocksdb") ? 10000 : 40000;
   const Costs few = CostsOf(rows);
+  // Work that went uncounted would pass for linear.
+  EXPECT_GE(few.at("commit: file bytes"), kDim * sizeof(float));
+  EXPECT_GT(few.at("commit: allocated bytes"), 0);
+  EXPECT_EQ(few.at("commit: probes") > 0, !has("rocksdb"));
   for (const auto& [what, cost] : CostsOf(8 * rows)) {
     // A row takes 2 to 15 probes, by how full the index happens to be; a quadratic fill, thousands.
     EXPECT_LE(cost, what.ends_with("probes") ? 25 : 1.5 * few.at(what) + 0.1) << what;

@@ -269,6 +269,7 @@ TEST(RocksDbLimitTest, AnAddressSpaceLimitIsAnError) {
         {"env", absl::StrCat("HEADROOM_MIB=", headroom), fs::read_symlink("/proc/self/exe"),
          "--gtest_filter=RocksDbLimitTest.AnAddressSpaceLimitIsAnError"});
     EXPECT_EQ(outcome.exit_code, 0) << headroom << outcome.out << outcome.err;
+    EXPECT_NE(outcome.out.find("[  PASSED  ] 1 test"), std::string::npos) << outcome.out;
   }
 }
 

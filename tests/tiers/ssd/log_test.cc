@@ -129,7 +129,8 @@ TEST_F(LogTest, ErasingGivesSpaceBackOnceNoCommitHoldsIt) {
   EXPECT_LE(StatsOf(*home).bytes, 2 * Bound(1000));
   struct stat info = {};
   ASSERT_EQ(stat(data().c_str(), &info), 0);
-  if (Value(File::Open(folder / "probe", File::Mode::kCreate)).Discard(0, 4096).ok()) {
+  const File probe = Value(File::Open(folder / "probe", File::Mode::kCreate));
+  if (fallocate(probe.fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, 4096) == 0) {
     EXPECT_LE(info.st_blocks * 512, 3 * Bound(1000));  // Some file systems allocate ahead.
   }
   home.reset();
