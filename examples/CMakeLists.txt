@@ -1,2 +1,3 @@
-add_executable(movielens movielens.cc ../api/cli/text_table.cc)
-target_link_libraries(movielens PRIVATE embertier_core)
+add_executable(movielens movielens.cc)
+target_link_libraries(movielens PRIVATE embertier::embertier absl::str_format absl::strings
+  embertier_options)

@@ -3,6 +3,7 @@
 #include <sstream>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/substitute.h"
 #include "tests/support/checks.h"
 #include "tests/support/files.h"
 #include "tests/support/process.h"
@@ -112,6 +113,62 @@ TEST_F(MovieLensTest, WithoutAFileItSaysThatRatingsAreGenerated) {
   const Outcome outcome = Start("memory", "");
   EXPECT_NE(outcome.out.find("generated ratings"), std::string::npos);
   EXPECT_LT(Printed(outcome.out).test_rmse, 0.85);
+}
+
+TEST_F(MovieLensTest, EverydayFormsOfAFileGiveTheSameErrors) {
+  // $0 is the user, $1 the movie, and $2 the whole stars of a rating that ends in a half.
+  const auto errors = [&](std::string text, const std::string& row) {
+    for (int i = 0; i < 30; ++i) text += absl::Substitute(row, i % 4, i % 7, i % 5);
+    WriteText(folder_ / "ratings", text);
+    const Outcome outcome = Start("memory", folder_ / "ratings");
+    return outcome.err + Printed(outcome.out).errors;
+  };
+  const std::string expected = errors("", "$0,$1,$2.5\n");
+  ASSERT_TRUE(expected.starts_with("epoch 1")) << expected;
+  const std::pair<std::string, std::string> forms[] = {
+      {"userId,movieId,rating,timestamp\r\n", "$0,$1,$2.5,964982703\r\n"},
+      {"", "$0::$1::$2.5::978300760\n"},
+      {"", "$0\t$1\t$2.5\n"},
+      {"", "$0|$1|$2.5\r"},
+      {"", "  $0 \t $1  $2.5 \n"},
+      {"\ufeff", "$0, $1, $2.5,\n"},
+      {"sep=;\nUser ID;Movie ID;Rating\n", "$0;$1;$2,5\n"},
+      {"\"userId\",\"movieId\",\"rating\"\n", "\"$0\",\"$1\",\"$2,5\"\n"},
+      {"Ratings of 2024\nExported,2024,3\n\nuserId,movieId,rating\n", "$0,$1,$2.5\n"},
+      {"Ratings,,\n,,\n", "$0,$1,$2.5\n\n,,\n# later\n"},
+      {"rating,movie_id,user_id,note\n", "$2.5,$1,$0,\n"},
+      {",userId,movieId,rating\n", "9,$0,$1,$2.5\n"},
+      {"u,m,r\n", "+$0.0,0x$1,$2.5e0\n"},
+      {"# movieId userId rating\n", "$1.000e+00 $0.000e+00 $2.500e+00\n"},
+      {"", "userId,movieId,rating\n$0,$1,$2.5\n"},
+      {"title,userId,movieId,rating\n", "\"A, \"\"B\"\"\nC\",$0,$1,$2.5\n"},
+      {"title,userId,movieId,rating\n", "D 5\" disc,$0,$1,$2.5\n"}};
+  for (const auto& [head, row] : forms) EXPECT_EQ(errors(head, row), expected) << head << row;
+}
+
+TEST_F(MovieLensTest, ADoubtfulRowIsRefusedAndNeverSkipped) {
+  const std::string good = "userId,movieId,rating\r\n1,2,3\r\n\r\n4,5,1\r\n";
+  const std::pair<std::string, std::string> cases[] = {
+      {good + "1,2.5,3", ":5: the movie id \"2.5\""},
+      {good + "1,18446744073709551616,3", ":5: the movie id"},
+      {good + "1.23457E+11,2,3", ":5: the user id"},
+      {good + "1,2,nan", ":5: the rating \"nan\""},
+      {good + "1,2,\"1,234\"", ":5: the rating \"1,234\""},
+      {good + "1,2", ":5: the rows above have 3 fields, and this one has 2"},
+      {good + "1,2,3,5", "this one has 4"},
+      {good + "1,2,\"3\n4,5,1\n", ":5: a quote is never closed"},
+      {good, "found 2 ratings"},
+      {"x,2,3\nRatings\n1,2,3\n", ":1: expected a user id"},
+      {"movieId,who,rating\n1,2,3\n", ":1: expected a user id"},
+      {"\n,u,m,r\n0,1,2,3\n", ":2: expected a user id"},
+      {"userId,movieId,rating,Rating\n1,2,3,4\n", ":1: expected a user id"},
+      {std::string("\x1f\x8b\x08\0", 4), "unpack it"}};
+  for (const auto& [text, message] : cases) {
+    WriteText(folder_ / "ratings", text);
+    const Outcome outcome = Start("memory", folder_ / "ratings");
+    EXPECT_EQ(outcome.exit_code, 1) << text;
+    EXPECT_NE(outcome.err.find(message), std::string::npos) << text << outcome.err;
+  }
 }
 
 TEST_F(MovieLensTest, ABadRatingNamesFileAndLine) {
