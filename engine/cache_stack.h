@@ -42,6 +42,17 @@ class CacheStack {
   virtual void Describe(std::vector<TierStats>& tiers) = 0;
 };
 
+// The host tier and all below it, as the GPU tier sees them. The keys of a call are distinct, and
+// these calls leave RowCount alone.
+class LowerTiers : public CacheStack {
+ public:
+  // Sets all of `found`, and the rows that were found.
+  virtual absl::Status ReadRows(std::span<const Key> keys, std::byte* rows, uint8_t* found) = 0;
+  // After an error each key holds its old or its new row, and the call may be repeated.
+  virtual absl::Status WriteRows(std::span<const Key> keys, const std::byte* rows) = 0;
+  virtual absl::Status EraseRows(std::span<const Key> keys) = 0;
+};
+
 }  // namespace embertier
 
 #endif  // EMBERTIER_ENGINE_CACHE_STACK_H_

@@ -1,4 +1,4 @@
-// An open table's tiers and shared state. Table checks arguments and calls into this.
+// What tables can share: the tiers with their budgets and threads, the gate, and commits.
 #ifndef EMBERTIER_ENGINE_CORE_H_
 #define EMBERTIER_ENGINE_CORE_H_
 
@@ -7,99 +7,69 @@
 #include <functional>
 #include <memory>
 #include <mutex>
-#include <vector>
 
 #include "absl/status/statusor.h"
 #include "base/timing.h"
-#include "embertier/table.h"
-#include "engine/checkpoint/change_log.h"
-#include "engine/checkpoint/last_checkpoint.h"
-#include "engine/checkpoint/notes.h"
 #include "engine/gate.h"
+#include "engine/host/host_tiers.h"
 #include "engine/pipeline.h"
-#include "kernels/row_spec.h"
-#include "tiers/store.h"
+#include "engine/table_state.h"
 
 namespace embertier {
 
-class Exports;
-class HostPipeline;
-class Stores;
+class GpuTiers;
 
 // Lets a test stand between the engine and its home.
 using HomeWrapper = std::function<std::unique_ptr<Home>(std::unique_ptr<Home>)>;
 
-// Table calls SaveSnapshot and LoadSnapshot on an open table, with `snapshotting` and `maintenance`
-// held, the floating-point mode set, and no pass of the gate.
 class Core {
  public:
-  // `config` is valid and has its defaults.
-  explicit Core(Config full_config);
+  // `table` outlives the core, and its config names the tiers.
+  explicit Core(TableState& table);
   ~Core();
 
   absl::Status Open(const HomeWrapper& wrap);
 
-  // Batches go here, with a pass of the gate. A load writes with Upsert and Erase.
-  Pipeline& top() { return *top_; }
-  HostPipeline& host() { return *host_; }
-  Exports& exports() { return *exports_; }
+  // These need a pass of the gate, or `maintenance`.
+
+  absl::Status Check(Wholeness needed) const;
+  // The table's batches go here. A load writes with Upsert and Erase.
+  Pipeline& pipeline() { return *pipeline_; }
+  // From the top tier down.
+  CacheStack& tiers() { return *tiers_; }
+  HostCache& host_cache() { return host_->cache(); }
   bool has_gpu() const { return gpu_ != nullptr; }
   // Null if the host tier is the home.
-  Home* home();
+  Home* home() { return stores_ ? &stores_->home() : nullptr; }
   // Whether the home is an SSD tier, whose scans show one instant.
-  bool versioned();
-
-  // Flushes, which brings `changes` up to date. False if the home takes no rows but still gives
-  // them, as on a full disk. Needs a pass, or `maintenance`.
+  bool versioned() { return stores_ && stores_->home().versioned(); }
+  // Flushes, which brings the change log up to date. False if the home takes no rows but still
+  // gives them, as on a full disk.
   absl::StatusOr<bool> TryFlush();
+  // If FollowsHome, takes the step and the size from the server.
+  absl::Status Refresh();
+  Stats Describe();
+
   // Needs `maintenance`, and no pass. Does the bulk of a flush, and with `sync` of a commit, while
   // writers go on, so that a freeze is left with only what they wrote meanwhile.
   absl::Status FlushAhead(bool sync);
 
-  // These two need a pass, and a TryFlush, which gave `flushed`. Under kFreeze a scan shows one
-  // instant, and if `flushed` and versioned() it still does once the pass is released. Give Next
-  // rows aligned to 16 bytes.
-  absl::StatusOr<std::unique_ptr<RowScan>> Scan(bool flushed);
-  // Those of the distinct `keys` that exist, after a flush.
-  absl::StatusOr<std::unique_ptr<RowScan>> ScanOnly(std::vector<Key> keys);
+  // These need kFreeze or kExclusive.
 
-  // Needs `maintenance`, and no pass.
-  absl::StatusOr<uint64_t> EraseOlderThan(int64_t oldest_kept);
-
-  // These two need kExclusive. They empty every tier and end open exports; ClearRows, for a load,
-  // leaves `changes` and `unfinished` to its caller.
-  absl::Status Clear();
-  absl::Status ClearRows();
-
-  // Needs kFreeze or kExclusive. With a writable Redis home, flushes and stores the step, the
-  // counts and `changes` there. Otherwise does nothing: an SSD tier stores them at a commit.
-  absl::Status PublishState();
-
-  // These need kFreeze or kExclusive, and Rollback and Close the latter.
   absl::StatusOr<uint64_t> Commit(std::string_view tag);
+  // With a writable Redis home, flushes and stores the table's state there. Otherwise does nothing:
+  // an SSD tier stores it at a commit.
+  absl::Status PublishState();
+  // If FollowsHome, takes all that its writer stored.
+  absl::Status RefreshNotes();
+
+  // These need kExclusive.
+
+  // Empties every tier, and ends open exports.
+  absl::Status ClearTiers();
   absl::Status Rollback(uint64_t commit_id);
   absl::Status Close(bool commit);
 
-  // Needs a pass. If FollowsHome, takes the step and the size from the server.
-  absl::Status Refresh();
-
-  // Needs kFreeze. If FollowsHome, takes all that its writer stored.
-  absl::Status RefreshNotes();
-
-  // What a call needs of the rows. Readers may see a delta half applied; calls that replace all
-  // rows, or look at none, need nothing.
-  enum class Need { kNothing, kReadable, kWhole };
-  // Needs a pass, or `maintenance`.
-  absl::Status Check(Need need) const;
-
-  // Needs a pass.
-  Stats Describe();
-
-  // Cancelled if Config::interrupted says so.
-  absl::Status CheckInterrupt() const;
-
-  const Config config;
-  const RowSpec spec;
   Stalls stalls;
   // Held throughout each save, load, rollback, clear and close; taken first.
   std::mutex snapshotting;
@@ -107,31 +77,25 @@ class Core {
   // taken before the gate.
   std::mutex maintenance;
   Gate gate{stalls.barrier};
-  RowCount count;
-  ChangeLog changes{count};
-  std::atomic<int64_t> step{0};
-  // Accumulate calls so far. It varies their 16-bit rounding, so it is saved with the step.
-  std::atomic<uint64_t> accumulations{0};
   // Whether a commit would differ from the last one. Table sets it for saves and loads too.
   std::atomic<bool> uncommitted{false};
   // Written with both `maintenance` and kExclusive; either one, or any pass, allows reading it.
   bool closed = false;
-  // Written with `maintenance`, and kFreeze or kExclusive. Such a table is never committed.
-  std::atomic<Unfinished> unfinished{Unfinished::kNothing};
-  LastCheckpoint last_save;
 
  private:
   absl::Status OpenStores(const HomeWrapper& wrap);
   absl::Status OpenCaches();
   absl::StatusOr<Notes> AdoptHomeState();
-  void WarnOfOrigin(const Notes& notes) const;
 
+  TableState& table_;
+  const Config& config_ = table_.config;
   LastCheckpoint last_commit_;
   std::unique_ptr<Stores> stores_;
-  std::unique_ptr<HostPipeline> host_;
-  std::unique_ptr<Pipeline> gpu_;
-  Pipeline* top_ = nullptr;
-  std::unique_ptr<Exports> exports_;
+  std::unique_ptr<HostTiers> host_;
+  std::unique_ptr<Pipeline> host_pipeline_;
+  std::unique_ptr<GpuTiers> gpu_;
+  CacheStack* tiers_ = nullptr;
+  Pipeline* pipeline_ = nullptr;
 };
 
 // For tests and tools.

@@ -20,38 +20,6 @@ const absl::Status* const kAppliedUnknown =
 
 }  // namespace
 
-uint64_t RowCount::TryAdd(uint64_t wanted) {
-  uint64_t before = rows();
-  uint64_t granted = 0;
-  do {
-    granted = std::min(wanted, limit_ - std::min(limit_, before));
-  } while (!rows_.compare_exchange_weak(before, before + granted, std::memory_order_relaxed));
-  return granted;
-}
-
-void RowCount::Remove(uint64_t count) {
-  const uint64_t before = rows_.fetch_sub(count, std::memory_order_relaxed);
-  uint64_t most = most_.load(std::memory_order_relaxed);
-  while (most < before && !most_.compare_exchange_weak(most, before, std::memory_order_relaxed)) {
-  }
-}
-
-void RowCount::Reset(uint64_t rows, uint64_t most) {
-  rows_.store(rows, std::memory_order_relaxed);
-  most_.store(most, std::memory_order_relaxed);
-}
-
-absl::Status RowCount::Full() const {
-  return absl::ResourceExhaustedError(absl::StrCat("the table is full at ", rows(),
-                                                   " rows; raise the capacity of [", section_,
-                                                   "], add a tier below it, or erase rows"));
-}
-
-void RowCount::SetLimit(uint64_t limit, const char* section) {
-  limit_ = limit;
-  section_ = section;
-}
-
 absl::Status WithApplied(absl::Status status, size_t keys,
                          absl::FunctionRef<bool(size_t)> applied) {
   const bool attached = Attempt([&] {

@@ -6,7 +6,7 @@
 #include "embertier/table.h"
 #include "engine/checkpoint/change_log.h"
 #include "engine/gpu/gpu_pipeline.h"
-#include "engine/host/host_runner.h"
+#include "engine/host/host_tiers.h"
 #include "kernels/row_spec.h"
 #include "tiers/redis/redis.h"
 #include "tiers/ssd/ssd.h"
@@ -48,7 +48,7 @@ absl::StatusOr<Footprint> EstimateFootprint(const Config& given) {
                                                HostCache::BytesPerRow(host.role, host.row_bytes)));
   if (host.role == HostCache::Role::kCache) {
     // The read buffers of one caller and of the prefetch thread.
-    bytes += 2 * HostRunner::kReadBufferBytes +
+    bytes += 2 * HostTiers::kReadBufferBytes +
              WriteBack::BufferBytes(host.row_bytes, config.eviction.threads);
   }
   // The keys changed since a snapshot: the written ones in a hash set while it grows, above a store

@@ -6,22 +6,19 @@
 #include <utility>
 
 #include "base/guarded.h"
-#include "base/log.h"
 #include "base/names.h"
 #include "base/status.h"
 #include "engine/checkpoint/snapshots.h"
 #include "engine/core.h"
-#include "engine/exports.h"
 #include "engine/owner.h"
 #include "engine/prefetcher.h"
-#include "engine/rescue.h"
+#include "engine/whole_table.h"
 #include "kernels/float_mode.h"
 
 namespace embertier {
 namespace {
 
 using Mode = Gate::Mode;
-using Need = Core::Need;
 
 constexpr size_t kMostKeys = size_t{1} << 30;
 constexpr size_t kLongestTag = 1024;
@@ -60,36 +57,37 @@ auto InEngine(const Call& call) -> decltype(call()) {
 
 struct Table::Impl {
   explicit Impl(Config config)
-      : core(std::move(config)), prefetcher([this](std::span<const Key> keys) {
-          return Batch(Mode::kRead, keys.size(), {}, [&] { return core.top().Prefetch(keys); });
+      : table(std::move(config)), prefetcher([this](std::span<const Key> keys) {
+          return RunBatch(Mode::kRead, keys.size(), {},
+                          [&] { return core.tiers().Prefetch(keys); });
         }) {}
 
   absl::Status CheckWritable() const {
-    if (!core.config.read_only) return absl::OkStatus();
+    if (!table.config.read_only) return absl::OkStatus();
     return absl::FailedPreconditionError("the table was opened with read_only = true");
   }
 
   absl::Status CheckVersioned() const {
-    if (core.config.ssd) return absl::OkStatus();
+    if (table.config.ssd) return absl::OkStatus();
     return absl::FailedPreconditionError("commits need an [ssd] tier; use a snapshot instead");
   }
 
   // Runs `call` beside other batches.
   template <typename Call>
-  auto Batch(Mode mode, size_t keys, Placement placement, Call call) -> decltype(call()) {
-    return Batch(mode, mode == Mode::kWrite ? Need::kWhole : Need::kReadable, keys, placement,
-                 call);
+  auto RunBatch(Mode mode, size_t keys, Placement placement, Call call) -> decltype(call()) {
+    return RunBatch(mode, mode == Mode::kWrite ? Wholeness::kWhole : Wholeness::kReadable, keys,
+                    placement, call);
   }
 
   template <typename Call>
-  auto Batch(Mode mode, Need need, size_t keys, Placement placement, Call call)
+  auto RunBatch(Mode mode, Wholeness needed, size_t keys, Placement placement, Call call)
       -> decltype(call()) {
     RETURN_IF_ERROR(owner.Check());
     if (keys > kMostKeys) {
       return absl::InvalidArgumentError(absl::StrCat("a batch has at most ", kMostKeys, " keys"));
     }
     const Gate::Pass pass = core.gate.Enter(mode);
-    RETURN_IF_ERROR(core.Check(need));
+    RETURN_IF_ERROR(core.Check(needed));
     if (placement.on_device && !core.has_gpu()) {
       return absl::InvalidArgumentError("a batch in device memory needs a [gpu] tier");
     }
@@ -102,10 +100,10 @@ struct Table::Impl {
 
   // Runs `call` while no other commit, load or the like does. A save may be streaming.
   template <typename Call>
-  auto Maintain(Need need, Call call) -> decltype(call()) {
+  auto Maintain(Wholeness needed, Call call) -> decltype(call()) {
     RETURN_IF_ERROR(owner.Check());
     const std::lock_guard lock(core.maintenance);
-    RETURN_IF_ERROR(core.Check(need));
+    RETURN_IF_ERROR(core.Check(needed));
     return InEngine(call);
   }
 
@@ -121,8 +119,8 @@ struct Table::Impl {
   // Gives a write that met a damaged row or a full disk a second try, with the table to itself.
   template <typename Call>
   absl::Status Rescue(const absl::Status& failure, Placement placement, Call call) {
-    if (!core.config.ssd || placement.on_device) return failure;
-    const absl::Status rescued = Maintain(Need::kWhole, [&] {
+    if (!table.config.ssd || placement.on_device) return failure;
+    const absl::Status rescued = Maintain(Wholeness::kWhole, [&] {
       const Gate::Pass pass = core.gate.Enter(Mode::kExclusive);
       return call();
     });
@@ -130,7 +128,7 @@ struct Table::Impl {
   }
 
   absl::Status ApplyGradients(UpdateBatch batch, const GradientOptions& options) {
-    const OptimizerKind kind = core.config.optimizer.kind;
+    const OptimizerKind kind = table.config.optimizer.kind;
     if (kind == OptimizerKind::kNone || kind == OptimizerKind::kExternal) {
       return absl::FailedPreconditionError(absl::StrCat(
           "gradients need a fused [optimizer], but its kind is \"", NameOf(kind), "\""));
@@ -148,13 +146,13 @@ struct Table::Impl {
     RETURN_IF_ERROR(CheckOptional("skip", options.skip.size(), batch.bags.keys.size()));
     batch.skip = options.skip;
     batch.placement = options.placement;
-    return Batch(Mode::kWrite, batch.bags.keys.size(), batch.placement, [&] {
-      const int64_t before = options.step ? core.step.exchange(*options.step) : core.step++;
+    return RunBatch(Mode::kWrite, batch.bags.keys.size(), batch.placement, [&] {
+      const int64_t before = options.step ? table.step.exchange(*options.step) : table.step++;
       int64_t step = options.step.value_or(before + 1);
-      batch.params = core.spec.GradientParams(options.lr, step);
+      batch.params = table.spec.GradientParams(options.lr, step);
       if (batch.bags.keys.empty()) return absl::OkStatus();
-      absl::Status status = Guarded([&] { return core.top().Update(batch); });
-      if (!status.ok() && !TriedKeys(status)) core.step.compare_exchange_strong(step, before);
+      absl::Status status = Guarded([&] { return core.pipeline().Update(batch); });
+      if (!status.ok() && !TriedKeys(status)) table.step.compare_exchange_strong(step, before);
       return status;
     });
   }
@@ -162,7 +160,8 @@ struct Table::Impl {
   static constexpr int64_t kLastStep = int64_t{1} << 62;
 
   Owner owner;
-  Core core;
+  TableState table;
+  Core core{table};
   Prefetcher prefetcher;
 };
 
@@ -190,9 +189,8 @@ Table::~Table() {
     return;
   }
   const Core& core = impl_->core;
-  if (!core.closed && core.uncommitted && core.config.ssd && !core.config.read_only) {
-    LogWarning(absl::StrCat("table \"", core.config.name,
-                            "\" was not closed, and will reopen at its last commit"));
+  if (!core.closed && core.uncommitted && config().ssd && !config().read_only) {
+    impl_->table.Warn("was not closed, and will reopen at its last commit");
   }
   Close({.commit = false}).IgnoreError();
 }
@@ -215,25 +213,26 @@ absl::Status Table::Lookup(std::span<const Key> keys, std::span<float> rows,
   }
   RETURN_IF_ERROR(CheckOptional("found", options.found.size(), n));
   RETURN_IF_ERROR(CheckOptional("state", options.state.size(), n, state_dim()));
-  return impl_->Batch(options.insert ? Mode::kWrite : Mode::kRead, n, options.placement, [&] {
+  return impl_->RunBatch(options.insert ? Mode::kWrite : Mode::kRead, n, options.placement, [&] {
     return n == 0 ? absl::OkStatus()
-                  : impl_->core.top().Lookup(keys, rows, options, impl_->core.step);
+                  : impl_->core.pipeline().Lookup(keys, rows, options, impl_->table.step);
   });
 }
 
 absl::Status Table::LookupPooled(const Bags& bags, std::span<float> pooled, Placement placement) {
   RETURN_IF_ERROR(CheckBags(bags, placement));
   RETURN_IF_ERROR(CheckLength("pooled", pooled.size(), bags.offsets.size() - 1, dim()));
-  return impl_->Batch(Mode::kRead, bags.keys.size(), placement,
-                      [&] { return impl_->core.top().LookupPooled(bags, pooled, placement); });
+  return impl_->RunBatch(Mode::kRead, bags.keys.size(), placement, [&] {
+    return impl_->core.pipeline().LookupPooled(bags, pooled, placement);
+  });
 }
 
 absl::Status Table::Contains(std::span<const Key> keys, std::span<uint8_t> found,
                              Placement placement) {
   RETURN_IF_ERROR(CheckLength("found", found.size(), keys.size()));
-  return impl_->Batch(Mode::kRead, keys.size(), placement, [&] {
+  return impl_->RunBatch(Mode::kRead, keys.size(), placement, [&] {
     if (keys.empty()) return absl::OkStatus();
-    return impl_->core.top().Lookup(keys, {}, {.found = found, .placement = placement}, 0);
+    return impl_->core.pipeline().Lookup(keys, {}, {.found = found, .placement = placement}, 0);
   });
 }
 
@@ -246,12 +245,13 @@ absl::Status Table::Upsert(std::span<const Key> keys, std::span<const float> row
   RETURN_IF_ERROR(CheckOptional("scores", options.scores.size(), n));
   Core& core = impl_->core;
   const auto upsert = [&] {
-    return n == 0 ? absl::OkStatus() : core.top().Upsert(keys, rows, options, core.step);
+    return n == 0 ? absl::OkStatus()
+                  : core.pipeline().Upsert(keys, rows, options, impl_->table.step);
   };
-  absl::Status status = impl_->Batch(Mode::kWrite, n, options.placement, upsert);
+  absl::Status status = impl_->RunBatch(Mode::kWrite, n, options.placement, upsert);
   if (!absl::IsDataLoss(status)) return status;
   return impl_->Rescue(status, options.placement, [&] {
-    RETURN_IF_ERROR(EraseInHome(core, keys, Erasing::kDamaged));
+    RETURN_IF_ERROR(EraseInHome(core, impl_->table, keys, Erasing::kDamaged));
     core.uncommitted = true;
     return upsert();
   });
@@ -261,15 +261,16 @@ absl::Status Table::Accumulate(std::span<const Key> keys, std::span<const float>
                                Placement placement) {
   RETURN_IF_ERROR(CheckLength("deltas", deltas.size(), keys.size(), dim()));
   Core& core = impl_->core;
-  return impl_->Batch(Mode::kWrite, keys.size(), placement, [&] {
+  return impl_->RunBatch(Mode::kWrite, keys.size(), placement, [&] {
     if (!keys.empty()) {
-      RETURN_IF_ERROR(
-          core.top().Update({.bags = {.keys = keys},
-                             .terms = deltas,
-                             .params = core.spec.AccumulateParams(core.step, core.accumulations),
-                             .placement = placement}));
+      RETURN_IF_ERROR(core.pipeline().Update({.bags = {.keys = keys},
+                                              .terms = deltas,
+                                              .params = impl_->table.spec.AccumulateParams(
+                                                  impl_->table.step, impl_->table.accumulations),
+                                              .placement = placement}));
     }
-    ++core.accumulations;  // Only now, so that the retry of a failed call rounds as it would have.
+    ++impl_->table
+          .accumulations;  // Only now, so that the retry of a failed call rounds as it would have.
     return absl::OkStatus();
   });
 }
@@ -289,88 +290,89 @@ absl::Status Table::ApplyPooledGradients(const Bags& bags, std::span<const float
 
 absl::Status Table::Erase(std::span<const Key> keys, Placement placement) {
   Core& core = impl_->core;
-  absl::Status status = impl_->Batch(Mode::kWrite, keys.size(), placement, [&] {
-    return keys.empty() ? absl::OkStatus() : core.top().Erase(keys, placement);
+  absl::Status status = impl_->RunBatch(Mode::kWrite, keys.size(), placement, [&] {
+    return keys.empty() ? absl::OkStatus() : core.pipeline().Erase(keys, placement);
   });
   if (!absl::IsDataLoss(status) && !absl::IsResourceExhausted(status)) return status;
-  return impl_->Rescue(status, placement, [&] { return EraseInHome(core, keys, Erasing::kAll); });
+  return impl_->Rescue(status, placement,
+                       [&] { return EraseInHome(core, impl_->table, keys, Erasing::kAll); });
 }
 
 absl::Status Table::Clear() {
   Core& core = impl_->core;
   return impl_->MaintainAlone([&](auto&) {
-    RETURN_IF_ERROR(core.Check(Need::kNothing));
+    RETURN_IF_ERROR(core.Check(Wholeness::kAny));
     RETURN_IF_ERROR(impl_->CheckWritable());
     const Gate::Pass pass = core.gate.Enter(Mode::kExclusive);
-    return core.Clear();
+    return ClearTable(core, impl_->table);
   });
 }
 
 absl::StatusOr<uint64_t> Table::EraseOlderThan(int64_t step) {
-  return impl_->Maintain(Need::kWhole, [&]() -> absl::StatusOr<uint64_t> {
+  return impl_->Maintain(Wholeness::kWhole, [&]() -> absl::StatusOr<uint64_t> {
     RETURN_IF_ERROR(impl_->CheckWritable());
-    return impl_->core.EraseOlderThan(step);
+    return EraseOldRows(impl_->core, impl_->table, step);
   });
 }
 
 absl::StatusOr<std::shared_ptr<PendingPrefetch>> Table::Prefetch(std::span<const Key> keys) {
-  return impl_->Batch(Mode::kRead, keys.size(), {},
-                      [&]() -> absl::StatusOr<std::shared_ptr<PendingPrefetch>> {
-                        const bool useful = impl_->core.has_gpu() || impl_->core.home() != nullptr;
-                        return impl_->prefetcher.Start(useful ? keys : keys.first(0));
-                      });
+  return impl_->RunBatch(
+      Mode::kRead, keys.size(), {}, [&]() -> absl::StatusOr<std::shared_ptr<PendingPrefetch>> {
+        const bool useful = impl_->core.has_gpu() || impl_->core.home() != nullptr;
+        return impl_->prefetcher.Start(useful ? keys : keys.first(0));
+      });
 }
 
 absl::StatusOr<std::unique_ptr<Exporter>> Table::Export(const ExportOptions& options) {
   Core& core = impl_->core;
-  return impl_->Batch(Mode::kRead, Need::kWhole, 0, {},
-                      [&]() -> absl::StatusOr<std::unique_ptr<Exporter>> {
-                        ASSIGN_OR_RETURN(const bool flushed, core.TryFlush());
-                        ASSIGN_OR_RETURN(std::unique_ptr<RowScan> scan, core.Scan(flushed));
-                        return core.exports().Start(std::move(scan), core.spec.layout, options);
-                      });
+  return impl_->RunBatch(
+      Mode::kRead, Wholeness::kWhole, 0, {}, [&]() -> absl::StatusOr<std::unique_ptr<Exporter>> {
+        ASSIGN_OR_RETURN(const bool flushed, core.TryFlush());
+        ASSIGN_OR_RETURN(std::unique_ptr<RowScan> scan, ScanAll(core, impl_->table, flushed));
+        return impl_->table.exports.Start(std::move(scan), impl_->table.spec.layout, options);
+      });
 }
 
 absl::StatusOr<uint64_t> Table::Size() {
-  return impl_->Batch(Mode::kRead, 0, {}, [&]() -> absl::StatusOr<uint64_t> {
+  return impl_->RunBatch(Mode::kRead, 0, {}, [&]() -> absl::StatusOr<uint64_t> {
     RETURN_IF_ERROR(impl_->core.Refresh());
-    return impl_->core.count.rows();
+    return impl_->table.count.rows();
   });
 }
 
 absl::StatusOr<Stats> Table::GetStats() {
-  return impl_->Batch(Mode::kRead, Need::kNothing, 0, {},
-                      [&]() -> absl::StatusOr<Stats> { return impl_->core.Describe(); });
+  return impl_->RunBatch(Mode::kRead, Wholeness::kAny, 0, {},
+                         [&]() -> absl::StatusOr<Stats> { return impl_->core.Describe(); });
 }
 
 int64_t Table::step() const {
   if (FollowsHome(config())) {
-    impl_->Batch(Mode::kRead, 0, {}, [&] { return impl_->core.Refresh(); }).IgnoreError();
+    impl_->RunBatch(Mode::kRead, 0, {}, [&] { return impl_->core.Refresh(); }).IgnoreError();
   }
-  return impl_->core.step;
+  return impl_->table.step;
 }
 
 absl::Status Table::SetStep(int64_t step) {
   if (step < 0 || step > Impl::kLastStep) {
     return absl::InvalidArgumentError(absl::StrCat("step must be from 0 to 2^62, not ", step));
   }
-  return impl_->Batch(Mode::kWrite, 0, {}, [&] {
-    impl_->core.step = step;
+  return impl_->RunBatch(Mode::kWrite, 0, {}, [&] {
+    impl_->table.step = step;
     return absl::OkStatus();
   });
 }
 
-const Config& Table::config() const { return impl_->core.config; }
-size_t Table::dim() const { return impl_->core.spec.layout.dim; }
-const std::vector<Slot>& Table::slots() const { return impl_->core.spec.slots; }
-size_t Table::state_dim() const { return impl_->core.spec.layout.state_dim; }
+const Config& Table::config() const { return impl_->table.config; }
+size_t Table::dim() const { return impl_->table.spec.layout.dim; }
+const std::vector<Slot>& Table::slots() const { return impl_->table.spec.slots; }
+size_t Table::state_dim() const { return impl_->table.spec.layout.state_dim; }
 
 absl::Status Table::Flush() {
   Core& core = impl_->core;
-  RETURN_IF_ERROR(impl_->Batch(Mode::kRead, 0, {}, [&] { return core.top().Flush(); }));
-  if (!core.config.redis || core.config.ssd || core.config.read_only) return absl::OkStatus();
+  RETURN_IF_ERROR(impl_->RunBatch(Mode::kRead, 0, {}, [&] { return core.tiers().Flush(); }));
+  if (!config().redis || config().ssd || config().read_only) return absl::OkStatus();
   // Readers of a Redis home see the step and the size too.
-  return impl_->Maintain(Need::kReadable, [&] {
+  return impl_->Maintain(Wholeness::kReadable, [&] {
     const Gate::Pass pass = core.gate.Enter(Mode::kFreeze);
     return core.PublishState();
   });
@@ -382,7 +384,7 @@ absl::StatusOr<uint64_t> Table::Commit(std::string_view tag) {
   if (tag.size() > kLongestTag) {
     return absl::InvalidArgumentError(absl::StrCat("a tag has at most ", kLongestTag, " bytes"));
   }
-  return impl_->Maintain(Need::kWhole, [&]() -> absl::StatusOr<uint64_t> {
+  return impl_->Maintain(Wholeness::kWhole, [&]() -> absl::StatusOr<uint64_t> {
     RETURN_IF_ERROR(impl_->core.FlushAhead(/*sync=*/true));
     const Gate::Pass pass = impl_->core.gate.Enter(Mode::kFreeze);
     return impl_->core.Commit(tag);
@@ -391,7 +393,7 @@ absl::StatusOr<uint64_t> Table::Commit(std::string_view tag) {
 
 absl::StatusOr<std::vector<CommitInfo>> Table::Commits() {
   RETURN_IF_ERROR(impl_->CheckVersioned());
-  return impl_->Maintain(Need::kNothing, [&]() -> absl::StatusOr<std::vector<CommitInfo>> {
+  return impl_->Maintain(Wholeness::kAny, [&]() -> absl::StatusOr<std::vector<CommitInfo>> {
     return impl_->core.home()->Commits();
   });
 }
@@ -401,7 +403,7 @@ absl::Status Table::Rollback(uint64_t commit_id) {
   return impl_->MaintainAlone([&](auto&) {
     RETURN_IF_ERROR(impl_->CheckVersioned());
     RETURN_IF_ERROR(impl_->CheckWritable());
-    if (core.closed) return core.Check(Need::kNothing);
+    if (core.closed) return core.Check(Wholeness::kAny);
     const Gate::Pass pass = core.gate.Enter(Mode::kExclusive);
     return core.Rollback(commit_id);
   });
@@ -409,17 +411,17 @@ absl::Status Table::Rollback(uint64_t commit_id) {
 
 absl::Status Table::Save(const std::filesystem::path& folder, const SaveOptions& options) {
   return impl_->MaintainAlone([&](std::unique_lock<std::mutex>& maintenance) {
-    RETURN_IF_ERROR(impl_->core.Check(Need::kWhole));
+    RETURN_IF_ERROR(impl_->core.Check(Wholeness::kWhole));
     if (!config().read_only) impl_->core.uncommitted = true;
-    return SaveSnapshot(impl_->core, folder, options, maintenance);
+    return SaveSnapshot(impl_->core, impl_->table, folder, options, maintenance);
   });
 }
 
 absl::Status Table::Load(const std::filesystem::path& folder) {
   return impl_->MaintainAlone([&](auto&) {
-    RETURN_IF_ERROR(impl_->core.Check(Need::kNothing));
+    RETURN_IF_ERROR(impl_->core.Check(Wholeness::kAny));
     if (!config().read_only) impl_->core.uncommitted = true;
-    return LoadSnapshot(impl_->core, folder);
+    return LoadSnapshot(impl_->core, impl_->table, folder);
   });
 }
 

@@ -5,7 +5,6 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "base/guarded.h"
-#include "engine/pipeline.h"
 
 namespace embertier {
 namespace {

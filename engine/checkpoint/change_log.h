@@ -12,10 +12,9 @@
 
 #include "embertier/types.h"
 #include "engine/checkpoint/notes.h"
+#include "engine/row_count.h"
 
 namespace embertier {
-
-class RowCount;
 
 // Safe to call from many threads.
 class ChangeLog {

@@ -1,26 +1,24 @@
-// Table::Save and Table::Load. core.h says what holds when they are called.
+// Table::Save and Table::Load. They are called with Core::snapshotting and Core::maintenance held,
+// the floating-point mode set, and no pass of the gate.
 #ifndef EMBERTIER_ENGINE_CHECKPOINT_SNAPSHOTS_H_
 #define EMBERTIER_ENGINE_CHECKPOINT_SNAPSHOTS_H_
 
 #include <filesystem>
 #include <mutex>
 
-#include "absl/status/status.h"
-#include "embertier/table.h"
+#include "engine/core.h"
 
 namespace embertier {
-
-class Core;
 
 // Writers wait until the end, or with an SSD home only until it has their rows; then `maintenance`
 // is free meanwhile too. After a failure the next delta is what it would have been without this
 // call.
-absl::Status SaveSnapshot(Core& core, const std::filesystem::path& folder,
+absl::Status SaveSnapshot(Core& core, TableState& table, const std::filesystem::path& folder,
                           const SaveOptions& options, std::unique_lock<std::mutex>& maintenance);
 
 // A snapshot that is damaged or does not fit changes nothing. Readers go on during a delta. A load
 // that fails part-way leaves the table unfinished.
-absl::Status LoadSnapshot(Core& core, const std::filesystem::path& folder);
+absl::Status LoadSnapshot(Core& core, TableState& table, const std::filesystem::path& folder);
 
 }  // namespace embertier
 

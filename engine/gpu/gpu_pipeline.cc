@@ -19,7 +19,6 @@
 #include "base/status.h"
 #include "engine/gpu/gpu_call.h"
 #include "engine/gpu/gpu_writer.h"
-#include "engine/lower_tiers.h"
 #include "tiers/gpu/hash_tier.h"
 
 namespace embertier {
@@ -37,16 +36,15 @@ using TableLock = gpu::HashTier::TableLock;
 int64_t Nanoseconds(std::chrono::nanoseconds time) { return time.count(); }
 int64_t Now() { return Nanoseconds(std::chrono::steady_clock::now().time_since_epoch()); }
 
-class GpuPipeline final : public Pipeline {
+class GpuPipeline final : public GpuTiers {
  public:
-  GpuPipeline(const Config& config, const RowSpec& spec, LowerTiers& lower, RowCount& count,
-              Stalls& stalls)
-      : layout_(spec.layout),
+  GpuPipeline(const Config& config, TableState& table, LowerTiers& lower, Stalls& stalls)
+      : layout_(table.spec.layout),
         lower_(lower),
-        count_(count),
+        table_(table),
         stalls_(stalls),
         has_stores_(config.redis || config.ssd),
-        backlog_(lower, spec.layout.row_bytes()) {
+        backlog_(lower, layout_.row_bytes()) {
     if (FollowsHome(config)) {
       // Longer than any uptime, and short enough not to overflow.
       const std::chrono::milliseconds forever = std::chrono::hours(1000000);
@@ -54,11 +52,10 @@ class GpuPipeline final : public Pipeline {
     }
   }
 
-  absl::Status Open(int device, const Config& config, const RowSpec& spec,
-                    const gpu::Budget& budget) {
+  absl::Status Open(int device, const Config& config, const gpu::Budget& budget) {
     ASSIGN_OR_RETURN(device_, gpu::OpenDevice(device));
-    ASSIGN_OR_RETURN(tier_, gpu::HashTier::Open(*device_, budget.rows, spec, config.eviction.policy,
-                                                lifetime_.has_value()));
+    ASSIGN_OR_RETURN(tier_, gpu::HashTier::Open(*device_, budget.rows, table_.spec,
+                                                config.eviction.policy, lifetime_.has_value()));
     if (config.read_only) return absl::OkStatus();
     ASSIGN_OR_RETURN(
         writer_, GpuWriter::Open(*device_, *tier_, budget, lower_, config.eviction.threads > 0));
@@ -195,7 +192,7 @@ class GpuPipeline final : public Pipeline {
       if (below.present[i] != 0) erased[count++] = below.keys[i];
     }
     if (count > 0) status = backlog_.Erase({erased, count});
-    count_.Remove(count);
+    table_.count.Remove(count);
     if (status.ok()) return status;
     ++errors_;
     return WithApplied(status, keys.size(), [](size_t) { return true; });
@@ -259,8 +256,6 @@ class GpuPipeline final : public Pipeline {
     backlog_.Forget(sorted);
     return Vacate(batch, vacated).status();
   }
-
-  uint64_t nonfinite_gradients() const override { return nonfinite_gradients_; }
 
   void Describe(std::vector<TierStats>& tiers) override {
     const absl::StatusOr<Counters> census = TakeCensus();
@@ -331,7 +326,7 @@ class GpuPipeline final : public Pipeline {
       status = RunMisses(call, apply);
       if (writer_ != nullptr && call.touch != Touch::kNone) writer_->Demand(call.batch.miss_count);
     }
-    if (!call.refused.empty()) status.Update(count_.Full());
+    if (!call.refused.empty()) status.Update(table_.count.Full());
     return status.ok() ? status : call.Failed(status);
   }
 
@@ -350,7 +345,7 @@ class GpuPipeline final : public Pipeline {
       misses_ += counters.missing;
       (batch.view.creates ? rows_written_ : rows_read_) += batch.view.size;
     }
-    nonfinite_gradients_ += counters.nonfinite;
+    table_.nonfinite_gradients += counters.nonfinite;
     if (counters.missing != 0) return false;
     if (counters.absent != 0) RETURN_IF_ERROR(CreateAndApply(call, counters.absent, apply));
     return true;
@@ -421,15 +416,15 @@ class GpuPipeline final : public Pipeline {
 
   // Under the TableLock that counted `absent`.
   absl::Status CreateAndApply(GpuCall& call, uint32_t absent, absl::FunctionRef<void()> apply) {
-    const uint64_t granted = absent > 0 ? count_.TryAdd(absent) : 0;
+    const uint64_t granted = absent > 0 ? table_.count.TryAdd(absent) : 0;
     absl::Status status =
         granted < absent ? Guarded([&] { return call.CreateOnly(granted); }) : absl::OkStatus();
     if (status.ok()) apply();
     const absl::StatusOr<Counters> counters = call.batch.work.ReadCounters();
     status.Update(counters.status());
-    if (counters.ok()) nonfinite_gradients_ += counters->nonfinite;
+    if (counters.ok()) table_.nonfinite_gradients += counters->nonfinite;
     call.applied = status.ok();
-    if (!status.ok()) count_.Remove(granted);
+    if (!status.ok()) table_.count.Remove(granted);
     return status;
   }
 
@@ -466,7 +461,7 @@ class GpuPipeline final : public Pipeline {
 
   const RowLayout layout_;
   LowerTiers& lower_;
-  RowCount& count_;
+  TableState& table_;
   Stalls& stalls_;
   const bool has_stores_;
   std::optional<int64_t> lifetime_;  // Of a cached row, in nanoseconds.
@@ -477,7 +472,6 @@ class GpuPipeline final : public Pipeline {
   std::atomic<uint64_t> rows_written_{0};
   std::atomic<uint64_t> evictions_{0};
   std::atomic<uint64_t> errors_{0};
-  std::atomic<uint64_t> nonfinite_gradients_{0};
   Histogram read_latency_;
   Histogram write_latency_;
 
@@ -499,15 +493,14 @@ absl::Status Unusable(const GpuConfig& config, const absl::Status& status) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Pipeline>> OpenGpuPipeline(const Config& config, const RowSpec& spec,
-                                                          LowerTiers& lower, RowCount& count,
-                                                          Stalls& stalls) {
+absl::StatusOr<std::unique_ptr<GpuTiers>> OpenGpuTiers(const Config& config, TableState& table,
+                                                       LowerTiers& lower, Stalls& stalls) {
   const GpuConfig settings = config.gpu.value_or(GpuConfig{});
-  ASSIGN_OR_RETURN(const gpu::Budget budget, gpu::Budget::For(settings, spec.layout));
-  auto pipeline = std::make_unique<GpuPipeline>(config, spec, lower, count, stalls);
-  const absl::Status status = pipeline->Open(settings.device, config, spec, budget);
+  ASSIGN_OR_RETURN(const gpu::Budget budget, gpu::Budget::For(settings, table.spec.layout));
+  auto pipeline = std::make_unique<GpuPipeline>(config, table, lower, stalls);
+  const absl::Status status = pipeline->Open(settings.device, config, budget);
   if (!status.ok()) return Unusable(settings, status);
-  return std::unique_ptr<Pipeline>(std::move(pipeline));
+  return std::unique_ptr<GpuTiers>(std::move(pipeline));
 }
 
 absl::StatusOr<Footprint::Tier> GpuFootprint(const GpuConfig& config, const RowLayout& layout) {

@@ -9,18 +9,19 @@
 #include "base/timing.h"
 #include "embertier/config.h"
 #include "embertier/stats.h"
+#include "engine/cache_stack.h"
 #include "engine/pipeline.h"
-#include "kernels/row_spec.h"
+#include "engine/table_state.h"
 
 namespace embertier {
 
-class LowerTiers;
+// The GPU tier and all below it. Its slots have one row layout, so it is its table's pipeline too.
+class GpuTiers : public CacheStack, public Pipeline {};
 
-// `config.gpu` is set, and the referents outlive the pipeline. Unavailable if there is no usable
-// GPU: no driver, no such device or too little memory on it.
-absl::StatusOr<std::unique_ptr<Pipeline>> OpenGpuPipeline(const Config& config, const RowSpec& spec,
-                                                          LowerTiers& lower, RowCount& count,
-                                                          Stalls& stalls);
+// `config.gpu` is set, and the referents outlive the result. Unavailable if there is no usable GPU:
+// no driver, no such device or too little memory on it.
+absl::StatusOr<std::unique_ptr<GpuTiers>> OpenGpuTiers(const Config& config, TableState& table,
+                                                       LowerTiers& lower, Stalls& stalls);
 
 // Touches no device.
 absl::StatusOr<Footprint::Tier> GpuFootprint(const GpuConfig& config, const RowLayout& layout);

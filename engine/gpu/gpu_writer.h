@@ -13,7 +13,7 @@
 
 #include "absl/status/statusor.h"
 #include "base/workers.h"
-#include "engine/lower_tiers.h"
+#include "engine/cache_stack.h"
 #include "tiers/gpu/hash_tier.h"
 
 namespace embertier {

@@ -1,13 +1,16 @@
-#include "engine/host/host_runner.h"
+#include "engine/host/host_tiers.h"
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
+#include <optional>
 #include <utility>
 
 #include "base/guarded.h"
+#include "base/recycled.h"
 #include "base/status.h"
 #include "base/workers.h"
-#include "kernels/dedup.h"
+#include "engine/pipeline.h"
 
 namespace embertier {
 namespace {
@@ -15,119 +18,156 @@ namespace {
 constexpr std::chrono::seconds kPatience{120};
 // With fewer misses than this, handing their read to another thread costs more than it hides.
 constexpr size_t kFewestToOverlap = 256;
-constexpr size_t kMostKeptMaskKeys = size_t{1} << 20;
+constexpr size_t kMostKeptKeys = size_t{1} << 20;
+
+// Moves whole rows for the tier above, which does the counting.
+class WholeRowVisitor : public RowVisitor {
+ public:
+  WholeRowVisitor(size_t row_bytes, const std::byte* in, ChangeLog* home_changes)
+      : row_bytes_(row_bytes), in_(in), home_changes_(home_changes) {}
+  WholeRowVisitor(size_t row_bytes, std::byte* out, uint8_t* found)
+      : row_bytes_(row_bytes), out_(out), found_(found) {}
+
+  void Erased(std::span<const Key> keys) override {
+    if (home_changes_ != nullptr) home_changes_->NoteErased(keys);
+  }
+
+  void Present(RowRefs rows) override {
+    for (const RowRef ref : rows) {
+      if (out_ != nullptr) {
+        std::memcpy(out_ + ref.at * row_bytes_, ref.row, row_bytes_);
+        found_[ref.at] = 1;
+      } else {
+        const uint32_t epoch = RowLayout::Meta(ref.row).epoch;  // The host tier's own.
+        std::memcpy(ref.row, in_ + ref.at * row_bytes_, row_bytes_);
+        RowLayout::Meta(ref.row).epoch = epoch;
+      }
+    }
+  }
+
+ private:
+  const size_t row_bytes_;
+  const std::byte* in_ = nullptr;
+  ChangeLog* home_changes_ = nullptr;
+  std::byte* out_ = nullptr;
+  uint8_t* found_ = nullptr;
+};
 
 }  // namespace
 
-struct HostRunner::Scratch {
-  // Takes all that a call needs before it changes anything. Most of it is never touched.
-  absl::Status Reserve(size_t chunk, size_t read_bytes, size_t mask_keys) {
-    visit.Reserve(chunk);
-    pending.reserve(chunk);
-    refused.reserve(chunk);
-    found.reserve(chunk);
-    if (handled.capacity() > std::max(mask_keys, kMostKeptMaskKeys))
-      handled = std::vector<uint8_t>();
-    handled.reserve(mask_keys);
-    if (rows.size() < read_bytes) {
-      ASSIGN_OR_RETURN(rows, Pages::Map(read_bytes));
-    }
-    return absl::OkStatus();
+// One request on its way. It takes all its memory before it changes anything; most is never
+// touched.
+class HostTiers::Call {
+ public:
+  Call(HostTiers& tiers, const Request& request) : tiers_(tiers), request_(request) {
+    pending_.reserve(std::min(chunk_, size_));
+    found_.reserve(std::min(chunk_, size_));
   }
 
-  BatchVisit visit;
-  std::vector<uint32_t> pending;
-  std::vector<uint32_t> refused;
-  Pages rows;
-  std::vector<uint8_t> found;
-  std::vector<uint8_t> handled;
+  absl::Status Run();
+  absl::Status RunWrite(const Dedup* dedup);
+
+ private:
+  struct Memory {
+    std::vector<uint32_t> pending;
+    Pages rows;
+    std::vector<uint8_t> found;
+    std::vector<uint8_t> handled;
+  };
+
+  // Leaves the positions that it did not handle pending, or refused.
+  absl::Status RunChunk();
+  absl::Status RunRound();
+  absl::Status ReadPastTheCache();
+
+  HostTiers& tiers_;
+  HostCache& cache_ = *tiers_.cache_;
+  const Request& request_;
+  const size_t size_ = request_.keys.size();
+  // Each round probes all that is left of a chunk, so a tiny tier takes small ones.
+  const size_t chunk_ = std::clamp<size_t>(cache_.options().rows, 64, 32768);
+  const size_t most_fills_ = std::max<size_t>(kReadBufferBytes / tiers_.row_bytes_, 1);
+  size_t begun_ = 0;  // No key from here on has been tried.
+  BatchVisit visit_{cache_, request_, std::min(chunk_, size_), most_fills_};
+  Recycled<Memory> memory_{/*keep=*/size_ <= kMostKeptKeys};
+  std::vector<uint32_t>& pending_ = memory_->pending;
+  std::vector<uint8_t>& found_ = memory_->found;
 };
 
-HostRunner::HostRunner(std::unique_ptr<HostCache> cache, Stores* stores, int threads,
-                       const RowCount& count, Stalls& stalls)
-    : cache_(std::move(cache)), stores_(stores), count_(count), stalls_(stalls) {
-  if (stores == nullptr) return;
-  write_back_.emplace(
-      *cache_, [stores](Outgoing& batch) { return stores->Write(batch); },
-      cache_->options().row_bytes, threads);
-}
-
-size_t HostRunner::most_fills() const {
-  return std::max<size_t>(kReadBufferBytes / cache_->options().row_bytes, 1);
-}
-
-absl::Status HostRunner::Run(const Request& request, std::span<const uint8_t>* handled) {
-  thread_local Scratch scratch;
-  const size_t n = request.keys.size();
+absl::Status HostTiers::Call::Run() {
   std::optional<Timed<Histogram>> timed;
-  if (request.access != Access::kPrefetch) {
-    const bool reads = request.access == Access::kRead || request.access == Access::kInsert;
-    timed.emplace(reads ? read_latency_ : write_latency_);
-    (reads ? rows_read_ : rows_written_).fetch_add(n, std::memory_order_relaxed);
+  if (request_.access != Access::kPrefetch) {
+    const bool reads = request_.access == Access::kRead || request_.access == Access::kInsert;
+    timed.emplace(reads ? tiers_.read_latency_ : tiers_.write_latency_);
+    (reads ? tiers_.rows_read_ : tiers_.rows_written_).fetch_add(size_, std::memory_order_relaxed);
   }
-  // Each round probes all that is left of a chunk, so a tiny tier takes small ones.
-  const size_t chunk = std::clamp<size_t>(cache_->options().rows, 64, 32768);
-  const size_t read_bytes = std::max(kReadBufferBytes, cache_->options().row_bytes);
-  RETURN_IF_ERROR(scratch.Reserve(std::min(chunk, n), stores_ != nullptr ? read_bytes : 0,
-                                  handled != nullptr ? n : 0));
-  scratch.refused.clear();
-  absl::Status status;
-  size_t end = 0;
-  while (end < n && status.ok()) {
-    scratch.pending.resize(std::min(chunk, n - end));
-    std::iota(scratch.pending.begin(), scratch.pending.end(), static_cast<uint32_t>(end));
-    end += scratch.pending.size();
-    status = Guarded([&] {
-      RETURN_IF_ERROR(RunChunk(request, scratch));
-      return scratch.refused.empty() ? absl::OkStatus() : count_.Full();
-    });
+  const size_t read_bytes = tiers_.is_home() ? 0 : std::max(kReadBufferBytes, tiers_.row_bytes_);
+  if (memory_->rows.size() < read_bytes) {
+    ASSIGN_OR_RETURN(memory_->rows, Pages::Map(read_bytes));
   }
-  if (!status.ok() && handled != nullptr) {
-    scratch.handled.assign(end, 1);
-    scratch.handled.resize(n, 0);
-    for (const uint32_t at : scratch.pending) scratch.handled[at] = 0;
-    for (const uint32_t at : scratch.refused) scratch.handled[at] = 0;
-    *handled = scratch.handled;
-  }
-  return status;
+  return Guarded([&] {
+    while (begun_ < size_) {
+      pending_.resize(std::min(chunk_, size_ - begun_));
+      std::iota(pending_.begin(), pending_.end(), static_cast<uint32_t>(begun_));
+      begun_ += pending_.size();
+      RETURN_IF_ERROR(RunChunk());
+      if (!visit_.refused().empty()) return tiers_.table_.count.Full();
+    }
+    return absl::OkStatus();
+  });
 }
 
-absl::Status HostRunner::RunChunk(const Request& request, Scratch& scratch) {
-  const bool prefetch = request.access == Access::kPrefetch;
+absl::Status HostTiers::Call::RunWrite(const Dedup* dedup) {
+  std::vector<uint8_t>& handled = memory_->handled;
+  handled.reserve(size_);
+  absl::Status status = Run();
+  if (status.ok() || begun_ == 0) return status;
+  handled.assign(begun_, 1);
+  handled.resize(size_, 0);
+  for (const uint32_t at : pending_) handled[at] = 0;
+  for (const uint32_t at : visit_.refused()) handled[at] = 0;
+  return WithApplied(std::move(status), dedup != nullptr ? dedup->inverse().size() : size_,
+                     [&](size_t at) {
+                       const size_t key = dedup != nullptr ? dedup->inverse()[at] : at;
+                       return key == Dedup::kSkipped || handled[key] != 0;
+                     });
+}
+
+absl::Status HostTiers::Call::RunChunk() {
+  const bool prefetch = request_.access == Access::kPrefetch;
   TotalTime unreported;  // Nobody waits for a prefetch.
   while (true) {
-    const uint64_t progress = cache_->progress();
-    const size_t before = scratch.pending.size();
-    RETURN_IF_ERROR(RunRound(request, scratch));
-    if (scratch.pending.empty() || !scratch.refused.empty()) return absl::OkStatus();
+    const uint64_t progress = cache_.progress();
+    const size_t before = pending_.size();
+    RETURN_IF_ERROR(RunRound());
+    if (pending_.empty() || !visit_.refused().empty()) return absl::OkStatus();
 
-    const std::optional<uint32_t> crowded = scratch.visit.crowded_stripe();
-    const Timed timed(prefetch ? unreported : crowded ? stalls_.room : stalls_.fill);
+    const std::optional<uint32_t> crowded = visit_.crowded_stripe();
+    const Timed timed(prefetch ? unreported : crowded ? tiers_.stalls_.room : tiers_.stalls_.fill);
     if (crowded) {
       // Waiting for the threads would take as long, so the caller lends a hand.
-      const absl::Status written = write_back_->RunOnce(*crowded).status();
+      const absl::Status written = tiers_.write_back_->RunOnce(*crowded).status();
       if (!written.ok()) {
-        return request.access == Access::kRead ? ReadPastTheCache(request, scratch) : written;
+        return request_.access == Access::kRead ? ReadPastTheCache() : written;
       }
     }
-    if (scratch.pending.size() < before) continue;
-    if (prefetch && cache_->progress() == progress) return absl::OkStatus();
-    if (!cache_->WaitForProgress(progress, kPatience)) {
+    if (pending_.size() < before) continue;
+    if (prefetch && cache_.progress() == progress) return absl::OkStatus();
+    if (!cache_.WaitForProgress(progress, kPatience)) {
       return absl::DeadlineExceededError(absl::StrCat(
           "waited ", kPatience.count(), " s for rows that another call is reading from a store"));
     }
   }
 }
 
-absl::Status HostRunner::RunRound(const Request& request, Scratch& scratch) {
-  BatchVisit& visit = scratch.visit;
-  const size_t row_bytes = cache_->options().row_bytes;
-  const bool prefetch = request.access == Access::kPrefetch;
-  scratch.found.resize(scratch.pending.size());
+absl::Status HostTiers::Call::RunRound() {
+  const size_t row_bytes = tiers_.row_bytes_;
+  const bool prefetch = request_.access == Access::kPrefetch;
+  found_.resize(pending_.size());
   const auto read = [&](std::span<const Key> keys, size_t first) {
     return Guarded([&] {
-      return stores_->Read(keys, scratch.rows.data() + first * row_bytes, &scratch.found[first],
-                           /*promote=*/true);
+      return tiers_.stores_->Read(keys, memory_->rows.data() + first * row_bytes, &found_[first],
+                                  /*promote=*/true);
     });
   };
 
@@ -136,60 +176,140 @@ absl::Status HostRunner::RunRound(const Request& request, Scratch& scratch) {
   std::span<const Key> early;
   std::optional<absl::Status> early_status;
   std::optional<Job> early_read;
-  visit.Probe(*cache_, request, scratch.pending, most_fills(), [&] {
-    if (cache_->stripe_count() == 1 || visit.fills().size() < kFewestToOverlap) return;
-    early = visit.fills();
+  visit_.Probe(pending_, [&] {
+    if (cache_.stripe_count() == 1 || visit_.fills().size() < kFewestToOverlap) return;
+    early = visit_.fills();
     // If no thread takes them, they are read below.
     Attempt([&] { early_read.emplace([&] { early_status = read(early, 0); }).Wake(); });
   });
-  if (visit.wants_write_back()) write_back_->Wake();
+  if (visit_.wants_write_back()) tiers_.write_back_->Wake();
 
   absl::Status status;
-  if (!visit.fills().empty()) {
+  if (!visit_.fills().empty()) {
     {
       TotalTime unreported;
-      const Timed timed(prefetch ? unreported : stalls_.read);
-      const std::span<const Key> late = visit.fills().subspan(early.size());
+      const Timed timed(prefetch ? unreported : tiers_.stalls_.read);
+      const std::span<const Key> late = visit_.fills().subspan(early.size());
       if (!late.empty()) status = read(late, early.size());
       early_read.reset();
       if (status.ok() && !early.empty()) {
         status = early_status ? *std::move(early_status) : read(early, 0);
       }
     }
-    status.ok() ? visit.Install(scratch.rows.data(), scratch.found.data()) : visit.Abandon();
-    if (visit.wants_write_back()) write_back_->Wake();
+    status.ok() ? visit_.Install(memory_->rows.data(), found_.data()) : visit_.Abandon();
+    if (visit_.wants_write_back()) tiers_.write_back_->Wake();
   }
-  scratch.pending.assign(visit.deferred().begin(), visit.deferred().end());
-  scratch.refused.assign(visit.refused().begin(), visit.refused().end());
+  pending_.assign(visit_.deferred().begin(), visit_.deferred().end());
   return status;
 }
 
 // Reads must go on when nothing can be written. The keys were not in the tier just now, so the
 // stores have their current rows.
-absl::Status HostRunner::ReadPastTheCache(const Request& request, Scratch& scratch) {
-  const size_t row_bytes = cache_->options().row_bytes;
+absl::Status HostTiers::Call::ReadPastTheCache() {
+  const size_t row_bytes = tiers_.row_bytes_;
   Dedup distinct;
   std::vector<Key> keys;
-  for (size_t first = 0; first < scratch.pending.size(); first += keys.size()) {
-    keys.resize(std::min(most_fills(), scratch.pending.size() - first));
-    for (size_t i = 0; i < keys.size(); ++i) keys[i] = request.keys[scratch.pending[first + i]];
+  for (size_t first = 0; first < pending_.size(); first += keys.size()) {
+    keys.resize(std::min(most_fills_, pending_.size() - first));
+    for (size_t i = 0; i < keys.size(); ++i) keys[i] = request_.keys[pending_[first + i]];
     distinct.Run(keys);
-    RETURN_IF_ERROR(stores_->Read(distinct.keys(), scratch.rows.data(), scratch.found.data(),
-                                  /*promote=*/false));
+    RETURN_IF_ERROR(tiers_.stores_->Read(distinct.keys(), memory_->rows.data(), found_.data(),
+                                         /*promote=*/false));
     for (size_t i = 0; i < keys.size(); ++i) {
       const uint32_t index = distinct.inverse()[i];
-      const RowRef row{scratch.rows.data() + index * row_bytes, scratch.pending[first + i]};
-      scratch.found[index] != 0 ? request.visitor->Present({&row, 1})
-                                : request.visitor->Absent({&row.at, 1});
+      const RowRef row{memory_->rows.data() + index * row_bytes, pending_[first + i]};
+      found_[index] != 0 ? request_.visitor->Present({&row, 1})
+                         : request_.visitor->Absent({&row.at, 1});
     }
   }
   return absl::OkStatus();
 }
 
-void HostRunner::Describe(std::vector<TierStats>& tiers) {
+HostTiers::HostTiers(std::unique_ptr<HostCache> cache, Stores* stores, int threads,
+                     TableState& table, Stalls& stalls)
+    : cache_(std::move(cache)), stores_(stores), table_(table), stalls_(stalls) {
+  if (is_home()) return;
+  write_back_ = std::make_unique<WriteBack>(
+      *cache_, [stores](Outgoing& batch) { return stores->Write(batch); }, row_bytes_, threads);
+}
+
+absl::Status HostTiers::Run(const Request& request) { return Call(*this, request).Run(); }
+
+absl::Status HostTiers::RunWrite(const Request& request, const Dedup* dedup) {
+  return Call(*this, request).RunWrite(dedup);
+}
+
+absl::Status HostTiers::Prefetch(std::span<const Key> keys) {
+  if (is_home()) return absl::OkStatus();
+  cache_->BeginPrefetch();
+  const Recycled<Dedup> dedup(/*keep=*/keys.size() <= kMostKeptKeys);
+  dedup->Run(keys);
+  const PrefetchBudget::Grant grant = prefetches_.Announce(dedup->keys());
+  RowVisitor nothing;
+  return Run({.keys = grant.keys,
+              .access = Access::kPrefetch,
+              .visitor = &nothing,
+              .pins_hot_rows = grant.tight});
+}
+
+absl::Status HostTiers::ReadRows(std::span<const Key> keys, std::byte* rows, uint8_t* found) {
+  std::fill_n(found, keys.size(), 0);
+  WholeRowVisitor mover(row_bytes_, rows, found);
+  return Run({keys, Access::kRead, Use::kLookup, &mover, row_bytes_, CallerRows{rows, row_bytes_},
+              prefetches_.NoteLookup(keys)});
+}
+
+absl::Status HostTiers::WriteRows(std::span<const Key> keys, const std::byte* rows) {
+  WholeRowVisitor mover(row_bytes_, rows, is_home() ? &table_.changes : nullptr);
+  return Run({keys, Access::kOverwrite, Use::kNone, &mover, row_bytes_, {rows, row_bytes_}});
+}
+
+absl::Status HostTiers::EraseRows(std::span<const Key> keys) {
+  WholeRowVisitor mover(row_bytes_, nullptr, is_home() ? &table_.changes : nullptr);
+  return Run({keys, Access::kForget, Use::kNone, &mover});
+}
+
+absl::Status HostTiers::Flush() {
+  if (write_back_) return write_back_->Flush();
+  cache_->DrainWritten([&](std::span<const Key> keys) { table_.changes.NoteWritten(keys); });
+  return absl::OkStatus();
+}
+
+absl::Status HostTiers::Drop() {
+  write_back_ ? write_back_->WhilePaused([&] { cache_->Clear(); }) : cache_->Clear();
+  return absl::OkStatus();
+}
+
+absl::Status HostTiers::ListUnwritten(std::vector<Key>& keys) {
+  if (write_back_) write_back_->WhilePaused([&] { cache_->ListDirty(keys); });
+  return absl::OkStatus();
+}
+
+// A key that the tier does not know has its current row in the stores.
+absl::Status HostTiers::Peek(std::span<const Key> keys, std::byte* rows, uint8_t* found) {
+  std::vector<size_t> unknown;
+  for (size_t i = 0; i < keys.size(); ++i) {
+    const std::optional<bool> cached = cache_->Peek(keys[i], rows + i * row_bytes_);
+    found[i] = cached.value_or(false) ? 1 : 0;
+    if (!cached) unknown.push_back(i);
+  }
+  return unknown.empty() ? absl::OkStatus() : stores_->Peek(keys, unknown, rows, found);
+}
+
+absl::Status HostTiers::EraseThrough(std::span<const Key> keys) {
+  if (!write_back_) return EraseRows(keys);
+  absl::Status status;
+  write_back_->WhilePaused([&] {
+    status = stores_->Erase(keys);
+    if (status.ok()) cache_->MarkAbsent(keys);
+  });
+  return status;
+}
+
+void HostTiers::Describe(std::vector<TierStats>& tiers) {
   TierStats stats = cache_->Describe();
-  stats.bytes_read = rows_read_ * cache_->options().row_bytes;
-  stats.bytes_written = rows_written_ * cache_->options().row_bytes;
+  stats.bytes_read = rows_read_ * row_bytes_;
+  stats.bytes_written = rows_written_ * row_bytes_;
   stats.read_latency = read_latency_.Summary();
   stats.write_latency = write_latency_.Summary();
   tiers.push_back(std::move(stats));

@@ -118,7 +118,7 @@ class ValveTest : public LayoutTest {
   std::future<void> StalledFlush() {
     writes_.HoldNext();
     auto flush = std::async(std::launch::async,
-                            [this] { EXPECT_OK(TableInternals::CoreOf(*table_).top().Flush()); });
+                            [this] { EXPECT_OK(TableInternals::CoreOf(*table_).tiers().Flush()); });
     writes_.AwaitHeld();
     return flush;
   }

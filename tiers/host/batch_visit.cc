@@ -16,73 +16,72 @@ constexpr size_t kMostStripes = 64;
 
 }  // namespace
 
-void BatchVisit::Reserve(size_t keys) {
-  const auto reserve = [keys](auto&... lists) { (lists.reserve(keys + kBucketLead), ...); };
-  reserve(hashes_, entries_, misses_, absent_, erased_, fills_, waiters_, deferred_, refused_);
-  starts_.reserve(kMostStripes + 1);
-  hits_.resize(kMostRowsAtOnce);
-  present_.reserve(kMostRowsAtOnce);
-  created_.reserve(kMostRowsAtOnce);
+BatchVisit::BatchVisit(HostCache& cache, const Request& request, size_t keys, size_t most_fills)
+    : cache_(cache), request_(request), most_fills_(most_fills) {
+  const auto reserve = [](size_t size, auto&... lists) {
+    ((lists.clear(), lists.reserve(size)), ...);
+  };
+  reserve(keys, lists_->misses, lists_->absent, lists_->erased, lists_->fills, lists_->waiters,
+          lists_->deferred, lists_->refused);
+  reserve(kMostRowsAtOnce, lists_->present, lists_->created);
+  lists_->hashes.reserve(keys);
+  lists_->entries.reserve(keys + kBucketLead);
+  lists_->starts.reserve(kMostStripes + 1);
+  lists_->hits.resize(kMostRowsAtOnce);
 }
 
 // A stable counting sort by stripe.
 void BatchVisit::Group(std::span<const uint32_t> positions) {
   const size_t n = positions.size();
-  const size_t stripes = cache_->stripe_count();
+  const size_t stripes = cache_.stripe_count();
   const auto stripe_of = [stripes](uint64_t hash) { return HostCache::StripeOf(hash, stripes); };
-  hashes_.resize(n);
-  entries_.resize(n + kBucketLead);  // The probe may look past the end.
+  lists_->hashes.resize(n);
+  lists_->entries.resize(n + kBucketLead);  // The probe may look past the end.
   std::array<uint32_t, kMostStripes> next{};
   const Key* const keys = request_.keys.data();
-  uint64_t* const hashes = hashes_.data();
+  uint64_t* const hashes = lists_->hashes.data();
   for (size_t i = 0; i < n; ++i) {
     hashes[i] = IndexHash(keys[positions[i]]);
     ++next[stripe_of(hashes[i])];
   }
-  starts_.assign(stripes + 1, 0);
+  lists_->starts.assign(stripes + 1, 0);
   for (size_t stripe = 0; stripe < stripes; ++stripe) {
-    starts_[stripe + 1] = starts_[stripe] + std::exchange(next[stripe], starts_[stripe]);
+    lists_->starts[stripe + 1] =
+        lists_->starts[stripe] + std::exchange(next[stripe], lists_->starts[stripe]);
   }
-  Entry* const entries = entries_.data();
+  Entry* const entries = lists_->entries.data();
   for (size_t i = 0; i < n; ++i)
     entries[next[stripe_of(hashes[i])]++] = {hashes[i], positions[i], 0};
 }
 
-void BatchVisit::Probe(HostCache& cache, const Request& request,
-                       std::span<const uint32_t> positions, size_t most_fills,
-                       absl::FunctionRef<void()> halfway) {
-  cache_ = &cache;
-  request_ = request;
-  home_ = cache.options().role != HostCache::Role::kCache;
-  expires_ = cache.options().max_age.has_value();
+void BatchVisit::Probe(std::span<const uint32_t> positions, absl::FunctionRef<void()> halfway) {
   if (expires_) {
     now_ = std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
-    oldest_ = now_ - cache.options().max_age->count();
+    oldest_ = now_ - cache_.options().max_age->count();
   }
-  most_fills_ = most_fills;
-  fills_.clear();
-  waiters_.clear();
-  deferred_.clear();
-  refused_.clear();
+  lists_->fills.clear();
+  lists_->waiters.clear();
+  lists_->deferred.clear();
+  lists_->refused.clear();
   crowded_stripe_.reset();
   wants_write_back_ = table_full_ = false;
   Group(positions);
 
   uint64_t left = 0;
-  for (size_t stripe = 0; stripe < cache.stripe_count(); ++stripe) {
-    left |= uint64_t{starts_[stripe] != starts_[stripe + 1]} << stripe;
+  for (size_t stripe = 0; stripe < cache_.stripe_count(); ++stripe) {
+    left |= uint64_t{lists_->starts[stripe] != lists_->starts[stripe + 1]} << stripe;
   }
   const int half = std::popcount(left) / 2;
   while (left != 0) {
     // Takes a stripe that is free, and waits only if none is.
     uint64_t untried = left;
-    while (untried != 0 && !cache.stripe(std::countr_zero(untried)).mutex().try_lock()) {
+    while (untried != 0 && !cache_.stripe(std::countr_zero(untried)).mutex().try_lock()) {
       untried &= untried - 1;
     }
     const int number = std::countr_zero(untried != 0 ? untried : left);
-    if (untried == 0) cache.stripe(number).mutex().lock();
+    if (untried == 0) cache_.stripe(number).mutex().lock();
     {
-      const std::lock_guard lock(cache.stripe(number).mutex(), std::adopt_lock);
+      const std::lock_guard lock(cache_.stripe(number).mutex(), std::adopt_lock);
       VisitStripe(number);
     }
     left &= ~(uint64_t{1} << number);
@@ -126,7 +125,7 @@ template <bool kTracked>
   const CallerRows caller_rows = request_.caller_rows;
   const bool dirties = is(Access::kWrite) || is(Access::kOverwrite);
   Entry* const entry = entries.data();
-  RowRef* const hits = hits_.data();
+  RowRef* const hits = lists_->hits.data();
   size_t count = 0;
   const auto try_slot = [&](const Entry& wanted, uint32_t slot) {
     SlotHeader& header = slots[slot];
@@ -141,6 +140,7 @@ template <bool kTracked>
     if (count == kMostRowsAtOnce) request_.visitor->Present({hits, std::exchange(count, 0)});
     return true;
   };
+  // The probe waits for memory, not for arithmetic, so it asks for all of the row that is used.
   const auto guess = [&](Entry& ahead) {
     ahead.guess = index.Guess(ahead.hash);
     PrefetchRange(&slots[ahead.guess], bytes_used);
@@ -170,18 +170,19 @@ template <bool kTracked>
     if (i < kSlotLead) continue;
     const Entry& wanted = entry[i - kSlotLead];
     const uint32_t slot = stripe.Find(keys[wanted.at], wanted.hash);
-    if (slot == kNoSlot || !try_slot(wanted, slot)) misses_.push_back(wanted);
+    if (slot == kNoSlot || !try_slot(wanted, slot)) lists_->misses.push_back(wanted);
   }
   if (count > 0) request_.visitor->Present({hits, count});
 }
 
 // Hits come first, because making room for a miss could take the slot of a hit not yet delivered.
 void BatchVisit::VisitStripe(uint32_t number) {
-  Stripe& stripe = cache_->stripe(number);
-  const std::span<Entry> entries(&entries_[starts_[number]], starts_[number + 1] - starts_[number]);
-  misses_.clear();
+  Stripe& stripe = cache_.stripe(number);
+  const std::span<Entry> entries(&lists_->entries[lists_->starts[number]],
+                                 lists_->starts[number + 1] - lists_->starts[number]);
+  lists_->misses.clear();
   if (erases()) {
-    misses_.assign(entries.begin(), entries.end());
+    lists_->misses.assign(entries.begin(), entries.end());
   } else if (stripe.policy() != nullptr) {
     VisitHits<true>(stripe, entries);
   } else {
@@ -189,27 +190,27 @@ void BatchVisit::VisitStripe(uint32_t number) {
   }
 
   out_of_room_ = false;
-  const size_t deferred = deferred_.size();
-  const size_t waiting = waiters_.size();
-  for (size_t i = 0; i < misses_.size(); ++i) {
-    if (i + 8 < misses_.size()) {
-      stripe.index().Prefetch(misses_[i + 8].hash);
-      if (stripe.policy() != nullptr) stripe.policy()->Expect(misses_[i + 8].hash);
+  const size_t deferred = lists_->deferred.size();
+  const size_t waiting = lists_->waiters.size();
+  for (size_t i = 0; i < lists_->misses.size(); ++i) {
+    if (i + 8 < lists_->misses.size()) {
+      stripe.index().Prefetch(lists_->misses[i + 8].hash);
+      if (stripe.policy() != nullptr) stripe.policy()->Expect(lists_->misses[i + 8].hash);
     }
-    VisitMiss(number, stripe, misses_[i]);
-    if (present_.size() == kMostRowsAtOnce) Deliver();
+    VisitMiss(number, stripe, lists_->misses[i]);
+    if (lists_->present.size() == kMostRowsAtOnce) Deliver();
   }
   Deliver();
   wants_write_back_ |= stripe.ShortOfCleanSlots();
   if (request_.use == Use::kNone) return;
-  const size_t missed = home_ ? misses_.size() : waiters_.size() - waiting;
-  stripe.Count(entries.size() - (deferred_.size() - deferred) - missed, missed);
+  const size_t missed = home_ ? lists_->misses.size() : lists_->waiters.size() - waiting;
+  stripe.Count(entries.size() - (lists_->deferred.size() - deferred) - missed, missed);
 }
 
 uint32_t BatchVisit::Allocate(uint32_t number, Stripe& stripe, const Entry& entry) {
-  if (cache_->options().role == HostCache::Role::kDroppingHome && !stripe.HasUnusedSlot()) {
+  if (cache_.options().role == HostCache::Role::kDroppingHome && !stripe.HasUnusedSlot()) {
     Deliver();
-    erased_.push_back(stripe.DropVictim());
+    lists_->erased.push_back(stripe.DropVictim());
   }
   const Key key = request_.keys[entry.at];
   const uint32_t slot =
@@ -217,7 +218,7 @@ uint32_t BatchVisit::Allocate(uint32_t number, Stripe& stripe, const Entry& entr
   if (slot == kNoSlot) {
     out_of_room_ = true;
     if (!home_) crowded_stripe_ = number;
-    (home_ ? refused_ : deferred_).push_back(entry.at);
+    (home_ ? lists_->refused : lists_->deferred).push_back(entry.at);
   } else if (is(Access::kPrefetch)) {
     stripe.slot(slot).flags |= SlotHeader::kFresh;
     stripe.Pin(stripe.slot(slot), /*looked_up=*/false);
@@ -230,34 +231,35 @@ uint32_t BatchVisit::Allocate(uint32_t number, Stripe& stripe, const Entry& entr
 void BatchVisit::VisitMiss(uint32_t number, Stripe& stripe, const Entry& entry) {
   const Key key = request_.keys[entry.at];
   const bool needs_read = !home_ && !is(Access::kOverwrite) && !is(Access::kForget);
-  const bool may_read = fills_.size() < most_fills_;
+  const bool may_read = lists_->fills.size() < most_fills_;
   uint32_t slot = stripe.Find(key, entry.hash);
   if (slot != kNoSlot) {
     SlotHeader& header = stripe.slot(slot);
     if (header.state == SlotState::kFilling) {
       const uint32_t fill = header.fill_index();
-      if (fill >= fills_.size() || fills_[fill] != key) return deferred_.push_back(entry.at);
+      if (fill >= lists_->fills.size() || lists_->fills[fill] != key)
+        return lists_->deferred.push_back(entry.at);
       NoteUse(stripe, slot, header);
-      return waiters_.push_back({number, slot, entry.at});
+      return lists_->waiters.push_back({number, slot, entry.at});
     }
     if (Expired(header)) stripe.SetState(header, SlotState::kUnknown);
     NoteUse(stripe, slot, header);
   } else if (home_ && (reads() || erases())) {
-    if (reads()) absent_.push_back(entry.at);
+    if (reads()) lists_->absent.push_back(entry.at);
     return;
   } else {
-    if (needs_read && !may_read) return deferred_.push_back(entry.at);
+    if (needs_read && !may_read) return lists_->deferred.push_back(entry.at);
     slot = Allocate(number, stripe, entry);
     if (slot == kNoSlot) return;
   }
 
   SlotHeader& header = stripe.slot(slot);
   if (header.state == SlotState::kUnknown && needs_read) {
-    if (!may_read) return deferred_.push_back(entry.at);
+    if (!may_read) return lists_->deferred.push_back(entry.at);
     stripe.SetState(header, SlotState::kFilling);
-    header.fill_index() = fills_.size();
-    fills_.push_back(key);
-    return waiters_.push_back({number, slot, entry.at});
+    header.fill_index() = lists_->fills.size();
+    lists_->fills.push_back(key);
+    return lists_->waiters.push_back({number, slot, entry.at});
   }
   if (header.state == SlotState::kUnknown) stripe.SetState(header, SlotState::kAbsent);
   Apply(stripe, slot, entry.at);
@@ -266,9 +268,10 @@ void BatchVisit::VisitMiss(uint32_t number, Stripe& stripe, const Entry& entry) 
 void BatchVisit::Apply(Stripe& stripe, uint32_t slot, uint32_t at) {
   SlotHeader& header = stripe.slot(slot);
   const bool live = header.state == SlotState::kLive;
-  if (reads()) return live ? present_.push_back({header.row(), at}) : absent_.push_back(at);
+  if (reads())
+    return live ? lists_->present.push_back({header.row(), at}) : lists_->absent.push_back(at);
   if (erases()) {
-    if (live) erased_.push_back(header.key);
+    if (live) lists_->erased.push_back(header.key);
     if (home_) return stripe.Free(slot);
     if (live || is(Access::kForget)) stripe.MarkDirty(slot, header);
     return stripe.MarkAbsent(slot);
@@ -277,66 +280,66 @@ void BatchVisit::Apply(Stripe& stripe, uint32_t slot, uint32_t at) {
     table_full_ = table_full_ || !request_.visitor->MayCreate();
     if (table_full_) {
       if (home_) stripe.Free(slot);
-      return refused_.push_back(at);
+      return lists_->refused.push_back(at);
     }
     stripe.SetState(header, SlotState::kLive);
-    header.scans_before() = cache_->scans_begun();
-    created_.push_back({header.row(), at});
+    header.scans_before() = cache_.scans_begun();
+    lists_->created.push_back({header.row(), at});
   }
   if (!live || !is(Access::kInsert)) stripe.MarkDirty(slot, header);
-  present_.push_back({header.row(), at});
+  lists_->present.push_back({header.row(), at});
 }
 
 void BatchVisit::Deliver() {
   RowVisitor& visitor = *request_.visitor;
-  if (!erased_.empty()) visitor.Erased(erased_);
-  if (!created_.empty()) visitor.Created(created_);
-  if (!present_.empty()) visitor.Present(present_);
-  if (!absent_.empty()) visitor.Absent(absent_);
-  erased_.clear();
-  created_.clear();
-  present_.clear();
-  absent_.clear();
+  if (!lists_->erased.empty()) visitor.Erased(lists_->erased);
+  if (!lists_->created.empty()) visitor.Created(lists_->created);
+  if (!lists_->present.empty()) visitor.Present(lists_->present);
+  if (!lists_->absent.empty()) visitor.Absent(lists_->absent);
+  lists_->erased.clear();
+  lists_->created.clear();
+  lists_->present.clear();
+  lists_->absent.clear();
 }
 
-// Calls each(stripe, index in waiters_) under the stripe's lock.
+// Calls each(stripe, index among the waiters) under the stripe's lock.
 template <typename Each>
 void BatchVisit::ForWaiters(Each each) {
-  for (size_t i = 0; i < waiters_.size();) {
-    const uint32_t number = waiters_[i].stripe;
-    Stripe& stripe = cache_->stripe(number);
+  for (size_t i = 0; i < lists_->waiters.size();) {
+    const uint32_t number = lists_->waiters[i].stripe;
+    Stripe& stripe = cache_.stripe(number);
     const std::lock_guard lock(stripe.mutex());
-    for (; i < waiters_.size() && waiters_[i].stripe == number; ++i) each(stripe, i);
+    for (; i < lists_->waiters.size() && lists_->waiters[i].stripe == number; ++i) each(stripe, i);
     Deliver();
     wants_write_back_ |= stripe.ShortOfCleanSlots();
   }
-  cache_->NoteProgress();
+  cache_.NoteProgress();
 }
 
 void BatchVisit::Install(const std::byte* rows, const uint8_t* found) {
   constexpr size_t kAhead = 6;
-  const size_t row_bytes = cache_->options().row_bytes;
+  const size_t row_bytes = cache_.options().row_bytes;
   ForWaiters([&](Stripe& stripe, size_t i) {
-    if (i + kAhead < waiters_.size()) {
-      const Waiter& later = waiters_[i + kAhead];
-      PrefetchRange(cache_->stripe(later.stripe).slot(later.slot).row(), row_bytes);
+    if (i + kAhead < lists_->waiters.size()) {
+      const Waiter& later = lists_->waiters[i + kAhead];
+      PrefetchRange(cache_.stripe(later.stripe).slot(later.slot).row(), row_bytes);
     }
-    SlotHeader& header = stripe.slot(waiters_[i].slot);
+    SlotHeader& header = stripe.slot(lists_->waiters[i].slot);
     if (header.state == SlotState::kFilling) {
       const uint32_t fill = header.fill_index();
       if (found[fill] != 0) std::memcpy(header.row(), rows + fill * row_bytes, row_bytes);
       if (expires_) header.read_time() = now_;
       stripe.SetState(header, found[fill] != 0 ? SlotState::kLive : SlotState::kAbsent);
     }
-    Apply(stripe, waiters_[i].slot, waiters_[i].at);
-    if (present_.size() == kMostRowsAtOnce) Deliver();
+    Apply(stripe, lists_->waiters[i].slot, lists_->waiters[i].at);
+    if (lists_->present.size() == kMostRowsAtOnce) Deliver();
   });
 }
 
 void BatchVisit::Abandon() {
   ForWaiters([&](Stripe& stripe, size_t i) {
-    stripe.SetState(stripe.slot(waiters_[i].slot), SlotState::kUnknown);
-    deferred_.push_back(waiters_[i].at);
+    stripe.SetState(stripe.slot(lists_->waiters[i].slot), SlotState::kUnknown);
+    lists_->deferred.push_back(lists_->waiters[i].at);
   });
 }
 

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "base/recycled.h"
 #include "eviction/prefetch_budget.h"
 #include "kernels/cpu_rows.h"
 #include "kernels/prefetch.h"
@@ -75,27 +76,26 @@ struct Request {
   bool pins_hot_rows = false;  // For a prefetch into a tier so small that not even they are safe.
 };
 
-// Holds only scratch between calls, so a thread can keep one for all tables.
+// One call's visit, in as many rounds as it takes.
 class BatchVisit {
  public:
-  // Takes all the memory that visits of up to `keys` positions need. Nothing else here can throw.
-  void Reserve(size_t keys);
+  // Takes all the memory that rounds of up to `keys` positions need. Nothing else here can throw.
+  BatchVisit(HostCache& cache, const Request& request, size_t keys, size_t most_fills);
 
   // Handles the keys at `positions` (rising, for any one key) that the tier can answer, and
   // reserves slots for up to `most_fills` others. Calls `halfway` once, with no lock held; the
   // fills so far stay where they are.
-  void Probe(HostCache& cache, const Request& request, std::span<const uint32_t> positions,
-             size_t most_fills, absl::FunctionRef<void()> halfway);
+  void Probe(std::span<const uint32_t> positions, absl::FunctionRef<void()> halfway);
 
   // Distinct keys to read. Unless there are none, one of the next two must follow.
-  std::span<const Key> fills() const { return fills_; }
+  std::span<const Key> fills() const { return lists_->fills; }
   void Install(const std::byte* rows, const uint8_t* found);
   // Defers the keys that waited for the read.
   void Abandon();
 
   // Positions not handled: to be tried again, and new keys that the table had no room for.
-  std::span<const uint32_t> deferred() const { return deferred_; }
-  std::span<const uint32_t> refused() const { return refused_; }
+  std::span<const uint32_t> deferred() const { return lists_->deferred; }
+  std::span<const uint32_t> refused() const { return lists_->refused; }
   // A stripe in which keys were deferred because it had no clean slot.
   std::optional<uint32_t> crowded_stripe() const { return crowded_stripe_; }
   bool wants_write_back() const { return wants_write_back_; }
@@ -110,6 +110,22 @@ class BatchVisit {
     uint32_t stripe;
     uint32_t slot;
     uint32_t at;
+  };
+  struct Lists {
+    std::vector<uint64_t> hashes;
+    std::vector<Entry> entries;    // Grouped by stripe.
+    std::vector<uint32_t> starts;  // Of each stripe's entries.
+    std::vector<Entry> misses;
+    std::vector<RowRef> hits;
+    std::vector<RowRef> present;
+    std::vector<RowRef> created;
+    std::vector<uint32_t> absent;
+    std::vector<Key> erased;
+
+    std::vector<Key> fills;
+    std::vector<Waiter> waiters;
+    std::vector<uint32_t> deferred;
+    std::vector<uint32_t> refused;
   };
 
   void Group(std::span<const uint32_t> positions);
@@ -130,33 +146,19 @@ class BatchVisit {
   bool erases() const { return is(Access::kErase) || is(Access::kForget); }
   bool reads() const { return is(Access::kRead) || is(Access::kPrefetch); }
 
-  HostCache* cache_ = nullptr;
-  Request request_;
-  bool home_ = false;
-  bool expires_ = false;
+  HostCache& cache_;
+  const Request request_;
+  const size_t most_fills_;
+  const bool home_ = cache_.options().role != HostCache::Role::kCache;
+  const bool expires_ = cache_.options().max_age.has_value();
   int64_t now_ = 0;
   int64_t oldest_ = 0;
-  size_t most_fills_ = 0;
   // Once set, they hold for the rest of the stripe, so that no duplicate overtakes an earlier one.
   bool out_of_room_ = false;
   bool table_full_ = false;
-
-  std::vector<uint64_t> hashes_;
-  std::vector<Entry> entries_;    // Grouped by stripe.
-  std::vector<uint32_t> starts_;  // Of each stripe's entries.
-  std::vector<Entry> misses_;
-  std::vector<RowRef> hits_;
-  std::vector<RowRef> present_;
-  std::vector<RowRef> created_;
-  std::vector<uint32_t> absent_;
-  std::vector<Key> erased_;
-
-  std::vector<Key> fills_;
-  std::vector<Waiter> waiters_;
-  std::vector<uint32_t> deferred_;
-  std::vector<uint32_t> refused_;
   std::optional<uint32_t> crowded_stripe_;
   bool wants_write_back_ = false;
+  Recycled<Lists> lists_;
 };
 
 }  // namespace embertier

@@ -89,7 +89,7 @@ KeyIndex::KeyIndex() : salt_(Mix64(std::chrono::steady_clock::now().time_since_e
 inline uint64_t KeyIndex::Hash(Key key) const { return Mix64(static_cast<uint64_t>(key) ^ salt_); }
 
 template <typename Visit>
-void KeyIndex::Pipeline(std::span<const Key> keys, Visit visit) const {
+void KeyIndex::ProbeEach(std::span<const Key> keys, Visit visit) const {
   constexpr size_t kAhead = 16;
   std::array<uint64_t, kAhead> hashes = {};
   uint64_t probes = 0;
@@ -119,7 +119,7 @@ uint64_t KeyIndex::bytes() const {
 }
 
 void KeyIndex::Find(std::span<const Key> keys, Location* locations) const {
-  Pipeline(keys, [&](size_t i, size_t number, uint64_t tag, uint64_t& probes) {
+  ProbeEach(keys, [&](size_t i, size_t number, uint64_t tag, uint64_t& probes) {
     const Part& part = parts_[number];
     locations[i] = part.size == 0 ? kNowhere : part.slots()[part.Probe(tag, probes)].location();
   });
@@ -136,7 +136,7 @@ absl::Status KeyIndex::Exchange(std::span<const Key> keys, Location* locations) 
       RETURN_IF_ERROR(part.Resize(std::max(part.size * kAfterGrowing, most * kFewest) / 100));
     }
   }
-  Pipeline(keys, [&](size_t i, size_t number, uint64_t tag, uint64_t& probes) {
+  ProbeEach(keys, [&](size_t i, size_t number, uint64_t tag, uint64_t& probes) {
     Part& part = parts_[number];
     Slot& slot = part.slots()[part.Probe(tag, probes)];
     const Location old = slot.location();
@@ -148,7 +148,7 @@ absl::Status KeyIndex::Exchange(std::span<const Key> keys, Location* locations) 
 }
 
 void KeyIndex::Erase(std::span<const Key> keys, Location* locations) {
-  Pipeline(keys, [&](size_t i, size_t number, uint64_t tag, uint64_t& probes) {
+  ProbeEach(keys, [&](size_t i, size_t number, uint64_t tag, uint64_t& probes) {
     Part& part = parts_[number];
     locations[i] = kNowhere;
     if (part.size == 0) return;

@@ -66,7 +66,7 @@ class KeyIndex {
   // Calls visit(i, part, tag, probes) for each key, with later keys' slots on their way to the
   // cache.
   template <typename Visit>
-  void Pipeline(std::span<const Key> keys, Visit visit) const;
+  void ProbeEach(std::span<const Key> keys, Visit visit) const;
 
   uint64_t salt_;
   std::array<Part, kParts> parts_;

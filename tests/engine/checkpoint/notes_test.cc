@@ -2,7 +2,6 @@
 #include "engine/checkpoint/notes.h"
 
 #include "engine/checkpoint/change_log.h"
-#include "engine/pipeline.h"
 #include "tests/support/allocations.h"
 #include "tests/support/layouts.h"
 #include "tests/support/warnings.h"

@@ -6,7 +6,6 @@
 #include <unordered_map>
 
 #include "engine/gpu/gpu_pipeline.h"
-#include "engine/lower_tiers.h"
 #include "tests/engine/gpu/devices.h"
 
 namespace embertier::test {
@@ -95,13 +94,14 @@ class GpuOrderingTest : public LayoutTest {
     return {.dim = 1, .eviction = {EvictionPolicy::kLru, threads}, .gpu = MakeConfig(1, rows).gpu};
   }
   void Start(const Config& config) {
-    spec_ = std::make_unique<RowSpec>(config);
-    gpu_ = Value(OpenGpuPipeline(config, *spec_, lower_, count_, stalls_));
+    gpu_.reset();
+    state_ = std::make_unique<TableState>(config);
+    gpu_ = Value(OpenGpuTiers(config, *state_, lower_, stalls_));
   }
 
   absl::Status Add(const std::vector<Key>& keys, float delta, const Mask& skip = {}) {
     const std::vector<float> deltas(keys.size(), delta);
-    return gpu_->Update({{keys}, deltas, skip, spec_->AccumulateParams(0, 0), {}});
+    return gpu_->Update({{keys}, deltas, skip, state_->spec.AccumulateParams(0, 0), {}});
   }
   std::vector<float> Read(const std::vector<Key>& keys) {
     std::vector<float> rows(keys.size());
@@ -117,20 +117,19 @@ class GpuOrderingTest : public LayoutTest {
   static void Meanwhile(const std::function<void()>& work) { std::thread(work).join(); }
 
   ScriptedTiers lower_;
-  RowCount count_;
   Stalls stalls_;
-  std::unique_ptr<RowSpec> spec_;
-  std::unique_ptr<Pipeline> gpu_;
+  std::unique_ptr<TableState> state_;
+  std::unique_ptr<GpuTiers> gpu_;
 };
 INSTANTIATE_DEVICES(GpuOrderingTest);
 
 TEST_P(GpuOrderingTest, HitsAndKnownAbsencesNeedNothingFromBelow) {
   Start(Settings(256));
   EXPECT_EQ(Read({1, 2, 1}), std::vector<float>(3));
-  EXPECT_EQ(count_.rows(), 0);
+  EXPECT_EQ(state_->count.rows(), 0);
   ASSERT_OK(Add({1, 2, 1}, 1));
   EXPECT_EQ(Read({1, 2}), (std::vector<float>{2, 1}));
-  EXPECT_EQ(count_.rows(), 2);
+  EXPECT_EQ(state_->count.rows(), 2);
   EXPECT_EQ(lower_.reads, 1);
   EXPECT_TRUE(lower_.Weights().empty());
 }
@@ -198,7 +197,7 @@ TEST_P(GpuOrderingTest, EraseDuringAFlushStaysErased) {
   eraser.join();
   ASSERT_OK(gpu_->Flush());
   EXPECT_TRUE(lower_.Weights().empty());
-  EXPECT_EQ(count_.rows(), 0);
+  EXPECT_EQ(state_->count.rows(), 0);
 }
 
 TEST_P(GpuOrderingTest, OnlyTheColdQuarterGoesDownInTheBackground) {
@@ -242,7 +241,7 @@ TEST_P(GpuOrderingTest, RowsThatCannotGoDownStayDirtyAndReadable) {
   Weights expected;
   for (const Key key : keys) expected[key] = 2;
   EXPECT_EQ(lower_.Weights(), expected);
-  EXPECT_EQ(count_.rows(), 20);
+  EXPECT_EQ(state_->count.rows(), 20);
 }
 
 TEST_P(GpuOrderingTest, EraseThatCannotGoDownHoldsAndNeverHitsALaterWrite) {
@@ -252,7 +251,7 @@ TEST_P(GpuOrderingTest, EraseThatCannotGoDownHoldsAndNeverHitsALaterWrite) {
   lower_.writes_fail = true;
   EXPECT_EQ(AppliedMask(gpu_->Erase(Range(1, 2), {})), (Mask{1, 1}));
   EXPECT_EQ(Read({1, 2}), std::vector<float>(2));
-  EXPECT_EQ(count_.rows(), 0);
+  EXPECT_EQ(state_->count.rows(), 0);
   EXPECT_TRUE(Fails(gpu_->Flush(), Code::kUnavailable, "cannot erase"));
   lower_.writes_fail = false;
   ASSERT_OK(Add({2}, 7));
@@ -264,9 +263,8 @@ TEST_P(GpuOrderingTest, FullTableTakesTheFirstNewKeysAndARetryTheRest) {
   for (const uint64_t rows : {1, 256}) {
     const auto base = static_cast<Key>(rows * 10);
     const std::vector<Key> keys = {base + 1, base + 2, base, base + 3, base + 1, base + 2};
-    count_.Reset(0);
-    count_.SetLimit(2, "host");
     Start(Settings(rows));
+    state_->count.SetLimit(2, "host");
     ASSERT_OK(Add({base}, 1));
     Read(keys);
     const absl::Status status = Add(keys, 1);
@@ -274,13 +272,13 @@ TEST_P(GpuOrderingTest, FullTableTakesTheFirstNewKeysAndARetryTheRest) {
     const Mask applied = AppliedMask(status).value_or(Mask{});
     ASSERT_EQ(applied, (Mask{1, 0, 1, 0, 1, 0}));
     EXPECT_EQ(Read(Range(base, 4)), (std::vector<float>{2, 2, 0, 0}));
-    count_.SetLimit(3, "host");
+    state_->count.SetLimit(3, "host");
     const Mask more = AppliedMask(Add(keys, 1, applied)).value_or(Mask{});
     ASSERT_EQ(more, (Mask{1, 1, 1, 0, 1, 1}));
-    count_.SetLimit(4, "host");
+    state_->count.SetLimit(4, "host");
     ASSERT_OK(Add(keys, 1, more));
     EXPECT_EQ(Read(Range(base, 4)), (std::vector<float>{2, 2, 2, 1}));
-    EXPECT_EQ(count_.rows(), 4);
+    EXPECT_EQ(state_->count.rows(), 4);
   }
 }
 

@@ -1,0 +1,61 @@
+// What is one table's own, whichever tiers hold its rows.
+#ifndef EMBERTIER_ENGINE_TABLE_STATE_H_
+#define EMBERTIER_ENGINE_TABLE_STATE_H_
+
+#include <atomic>
+#include <cstdint>
+#include <utility>
+
+#include "base/log.h"
+#include "engine/checkpoint/change_log.h"
+#include "engine/checkpoint/last_checkpoint.h"
+#include "engine/checkpoint/notes.h"
+#include "engine/exports.h"
+#include "engine/row_count.h"
+#include "kernels/row_spec.h"
+
+namespace embertier {
+
+// What a call needs of the rows. Readers may see a delta half applied; calls that replace all rows,
+// or look at none, take them in any state.
+enum class Wholeness { kAny, kReadable, kWhole };
+
+// Whether another process writes the home, as for a read-only table on Redis.
+inline bool FollowsHome(const Config& config) {
+  return config.read_only && config.redis && !config.ssd;
+}
+
+struct TableState {
+  // `full_config` is valid and has its defaults.
+  explicit TableState(Config full_config) : config(std::move(full_config)) {}
+
+  absl::Status Check(Wholeness needed) const;
+
+  // What a commit stores beside the rows.
+  HomeState Stored() const;
+  // Takes that over, and gives its notes without their lists.
+  absl::StatusOr<Notes> Adopt(const HomeState& stored);
+  void WarnOfOrigin(const Notes& notes) const;
+
+  template <typename... Pieces>
+  void Warn(const Pieces&... pieces) const {
+    LogWarning(absl::StrCat("table \"", config.name, "\" ", pieces...));
+  }
+
+  const Config config;
+  const RowSpec spec{config};
+  RowCount count;
+  ChangeLog changes{count};
+  std::atomic<int64_t> step{0};
+  // Accumulate calls so far. It varies their 16-bit rounding, so it is saved with the step.
+  std::atomic<uint64_t> accumulations{0};
+  std::atomic<uint64_t> nonfinite_gradients{0};
+  // Written with Core::maintenance, and kFreeze or kExclusive. Such a table is never committed.
+  std::atomic<Unfinished> unfinished{Unfinished::kNothing};
+  LastCheckpoint last_save;
+  Exports exports;
+};
+
+}  // namespace embertier
+
+#endif  // EMBERTIER_ENGINE_TABLE_STATE_H_

@@ -1,0 +1,103 @@
+#include "engine/whole_table.h"
+
+#include <algorithm>
+#include <functional>
+#include <optional>
+
+#include "base/pages.h"
+#include "base/status.h"
+#include "engine/unflushed_scan.h"
+#include "kernels/dedup.h"
+#include "tiers/scans.h"
+
+namespace embertier {
+
+absl::Status CheckInterrupt(const Config& config) {
+  if (config.interrupted && config.interrupted()) return absl::CancelledError("interrupted");
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::unique_ptr<RowScan>> ScanAll(Core& core, const TableState& table,
+                                                 bool flushed) {
+  if (core.home() == nullptr) return core.host_cache().Scan();
+  if (flushed) return core.home()->Scan();
+  return ScanUnflushed(core.tiers(), *core.home(), table.spec.layout.row_bytes());
+}
+
+absl::StatusOr<std::unique_ptr<RowScan>> ScanOnly(Core& core, const TableState& table,
+                                                  std::vector<Key> keys) {
+  if (core.home() != nullptr) return core.home()->Scan(std::move(keys));
+  return ScanListed(std::move(keys), table.spec.layout.row_bytes(),
+                    std::bind_front(&CacheStack::Peek, &core.tiers()));
+}
+
+absl::StatusOr<uint64_t> EraseOldRows(Core& core, TableState& table, int64_t oldest_kept) {
+  core.FlushAhead(/*sync=*/false).IgnoreError();
+  std::optional<Gate::Pass> pass(core.gate.Enter(Gate::Mode::kFreeze));
+  ASSIGN_OR_RETURN(const bool flushed, core.TryFlush());
+  if (!flushed) {
+    pass.reset();
+    pass.emplace(core.gate.Enter(Gate::Mode::kExclusive));
+  }
+  const size_t row_bytes = table.spec.layout.row_bytes();
+  ASSIGN_OR_RETURN(const std::unique_ptr<RowScan> scan, ScanAll(core, table, flushed));
+  uint64_t erased = 0;
+  const auto erase_old = [&](std::span<Key> keys, std::byte* rows) {
+    RETURN_IF_ERROR(CheckInterrupt(table.config));
+    size_t old = 0;
+    for (size_t i = 0; i < keys.size(); ++i) {
+      if (RowLayout::Meta(rows + i * row_bytes).step < oldest_kept) keys[old++] = keys[i];
+    }
+    if (old == 0) return absl::OkStatus();
+    core.uncommitted = true;
+    erased += old;
+    if (!flushed) return EraseInHome(core, table, keys.first(old), Erasing::kAll);
+    const absl::Status status = core.pipeline().Erase(keys.first(old), {});
+    // Without the mask, which is about keys that the caller never saw.
+    return absl::Status(status.code(), status.message());
+  };
+  RETURN_IF_ERROR(VisitRows(*scan, row_bytes, erase_old));
+  return erased;
+}
+
+absl::Status ClearTable(Core& core, TableState& table) {
+  // A Redis that is away shows it here, before anything has changed. A full one can still clear.
+  if (const absl::Status reached = core.PublishState(); !absl::IsResourceExhausted(reached)) {
+    RETURN_IF_ERROR(reached);
+  }
+  table.unfinished = Unfinished::kClear;
+  RETURN_IF_ERROR(core.ClearTiers());
+  table.changes.NoteCleared();
+  table.unfinished = Unfinished::kNothing;
+  return absl::OkStatus();
+}
+
+absl::Status EraseInHome(Core& core, TableState& table, std::span<const Key> keys, Erasing which) {
+  const size_t row_bytes = table.spec.layout.row_bytes();
+  const size_t piece = std::max<size_t>((size_t{1} << 20) / row_bytes, 1);
+  ASSIGN_OR_RETURN(const Pages rows, Pages::Map(piece * row_bytes));
+  Dedup distinct;
+  uint64_t damaged = 0;
+  for (size_t first = 0; first < keys.size(); first += piece) {
+    distinct.Run(keys.subspan(first, std::min(piece, keys.size() - first)));
+    std::vector<uint8_t> found(distinct.keys().size());
+    RETURN_IF_ERROR(core.tiers().Peek(distinct.keys(), rows.data(), found.data()));
+    std::vector<Key> erased;
+    uint64_t present = 0;
+    for (size_t i = 0; i < found.size(); ++i) {
+      // An absent key too: its tombstone may be stuck in a cache, with its row still in the home.
+      if (which == Erasing::kDamaged && found[i] != kDamagedRow) continue;
+      erased.push_back(distinct.keys()[i]);
+      present += found[i] != 0 ? 1 : 0;
+      damaged += found[i] == kDamagedRow ? 1 : 0;
+    }
+    if (erased.empty()) continue;
+    core.uncommitted = true;
+    RETURN_IF_ERROR(core.tiers().EraseThrough(erased));
+    table.count.Remove(std::min(present, table.count.rows()));
+  }
+  if (damaged > 0) table.Warn("gave up ", damaged, " damaged rows, with their optimizer state");
+  return absl::OkStatus();
+}
+
+}  // namespace embertier
