@@ -35,7 +35,6 @@ include(cmake/Install.cmake)
 
 if(EMBERTIER_BUILD_CLI)
   add_subdirectory(api/cli)
-  embertier_share_precompiled(embertier_core embertier_commands)
 endif()
 if(EMBERTIER_BUILD_PYTHON)
   add_subdirectory(api/python)

@@ -6,6 +6,7 @@ file(GLOB sources CONFIGURE_DEPENDS *.cc)
 list(FILTER sources EXCLUDE REGEX "/(main|simulator|workload)\\.cc$")
 add_library(embertier_commands STATIC ${sources})
 target_link_libraries(embertier_commands PUBLIC embertier_workloads)
+embertier_precompile(embertier_commands <nlohmann/json.hpp>)
 
 add_executable(embertier_cli main.cc)
 target_link_libraries(embertier_cli PRIVATE embertier_commands CLI11::CLI11)

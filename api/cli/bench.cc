@@ -195,21 +195,22 @@ Json ToJson(const Layout& layout, const Workload& workload, const Result& result
   std::vector<Json> tiers;
   tiers.reserve(result.tiers.size());
   for (const TierStats& tier : result.tiers) {
-    tiers.push_back(Json::Object({{"name", tier.name},
-                                  {"detail", tier.detail},
-                                  {"hits", tier.hits},
-                                  {"misses", tier.misses},
-                                  {"evictions", tier.evictions},
-                                  {"bytes_read", tier.bytes_read},
-                                  {"bytes_written", tier.bytes_written}}));
+    tiers.push_back({{"name", tier.name},
+                     {"detail", tier.detail},
+                     {"hits", tier.hits},
+                     {"misses", tier.misses},
+                     {"evictions", tier.evictions},
+                     {"bytes_read", tier.bytes_read},
+                     {"bytes_written", tier.bytes_written}});
   }
-  return Json::Object({{"name", layout.name},
-                       {"keys", layout.keys},
-                       {"keys_per_second", result.KeysPerSecond(workload.batch)},
-                       {"batch_seconds", Json::Object({{"p50", result.Quantile(0.5)},
-                                                       {"p90", result.Quantile(0.9)},
-                                                       {"p99", result.Quantile(0.99)}})},
-                       {"tiers", Json::Array(tiers)}});
+  return {{"name", layout.name},
+          {"keys", layout.keys},
+          {"keys_per_second", result.KeysPerSecond(workload.batch)},
+          {"batch_seconds",
+           {{"p50", result.Quantile(0.5)},
+            {"p90", result.Quantile(0.9)},
+            {"p99", result.Quantile(0.99)}}},
+          {"tiers", tiers}};
 }
 
 std::vector<std::string> ToLine(const Layout& layout, const Workload& workload,
@@ -269,7 +270,7 @@ absl::StatusOr<Report> Bench(const Arguments& arguments) {
     } else {
       // A Redis server that may evict can cache for an SSD tier, yet not stand alone.
       absl::StrAppend(&details, "\n", layout.name, " alone did not run: ", status.message(), "\n");
-      runs.push_back(Json::Object({{"name", layout.name}, {"error", Std(status.message())}}));
+      runs.push_back({{"name", layout.name}, {"error", Std(status.message())}});
     }
   }
 
@@ -278,10 +279,10 @@ absl::StatusOr<Report> Bench(const Arguments& arguments) {
   return Report{absl::StrCat(workload.kind, ": ", HumanCount(workload.batches), " batches of ",
                              HumanCount(workload.batch), " keys from ", source, "\n\n",
                              Columns(lines, "lrrrr"), "\n", details),
-                Json::Object({{"workload", workload.kind},
-                              {"batch_size", workload.batch},
-                              {"batches", workload.batches},
-                              {"runs", Json::Array(runs)}})};
+                {{"workload", workload.kind},
+                 {"batch_size", workload.batch},
+                 {"batches", workload.batches},
+                 {"runs", runs}}};
 }
 
 }  // namespace

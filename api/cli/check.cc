@@ -22,7 +22,7 @@ std::string MemoryText(const Footprint::Tier& tier) {
   return text.empty() ? "none" : text;
 }
 
-Json::Members MemoryJson(const Footprint::Tier& tier) {
+Json MemoryJson(const Footprint::Tier& tier) {
   return {{"host_bytes", tier.host_bytes},
           {"host_bytes_per_key", tier.host_bytes_per_key},
           {"device_bytes", tier.device_bytes}};
@@ -52,11 +52,11 @@ absl::StatusOr<Report> Check(const Arguments& arguments) {
     if (!ok) absl::StrAppend(&failures, probe.name, " failed: ", state, "\n");
     lines.push_back({probe.name, tier.rows == 0 ? "unbounded" : HumanCount(tier.rows),
                      MemoryText(tier), ok ? "ok: " + state : "FAILED"});
-    tiers.push_back(Json::Object({{"name", probe.name},
-                                  {"ok", ok},
-                                  {ok ? "detail" : "error", state},
-                                  {"rows", tier.rows == 0 ? Json() : Json(tier.rows)},
-                                  {"memory", Json::Object(MemoryJson(tier))}}));
+    tiers.push_back({{"name", probe.name},
+                     {"ok", ok},
+                     {ok ? "detail" : "error", state},
+                     {"rows", tier.rows == 0 ? Json() : Json(tier.rows)},
+                     {"memory", MemoryJson(tier)}});
   }
 
   report.failed = !failures.empty();
@@ -65,14 +65,14 @@ absl::StatusOr<Report> Check(const Arguments& arguments) {
       config.dim, ", ", NameOf(config.dtype), ", optimizer ", NameOf(config.optimizer.kind), "; ",
       HumanCount(footprint->row_bytes), " bytes a row\n\n", Columns(lines, "lr"),
       "\nmemory in all: ", MemoryText(total), ", and scratch in proportion to a batch\n", failures);
-  report.json = Json::Object({{"ok", !report.failed},
-                              {"name", config.name},
-                              {"dim", config.dim},
-                              {"dtype", NameOf(config.dtype)},
-                              {"optimizer", NameOf(config.optimizer.kind)},
-                              {"row_bytes", footprint->row_bytes},
-                              {"tiers", Json::Array(tiers)},
-                              {"memory", Json::Object(MemoryJson(total))}});
+  report.json = {{"ok", !report.failed},
+                 {"name", config.name},
+                 {"dim", config.dim},
+                 {"dtype", NameOf(config.dtype)},
+                 {"optimizer", NameOf(config.optimizer.kind)},
+                 {"row_bytes", footprint->row_bytes},
+                 {"tiers", tiers},
+                 {"memory", MemoryJson(total)}};
   return report;
 }
 

@@ -5,14 +5,16 @@
 
 #include <cstdint>
 #include <map>
+#include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "api/cli/json.h"
 
 namespace embertier::cli {
+
+using Json = nlohmann::ordered_json;
 
 struct Parameter {
   enum Kind {

@@ -20,10 +20,7 @@ void DamageList::Add(const Damage& damage) {
     absl::StrAppend(&text_, "  keys: ", absl::StrJoin(damage.keys, " "), "\n");
   }
   entries_.push_back(
-      Json::Object({{"file", damage.file},
-                    {"error", error},
-                    {"lost_rows", lost},
-                    {"keys", Json::Array({damage.keys.begin(), damage.keys.end()})}}));
+      {{"file", damage.file}, {"error", error}, {"lost_rows", lost}, {"keys", damage.keys}});
 }
 
 void DamageList::Add(const std::string& file, const absl::Status& error, uint64_t lost_rows) {

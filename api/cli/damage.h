@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "api/cli/json.h"
+#include "api/cli/command.h"
 #include "tiers/ssd/ssd.h"
 
 namespace embertier::cli {
@@ -26,7 +26,7 @@ class DamageList {
   bool empty() const { return entries_.empty(); }
   uint64_t lost_rows() const { return lost_rows_; }
   const std::string& text() const { return text_; }
-  Json json() const { return Json::Array(entries_); }
+  Json json() const { return entries_; }
 
  private:
   std::set<std::pair<std::string, std::string>> seen_;

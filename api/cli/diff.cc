@@ -132,10 +132,9 @@ Report Summarize(const std::vector<Setting>& settings, const Tallies& tallies, u
     absl::StrAppend(&text, setting.name, ": ", setting.text, "\n");
     names.emplace_back(setting.name);
   }
-  Json::Members json = {{"settings", Json::Array(names)}};
+  Json json = {{"same", true}, {"settings", names}};
   for (const Tally& tally : tallies) {
-    const Json examples = Json::Array({tally.examples.begin(), tally.examples.end()});
-    json.emplace_back(tally.name, Json::Object({{"count", tally.count}, {"keys", examples}}));
+    json[tally.name] = {{"count", tally.count}, {"keys", tally.examples}};
     if (tally.count == 0) continue;
     absl::StrAppend(&text, tally.label, ": ", HumanCount(tally.count), " (");
     for (const Key key : tally.examples) {
@@ -144,9 +143,9 @@ Report Summarize(const std::vector<Setting>& settings, const Tallies& tallies, u
     text += tally.count > tally.examples.size() ? ", ...)\n" : ")\n";
   }
   const bool same = text.empty();
-  json.emplace(json.begin(), "same", same);
+  json["same"] = same;
   if (same) text = absl::StrCat("the same: ", HumanCount(rows), " rows\n");
-  return {text, Json::Object(json), !same};
+  return {text, json, !same};
 }
 
 absl::StatusOr<Report> Diff(const Arguments& arguments) {

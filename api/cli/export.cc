@@ -216,7 +216,7 @@ absl::StatusOr<Report> Run(const Arguments& arguments) {
   const uint64_t rows = job.manifest.rows();
   return Report{
       absl::StrCat("exported ", HumanCount(rows), " rows to ", Printable(job.destination), "\n"),
-      Json::Object({{"rows", rows}, {"files", Json::Array(*files)}})};
+      {{"rows", rows}, {"files", *files}}};
 }
 
 }  // namespace

@@ -229,22 +229,23 @@ class Importer {
       const uint64_t lacking = rows_ - source.matched;
       note(lacking, absl::StrCat("keys without slot ", name, ", which got its initial value"));
       note(source.orphans, absl::StrCat("rows of slot ", name, " without weights, left out"));
-      slots.push_back(Json::Object({{"name", name},
-                                    {"keys_without_slot", lacking},
-                                    {"rows_without_weights", source.orphans}}));
+      slots.push_back({{"name", name},
+                       {"keys_without_slot", lacking},
+                       {"rows_without_weights", source.orphans}});
     }
     const std::vector<std::string>& left_out = table_.left_out;
     if (!left_out.empty()) {
       absl::StrAppend(&text, "not imported: ", Printable(absl::StrJoin(left_out, ", ")), "\n");
     }
-    return {text, Json::Object({{"name", manifest_.name},
-                                {"rows", rows_},
-                                {"dim", schema.dim},
-                                {"dtype", NameOf(schema.dtype)},
-                                {"optimizer", NameOf(manifest_.optimizer.kind)},
-                                {"repeated", repeated},
-                                {"slots", Json::Array(slots)},
-                                {"left_out", Json::Array({left_out.begin(), left_out.end()})}})};
+    return {text,
+            {{"name", manifest_.name},
+             {"rows", rows_},
+             {"dim", schema.dim},
+             {"dtype", NameOf(schema.dtype)},
+             {"optimizer", NameOf(manifest_.optimizer.kind)},
+             {"repeated", repeated},
+             {"slots", slots},
+             {"left_out", left_out}}};
   }
 
   const ForeignTable table_;

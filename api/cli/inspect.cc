@@ -1,6 +1,8 @@
 // `embertier inspect`: what a snapshot holds, or one of its rows.
 #include <algorithm>
+#include <cmath>
 
+#include "absl/strings/str_join.h"
 #include "api/cli/commands.h"
 #include "api/cli/snapshot_rows.h"
 #include "api/cli/terminal.h"
@@ -23,7 +25,7 @@ Report Summarize(const Manifest& manifest) {
   std::vector<Json> slots;
   slots.reserve(schema.slots.size());
   for (const Slot& slot : schema.slots) {
-    slots.push_back(Json::Object({{"name", slot.name}, {"width", slot.width}}));
+    slots.push_back({{"name", slot.name}, {"width", slot.width}});
   }
   const std::string id = ShortName(manifest.identity());
   const char* const initializer = NameOf(manifest.initializer.kind);
@@ -44,55 +46,60 @@ Report Summarize(const Manifest& manifest) {
            {"shards", HumanCount(manifest.shard_count)},
            {"parts", HumanCount(parts)},
            {"size", HumanBytes(bytes)}}),
-      Json::Object({{"id", id},
-                    {"delta", schema.delta},
-                    {"parent", schema.delta ? Json(ShortName(manifest.parent)) : Json()},
-                    {"incomplete", manifest.incomplete},
-                    {"name", manifest.name},
-                    {"rows", manifest.rows()},
-                    {"erased", manifest.erased()},
-                    {"dim", schema.dim},
-                    {"dtype", NameOf(schema.dtype)},
-                    {"optimizer", NameOf(manifest.optimizer.kind)},
-                    {"slots", Json::Array(slots)},
-                    {"initializer", manifest.seed ? Json(initializer) : Json()},
-                    {"seed", manifest.seed ? Json(*manifest.seed) : Json()},
-                    {"step", manifest.step},
-                    {"shard_count", manifest.shard_count},
-                    {"parts", parts},
-                    {"bytes", bytes}})};
+      {{"id", id},
+       {"delta", schema.delta},
+       {"parent", schema.delta ? Json(ShortName(manifest.parent)) : Json()},
+       {"incomplete", manifest.incomplete},
+       {"name", manifest.name},
+       {"rows", manifest.rows()},
+       {"erased", manifest.erased()},
+       {"dim", schema.dim},
+       {"dtype", NameOf(schema.dtype)},
+       {"optimizer", NameOf(manifest.optimizer.kind)},
+       {"slots", slots},
+       {"initializer", manifest.seed ? Json(initializer) : Json()},
+       {"seed", manifest.seed ? Json(*manifest.seed) : Json()},
+       {"step", manifest.step},
+       {"shard_count", manifest.shard_count},
+       {"parts", parts},
+       {"bytes", bytes}}};
 }
 
 Report DescribeRow(const snapshot::Schema& schema, const snapshot::Chunk& batch, size_t row) {
   std::vector<std::vector<std::string>> lines = {{"key", absl::StrCat(batch.keys[row])},
                                                  {"step", absl::StrCat(batch.steps[row])}};
   const auto show = [&lines](const std::string& name, std::span<const float> values) {
-    std::string text;
-    for (const float value : values) {
-      if (!text.empty()) text += ' ';
-      AppendFloat(text, value);
+    std::vector<std::string> digits(values.size());
+    Json numbers = Json::array();
+    for (size_t i = 0; i < values.size(); ++i) {
+      AppendFloat(digits[i], values[i]);
+      // From its shortest digits: as a double, 0.1f is 0.10000000149011612.
+      const bool plain = std::isfinite(values[i]) && digits[i] != "-0";
+      numbers.push_back(plain ? Json::parse(digits[i]) : Json(values[i]));
     }
-    lines.push_back({Printable(name), text});
-    return Json::Array({values.begin(), values.end()});
+    lines.push_back({Printable(name), absl::StrJoin(digits, " ")});
+    return numbers;
   };
   const Json weights = show("weights", batch.weights.subspan(row * schema.dim, schema.dim));
-  Json::Members state;
+  Json state = Json::object();
   for (const Slot& slot : schema.slots) {
     const size_t at = row * schema.layout().state_dim + slot.offset;
-    state.emplace_back(slot.name, show("state." + slot.name, batch.state.subspan(at, slot.width)));
+    state[slot.name] = show("state." + slot.name, batch.state.subspan(at, slot.width));
   }
-  return {Columns(lines), Json::Object({{"key", batch.keys[row]},
-                                        {"found", true},
-                                        {"step", batch.steps[row]},
-                                        {"weights", weights},
-                                        {"state", Json::Object(state)}})};
+  return {Columns(lines),
+          {{"key", batch.keys[row]},
+           {"found", true},
+           {"step", batch.steps[row]},
+           {"weights", weights},
+           {"state", state}}};
 }
 
 absl::StatusOr<Report> FindRow(const std::string& folder, const Manifest& manifest, Key key) {
   const auto absent = [key](bool erased) {
     return Report{
         absl::StrCat("key ", key, erased ? " is erased by this delta\n" : " is not in it\n"),
-        Json::Object({{"key", key}, {"found", false}, {"erased", erased}}), !erased};
+        {{"key", key}, {"found", false}, {"erased", erased}},
+        !erased};
   };
   Report report = absent(false);
   const ShardConfig owner{static_cast<int>(WorkerOf(key, manifest.shard_count)),

@@ -60,7 +60,7 @@ absl::StatusOr<Report> Load(const Arguments& arguments) {
   RETURN_IF_ERROR(table->Close());
   return Report{
       absl::StrCat("the table has ", HumanCount(rows), " rows, at step ", HumanCount(step), "\n"),
-      Json::Object({{"rows", rows}, {"step", step}})};
+      {{"rows", rows}, {"step", step}}};
 }
 
 }  // namespace

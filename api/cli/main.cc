@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <map>
 
+#include "absl/strings/str_replace.h"
 #include "api/cli/commands.h"
 #include "embertier/table.h"
 #include "engine/config/values.h"
@@ -33,11 +34,17 @@ void Declare(CLI::App& app, const Parameter& parameter, std::vector<std::string>
   if (parameter.kind == Parameter::kRequired) option->required();
 }
 
+// On one line, with a space after each colon and comma. A path in it need not be UTF-8.
+std::string Line(const Json& json) {
+  const std::string lines = json.dump(0, ' ', false, Json::error_handler_t::replace);
+  return absl::StrReplaceAll(lines, {{",\n", ", "}, {"\n", ""}}) + "\n";
+}
+
 int Fail(const std::string& message, const std::string& command, bool json, int exit_code) {
   const std::string program = command.empty() ? "embertier" : "embertier " + command;
   std::fprintf(stderr, "%s: %s\n", program.c_str(), message.c_str());
   if (exit_code == kUsage) std::fprintf(stderr, "See `%s --help`.\n", program.c_str());
-  if (json) std::printf("%s\n", Json::Object({{"error", message}}).text().c_str());
+  if (json) std::fputs(Line({{"error", message}}).c_str(), stdout);
   return exit_code;
 }
 
@@ -47,7 +54,7 @@ int Run(const Command& command, Values values, bool json) {
     return Fail(std::string(report.status().message()), command.name, json,
                 IsUsageError(report.status()) ? kUsage : kFailed);
   }
-  const std::string output = json ? report->json.text() + "\n" : report->text;
+  const std::string output = json ? Line(report->json) : report->text;
   if (std::fwrite(output.data(), 1, output.size(), stdout) != output.size() ||
       std::fflush(stdout) != 0) {
     return Fail("cannot write to standard output", command.name, false, kFailed);

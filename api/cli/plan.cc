@@ -69,11 +69,11 @@ absl::StatusOr<Report> Plan(const Arguments& arguments) {
     bar.resize(kBarWidth, '.');
     for (const std::string& tier : tiers) absl::StrAppend(&bar, "  <- [", tier, "]");
     lines.push_back({HumanCount(rows), HumanBytes(bytes), Percent(hit_ratio(misses)), bar});
-    points.push_back(Json::Object({{"rows", rows},
-                                   {"host_bytes", bytes},
-                                   {"misses", misses},
-                                   {"hit_ratio", hit_ratio(misses)},
-                                   {"tiers", Json::Array({tiers.begin(), tiers.end()})}}));
+    points.push_back({{"rows", rows},
+                      {"host_bytes", bytes},
+                      {"misses", misses},
+                      {"hit_ratio", hit_ratio(misses)},
+                      {"tiers", tiers}});
   }
 
   const std::string scope =
@@ -82,10 +82,10 @@ absl::StatusOr<Report> Plan(const Arguments& arguments) {
                              " distinct; policy ", NameOf(policy), "\n\n", Columns(lines, "rrr"),
                              "\nThe first use of an id always misses, so no capacity passes ",
                              Percent(hit_ratio(distinct)), " on this trace.\n"),
-                Json::Object({{"ids", ids.size()},
-                              {"distinct", distinct},
-                              {"policy", NameOf(policy)},
-                              {"points", Json::Array(points)}})};
+                {{"ids", ids.size()},
+                 {"distinct", distinct},
+                 {"policy", NameOf(policy)},
+                 {"points", points}}};
 }
 
 }  // namespace

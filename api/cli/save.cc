@@ -212,12 +212,12 @@ absl::StatusOr<Report> Save(const Arguments& arguments) {
       absl::StrCat(damage.text(), "saved ", HumanCount(saved.rows()), " rows",
                    commit ? " of commit " + Describe(*commit) : "", " to ", Printable(folder),
                    saved.incomplete ? ", which is marked incomplete" : "", "\n"),
-      Json::Object({{"rows", saved.rows()},
-                    {"step", saved.step},
-                    {"shard_count", saved.shard_count},
-                    {"tag", commit ? Json(commit->tag) : Json()},
-                    {"incomplete", saved.incomplete},
-                    {"damaged", damage.json()}})};
+      {{"rows", saved.rows()},
+       {"step", saved.step},
+       {"shard_count", saved.shard_count},
+       {"tag", commit ? Json(commit->tag) : Json()},
+       {"incomplete", saved.incomplete},
+       {"damaged", damage.json()}}};
 }
 
 }  // namespace

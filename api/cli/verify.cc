@@ -142,10 +142,10 @@ absl::StatusOr<Report> Verify(const Arguments& arguments) {
                                       " is intact: ", HumanCount(found.rows), " rows, ",
                                       HumanBytes(found.bytes), "\n")
                        : absl::StrCat(found.damage.text(), found.way_out, "\n"),
-                Json::Object({{"intact", intact},
-                              {"rows", found.rows},
-                              {"bytes", found.bytes},
-                              {"damaged", found.damage.json()}}),
+                {{"intact", intact},
+                 {"rows", found.rows},
+                 {"bytes", found.bytes},
+                 {"damaged", found.damage.json()}},
                 !intact};
 }
 

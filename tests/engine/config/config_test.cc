@@ -213,8 +213,8 @@ TEST(ConfigTest, MistakesAreRefusedWithLineKeyAndFix) {
       {"optimizer.lr = 0,05", "optimizer.lr has a comma"},
       {"read_only = True", "write read_only = true"},
       {"name: items", "key = value"},
-      {"dim = 0\"\xc7\xa0\"", ":2: a quote follows an unquoted value"},
-      {"a = [\n1.'\xc7\xa0']", ":3: a quote follows an unquoted value"},
+      {"dim = 0\"\xc7\xa0\"", ":2: not valid TOML"},
+      {"a = [\n1.'\xc7\xa0']", ":3: not valid TOML"},
       {"name = \xe2\x80\x9citems\xe2\x80\x9d", ":2: found a curly quote"}};
   for (const auto& [text, message] : cases) EXPECT_TRUE(Refused(text, message)) << text;
   EXPECT_TRUE(Fails(ParseConfig("dim = 65537"), Code::kInvalidArgument, "from 1 to 65536"));
@@ -239,8 +239,13 @@ TEST(ConfigTest, NoMessageHoldsAPassword) {
 TEST(ConfigTest, HostileTextIsAnErrorNotACrash) {
   std::string dotted;
   for (int i = 0; i < 200'000; ++i) dotted += "a.";
-  EXPECT_TRUE(Refused("[" + dotted + "a]", "nested more than"));
-  EXPECT_TRUE(Refused("a = " + std::string(500'000, '['), "nested more than"));
+  EXPECT_TRUE(Refused("[" + dotted + "a]", ":2: a line has at most 512 dots"));
+  EXPECT_TRUE(Refused("a = " + std::string(500'000, '['), "nested value depth of 16"));
+  // The deepest tree that both limits let through.
+  std::string deepest = "[" + dotted.substr(0, 1024) + "a]\n";
+  for (int i = 0; i < 7; ++i) deepest += dotted.substr(0, 1024) + "a = [\n{";
+  for (int i = 0; i < 7; ++i) deepest += "}]";
+  EXPECT_TRUE(Refused(deepest, "unknown section"));
   EXPECT_TRUE(Refused("name = '" + std::string(1025, 'a') + "'", "longer than 1024 bytes"));
   for (const char* text : {"[=", "[[", "[\n", "a = [}", "a = {[", "\xc3\xa9 = 1", "a = 1979-05-27T",
                            "a = \"\"\"\\\n\xc3\xa9\"\"\"", "a = '\xff'", "a = \"\\"}) {
