@@ -1,4 +1,5 @@
-// Reads many scattered records of one file, through io_uring where it is allowed.
+// Reads many scattered records of one file, through io_uring where it is allowed. Mapping the file
+// would be quicker for cached pages, but makes I/O errors signals, and counts as resident memory.
 #ifndef EMBERTIER_TIERS_SSD_RECORD_READER_H_
 #define EMBERTIER_TIERS_SSD_RECORD_READER_H_
 
