@@ -28,7 +28,7 @@ class CArguments {
   // A result that the caller will free: NULL until the call has succeeded.
   template <typename T>
   void Result(const char* name, T** result) {
-    Need(name, result);
+    Need(name, static_cast<const void*>(result));
     if (result != nullptr) *result = nullptr;
   }
 

@@ -258,7 +258,7 @@ absl::StatusOr<Report> Bench(const Arguments& arguments) {
   for (const Layout& layout : layouts) {
     const bool whole_stack = &layout == &layouts.back();
     Result result;
-    const absl::Status status = WithScratchTable(layout.config, folder, [&](Table& table) {
+    absl::Status status = WithScratchTable(layout.config, folder, [&](Table& table) {
       return Measure(table, layout, workload, result);
     });
     if (status.ok()) {

@@ -58,7 +58,7 @@ void AddIfTfraFile(const std::string& file, TfraTables& tables) {
 
 absl::StatusOr<fs::path> FolderOfFiles(const fs::path& source) {
   std::error_code ignored;
-  if (const fs::path saved_model = source / "variables" / kTfraFolder;
+  if (fs::path saved_model = source / "variables" / kTfraFolder;
       fs::is_directory(saved_model, ignored)) {
     return saved_model;
   }

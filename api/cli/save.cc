@@ -44,7 +44,7 @@ class Saver {
       ASSIGN_OR_RETURN(commits, Choose(wanted));
       ASSIGN_OR_RETURN(readable, Examine(commits, wanted.has_value()));
     }
-    const CommitInfo first = *std::ranges::find_if(commits, &CommitInfo::id);
+    CommitInfo first = *std::ranges::find_if(commits, &CommitInfo::id);
 
     CatchInterrupts();
     const absl::Cleanup tidy = [&] { snapshot::PendingSave::Abandon(folder, run_id_); };
@@ -82,7 +82,7 @@ class Saver {
       if (!shard.status.ok()) continue;
       const auto stored =
           ReadStoredCommit(*config_.ssd, shard.spec, commits[rank].id, [](const Damage&) {});
-      const absl::Status status =
+      absl::Status status =
           Within(absl::StrCat("commit ", Describe(commits[rank]), " of ", shard.folder),
                  stored.ok() ? NotesOfWholeTable(stored->state).status() : stored.status());
       if (status.ok()) continue;

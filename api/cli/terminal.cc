@@ -14,9 +14,9 @@ namespace embertier::cli {
 
 std::string HumanBytes(uint64_t bytes) {
   static constexpr const char* kUnits[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
-  auto size = static_cast<double>(bytes);
-  size_t unit = 0;
-  for (; size >= 1024; size /= 1024) ++unit;
+  int unit = 0;
+  for (uint64_t rest = bytes; rest >= 1024; rest /= 1024) ++unit;
+  const double size = static_cast<double>(bytes) / static_cast<double>(uint64_t{1} << 10 * unit);
   return absl::StrFormat("%.*f %s", unit == 0 ? 0 : 1, size, kUnits[unit]);
 }
 

@@ -86,7 +86,7 @@ absl::string_view After(absl::string_view header, const std::string& name) {
 
 // Leaves `file` at the first item.
 absl::StatusOr<Npy> ReadNpyHeader(std::istream& file) {
-  const absl::Status damaged = absl::InvalidArgumentError("not a NumPy .npy file, or damaged");
+  absl::Status damaged = absl::InvalidArgumentError("not a NumPy .npy file, or damaged");
   char start[8] = {};
   uint32_t length = 0;
   file.read(start, sizeof(start));

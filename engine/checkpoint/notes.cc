@@ -1,7 +1,5 @@
 #include "engine/checkpoint/notes.h"
 
-#include <cstring>
-
 #include "absl/strings/str_cat.h"
 
 namespace embertier {
@@ -41,7 +39,7 @@ void Append(std::string& bytes, const T* values, size_t count = 1) {
 template <typename T>
 bool Take(std::string_view& bytes, T* values, size_t count = 1) {
   if (count > bytes.size() / sizeof(T)) return false;
-  if (count > 0) std::memcpy(values, bytes.data(), count * sizeof(T));
+  if (count > 0) bytes.copy(reinterpret_cast<char*>(values), count * sizeof(T));
   bytes.remove_prefix(count * sizeof(T));
   return true;
 }

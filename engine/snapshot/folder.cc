@@ -237,7 +237,7 @@ absl::Status PendingSave::WriteRecord() {
 }
 
 absl::StatusOr<std::optional<Manifest>> PendingSave::Assemble() const {
-  const std::optional<Manifest> nothing;
+  std::optional<Manifest> nothing;
   ASSIGN_OR_RETURN(const std::optional<Manifest> published, Published());
   ASSIGN_OR_RETURN(const std::vector<Marker> markers, Markers(published));
   std::vector<const Marker*> latest(mine_.shard.count);

@@ -433,7 +433,7 @@ std::optional<uint64_t> FromHex(std::string_view text) {
   if (text.size() != kHexDigits) return std::nullopt;
   uint64_t value = 0;
   const char* const end = text.data() + text.size();
-  if (std::from_chars(text.data(), end, value, 16).ptr != end) return std::nullopt;
+  if (std::from_chars(text.begin(), end, value, 16).ptr != end) return std::nullopt;
   return value;
 }
 

@@ -14,7 +14,9 @@ std::atomic<uint64_t> total_bytes{0};
 thread_local uint64_t until_failure = 0;  // 0: none is to come.
 
 void* TryAllocate(size_t bytes, std::align_val_t alignment = {}) {
-  if (until_failure != 0 && --until_failure == 0) return nullptr;
+  if (until_failure != 0) {
+    if (--until_failure == 0) return nullptr;
+  }
   total_count.fetch_add(1, std::memory_order_relaxed);
   total_bytes.fetch_add(bytes, std::memory_order_relaxed);
   void* memory = nullptr;

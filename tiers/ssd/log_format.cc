@@ -110,7 +110,7 @@ absl::Status SegmentReader::Start(uint32_t segment, const SegmentState& state,
 absl::StatusOr<SegmentReader::List> SegmentReader::StartMending(uint32_t segment,
                                                                 const SegmentState& state,
                                                                 std::span<const Key> keys) {
-  const absl::Status status = Start(segment, state, keys);
+  absl::Status status = Start(segment, state, keys);
   if (status.ok()) return List::kSound;
   if (!absl::IsDataLoss(status)) return status;
   const uint32_t records = state_->records;

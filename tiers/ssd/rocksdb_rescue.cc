@@ -130,7 +130,7 @@ class RescueScan final : public RowScan {
     size_t kept = 0;
     for (const Key key : keys) {
       uint8_t found = 0;
-      const absl::Status status = database_->Read({&key, 1}, rows + kept * row_bytes_, &found);
+      absl::Status status = database_->Read({&key, 1}, rows + kept * row_bytes_, &found);
       if (absl::IsResourceExhausted(status)) return status;
       if (!status.ok()) {
         lost_.keys.push_back(key);

@@ -25,7 +25,7 @@ uint64_t CapacityRows(const SsdConfig& config, size_t row_bytes) {
 }
 
 absl::StatusOr<bool> DirectIoWorks(const Directory& directory) {
-  const absl::Status status =
+  absl::Status status =
       File::Open(directory.path() / "MANIFEST", File::Mode::kRead, /*direct=*/true).status();
   if (status.ok()) return true;
   if (!absl::IsUnimplemented(status)) return status;
