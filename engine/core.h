@@ -99,7 +99,7 @@ class Core {
 };
 
 // For tests and tools.
-class TableInternals {
+class Internals {
  public:
   static absl::StatusOr<std::unique_ptr<Table>> Open(const Config& config, const HomeWrapper& wrap);
   static Core& CoreOf(Table& table);

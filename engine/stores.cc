@@ -82,7 +82,7 @@ absl::Status Stores::Read(std::span<const Key> keys, std::byte* rows, uint8_t* f
     found[i] = 1;
     rest[kept++] = keys[i];
   }
-  if (promote) metered_copies_.Write({rest.data(), kept}, buffer.get()).IgnoreError();
+  if (promote) metered_copies_.Write(std::span(rest).first(kept), buffer.get()).IgnoreError();
   return absl::OkStatus();
 }
 

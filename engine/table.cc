@@ -165,8 +165,8 @@ struct Table::Impl {
   Prefetcher prefetcher;
 };
 
-absl::StatusOr<std::unique_ptr<Table>> TableInternals::Open(const Config& config,
-                                                            const HomeWrapper& wrap) {
+absl::StatusOr<std::unique_ptr<Table>> Internals::Open(const Config& config,
+                                                       const HomeWrapper& wrap) {
   return InEngine([&]() -> absl::StatusOr<std::unique_ptr<Table>> {
     RETURN_IF_ERROR(ValidateConfig(config));
     auto impl = std::make_unique<Table::Impl>(WithDefaults(config));
@@ -175,10 +175,10 @@ absl::StatusOr<std::unique_ptr<Table>> TableInternals::Open(const Config& config
   });
 }
 
-Core& TableInternals::CoreOf(Table& table) { return table.impl_->core; }
+Core& Internals::CoreOf(Table& table) { return table.impl_->core; }
 
 absl::StatusOr<std::unique_ptr<Table>> Table::Open(const Config& config) {
-  return TableInternals::Open(config, {});
+  return Internals::Open(config, {});
 }
 
 Table::Table(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}

@@ -17,17 +17,18 @@ class UnflushedScan : public RowScan {
                 size_t row_bytes)
       : stored_(std::move(stored)),
         unwritten_(std::move(unwritten)),
-        newer_(ScanListed(unwritten_, row_bytes, std::bind_front(&CacheStack::Peek, &caches))),
+        newer_(ScanListed(
+            KeyList(unwritten_), row_bytes,
+            [&caches](KeySpan k, std::byte* r, uint8_t* f) { return caches.Peek(k.keys, r, f); })),
         row_bytes_(row_bytes) {}
 
-  absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows) override {
+  absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows, TableId*) override {
     while (stored_) {
       ASSIGN_OR_RETURN(const size_t count, stored_->Next(keys, rows));
       if (count == 0) stored_.reset();
-      const size_t current = KeepRows(keys.first(count), rows, row_bytes_, [&](size_t i) {
-        return !std::ranges::binary_search(unwritten_, keys[i]);
-      });
-      if (current > 0) return current;
+      ScannedRows some{keys.first(count), nullptr, rows, row_bytes_};
+      some.Keep([&](size_t i) { return !std::ranges::binary_search(unwritten_, keys[i]); });
+      if (some.size() > 0) return some.size();
     }
     return newer_->Next(keys, rows);
   }

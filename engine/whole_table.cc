@@ -26,9 +26,10 @@ absl::StatusOr<std::unique_ptr<RowScan>> ScanAll(Core& core, const TableState& t
 
 absl::StatusOr<std::unique_ptr<RowScan>> ScanOnly(Core& core, const TableState& table,
                                                   std::vector<Key> keys) {
-  if (core.home() != nullptr) return core.home()->Scan(std::move(keys));
-  return ScanListed(std::move(keys), table.spec.layout.row_bytes(),
-                    std::bind_front(&CacheStack::Peek, &core.tiers()));
+  if (core.home() != nullptr) return core.home()->ScanOnly(KeyList(keys));
+  return ScanListed(
+      KeyList(keys), table.spec.layout.row_bytes(),
+      [&core](KeySpan k, std::byte* r, uint8_t* f) { return core.tiers().Peek(k.keys, r, f); });
 }
 
 absl::StatusOr<uint64_t> EraseOldRows(Core& core, TableState& table, int64_t oldest_kept) {
@@ -42,7 +43,8 @@ absl::StatusOr<uint64_t> EraseOldRows(Core& core, TableState& table, int64_t old
   const size_t row_bytes = table.spec.layout.row_bytes();
   ASSIGN_OR_RETURN(const std::unique_ptr<RowScan> scan, ScanAll(core, table, flushed));
   uint64_t erased = 0;
-  const auto erase_old = [&](std::span<Key> keys, std::byte* rows) {
+  const auto erase_old = [&](ScannedRows some) {
+    const auto [keys, tables, rows, bytes] = some;
     RETURN_IF_ERROR(CheckInterrupt(table.config));
     size_t old = 0;
     for (size_t i = 0; i < keys.size(); ++i) {

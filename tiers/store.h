@@ -17,6 +17,7 @@
 #include "embertier/config.h"
 #include "embertier/stats.h"
 #include "embertier/types.h"
+#include "kernels/keys.h"
 
 namespace embertier {
 
@@ -33,24 +34,42 @@ struct StoreSpec {
   // `row_bytes` of the stored ones.
   size_t row_bytes = 0;
   bool read_only = false;
+  // Then both layouts are kCollectionLayout, and `row_bytes` is that of the config's widest row,
+  // which may differ at the next open. The engine checks each table's layout.
+  bool collection = false;
+};
+
+inline constexpr char kCollectionLayout[] = "a collection";
+
+// One table of a collection.
+struct StoredTable {
+  TableId id = 0;
+  size_t stored_bytes = 0;
+  size_t row_bytes = 0;  // Of the rows of a call: the first so many of the stored ones.
 };
 
 // In `found`: the store has the key, as far as it can tell, and cannot read its row.
 inline constexpr uint8_t kDamagedRow = 2;
 
 // Safe to call from many threads. The keys of a call are distinct, and callers never have two
-// writes or erases of one key in flight. Rows are [n, row_bytes], with no alignment promised.
+// writes or erases of one key in flight. A key is distinct from the same key of another table.
+// The tables of a call come in any order, and have one `row_bytes`. Rows are [n, row_bytes], with
+// no alignment promised.
 class Store {
  public:
   virtual ~Store() = default;
 
+  // Only for a collection, before any call on rows, and again after a Rollback. No other call is in
+  // flight, and no scan is open. It names every table that has rows, and all that calls will name.
+  virtual absl::Status SetTables(std::span<const StoredTable> tables) = 0;
+
   // Sets all of `found`, and the rows that were found. An error is never reported as a miss.
   // Damaged rows are DataLoss, marked in `found`, and the rest is still read; no other error
   // leaves that mark.
-  virtual absl::Status Read(std::span<const Key> keys, std::byte* rows, uint8_t* found) = 0;
+  virtual absl::Status Read(KeySpan keys, std::byte* rows, uint8_t* found) = 0;
   // After an error each key holds its old or its new row, and the call may be repeated.
-  virtual absl::Status Write(std::span<const Key> keys, const std::byte* rows) = 0;
-  virtual absl::Status Erase(std::span<const Key> keys) = 0;
+  virtual absl::Status Write(KeySpan keys, const std::byte* rows) = 0;
+  virtual absl::Status Erase(KeySpan keys) = 0;
   // No other call is in flight, though a RowScan may be open.
   virtual absl::Status Clear() = 0;
 
@@ -63,8 +82,10 @@ class RowScan {
  public:
   virtual ~RowScan() = default;
 
-  // Writes up to keys.size() keys and rows, and counts them. 0 is the end.
-  virtual absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows) = 0;
+  // Writes up to keys.size() keys and rows, and their `tables` unless that is null, and counts
+  // them. 0 is the end.
+  virtual absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows,
+                                      TableId* tables = nullptr) = 0;
 };
 
 // What a home keeps beside the rows.
@@ -89,12 +110,20 @@ class Home : public Store {
   // a scan yields once each key that stays throughout, and no key twice.
   virtual bool versioned() const = 0;
 
-  // The most rows that it takes, or 0. The engine refuses new keys beyond that.
+  // The most rows of StoreSpec::row_bytes that it takes, or 0. The engine refuses new keys beyond
+  // that, and weighs a collection's rows by their cost.
   virtual uint64_t capacity_rows() const = 0;
+  virtual uint64_t CostOfRow(size_t row_bytes) const = 0;
 
-  // Scans all rows, or those of the distinct `only` that exist. Damage is DataLoss.
-  virtual absl::StatusOr<std::unique_ptr<RowScan>> Scan(
-      std::optional<std::vector<Key>> only = std::nullopt) = 0;
+  // Scans all rows of `tables`, which are sorted and have one `row_bytes`, in any order. Damage is
+  // DataLoss. A scan that is open, but not begun, takes little memory.
+  virtual absl::StatusOr<std::unique_ptr<RowScan>> Scan(std::vector<TableId> tables = {0}) = 0;
+  // The same for those of the distinct `keys` that exist.
+  virtual absl::StatusOr<std::unique_ptr<RowScan>> ScanOnly(KeyList keys) = 0;
+
+  // As Clear, for some tables of a collection, which are sorted. It too gets past damaged rows and
+  // a full disk.
+  virtual absl::Status ClearTables(std::span<const TableId> tables) = 0;
 
   // The state of the newest commit; all zeros for a new home. A read-only Redis home asks the
   // server each time.

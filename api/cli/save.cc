@@ -148,7 +148,9 @@ class Saver {
     const size_t row_bytes = spec_.layout.row_bytes();
     Progress progress(absl::StrCat("saving shard ", place.rank));
     uint64_t done = 0;
-    return VisitRows(*stored.rows, row_bytes, [&](std::span<Key> keys, std::byte* rows) {
+    return VisitRows(*stored.rows, row_bytes, [&](ScannedRows some) {
+      const std::span<Key> keys = some.keys;
+      std::byte* const rows = some.rows;
       RETURN_IF_ERROR(CheckInterrupt());
       if (damage_.lost_rows() > 0) RETURN_IF_ERROR(CheckMayLose());
       progress.Update(done += keys.size(), stored.state.rows);

@@ -52,8 +52,8 @@ absl::Status ReadAll(RowScan& scan, const StoreSpec& spec, const HomeState& stat
   found.rows += state.rows;
   found.bytes += state.rows * spec.row_bytes;
   uint64_t done = 0;
-  RETURN_IF_ERROR(VisitRows(scan, spec.row_bytes, [&](std::span<Key> keys, std::byte*) {
-    progress.Update(done += keys.size(), state.rows);
+  RETURN_IF_ERROR(VisitRows(scan, spec.row_bytes, [&](ScannedRows some) {
+    progress.Update(done += some.size(), state.rows);
     return absl::OkStatus();
   }));
   return NotesOfWholeTable(state).status();

@@ -1,6 +1,7 @@
 #include "engine/checkpoint/notes.h"
 
 #include "absl/strings/str_cat.h"
+#include "base/bytes.h"
 
 namespace embertier {
 namespace {
@@ -31,26 +32,6 @@ struct Tail {
 };
 static_assert(sizeof(Tail) == 24);
 
-template <typename T>
-void Append(std::string& bytes, const T* values, size_t count = 1) {
-  if (count > 0) bytes.append(reinterpret_cast<const char*>(values), count * sizeof(T));
-}
-
-template <typename T>
-bool Take(std::string_view& bytes, T* values, size_t count = 1) {
-  if (count > bytes.size() / sizeof(T)) return false;
-  if (count > 0) bytes.copy(reinterpret_cast<char*>(values), count * sizeof(T));
-  bytes.remove_prefix(count * sizeof(T));
-  return true;
-}
-
-template <typename T>
-bool TakeList(std::string_view& bytes, uint64_t count, std::vector<T>& values) {
-  if (count > bytes.size()) return false;
-  values.resize(count);
-  return Take(bytes, values.data(), count);
-}
-
 absl::Status Damaged() {
   return absl::DataLossError("the notes beside the table's rows are damaged");
 }
@@ -74,11 +55,11 @@ std::string WriteNotes(const Notes& notes) {
   std::string bytes;
   bytes.reserve(sizeof(head) + (head.erased + head.parent + head.half_loaded) * sizeof(Key) +
                 sizeof(tail) + tail.name);
-  Append(bytes, &head);
-  Append(bytes, changes.parent.data(), head.parent);
-  Append(bytes, changes.half_loaded.data(), head.half_loaded);
-  Append(bytes, changes.erased.data(), head.erased);
-  Append(bytes, &tail);
+  AppendBytes(bytes, &head);
+  AppendBytes(bytes, changes.parent.data(), head.parent);
+  AppendBytes(bytes, changes.half_loaded.data(), head.half_loaded);
+  AppendBytes(bytes, changes.erased.data(), head.erased);
+  AppendBytes(bytes, &tail);
   bytes += origin.name;
   return bytes;
 }
@@ -86,7 +67,7 @@ std::string WriteNotes(const Notes& notes) {
 absl::StatusOr<Notes> ReadNotes(std::string_view bytes) {
   if (bytes.empty()) return Notes{};
   Head head;
-  if (!Take(bytes, &head)) return Damaged();
+  if (!TakeBytes(bytes, &head)) return Damaged();
   if (head.version > kVersion) {
     return absl::FailedPreconditionError(
         absl::StrCat("the table's record of changes has version ", head.version,
@@ -106,7 +87,7 @@ absl::StatusOr<Notes> ReadNotes(std::string_view bytes) {
     return notes;
   }
   Tail tail;
-  if (!Take(bytes, &tail) || tail.name != bytes.size() ||
+  if (!TakeBytes(bytes, &tail) || tail.name != bytes.size() ||
       tail.unfinished > static_cast<uint32_t>(Unfinished::kRollback)) {
     return Damaged();
   }

@@ -90,15 +90,17 @@ absl::Status CopyRows(const TableState& table, RowScan& scan, uint32_t since,
                       snapshot::Writer& writer) {
   const size_t row_bytes = table.spec.layout.row_bytes();
   uint64_t foreign = 0;
-  const auto copy = [&](std::span<Key> keys, std::byte* rows) {
+  const auto copy = [&](ScannedRows some) {
+    const std::span<Key> keys = some.keys;
+    std::byte* const rows = some.rows;
     RETURN_IF_ERROR(CheckInterrupt(table.config));
-    const size_t kept = KeepRows(keys, rows, row_bytes, [&](size_t i) {
+    some.Keep([&](size_t i) {
       if (RowLayout::Meta(rows + i * row_bytes).epoch < since) return false;
       if (Owns(table.config.shard, keys[i])) return true;
       ++foreign;
       return false;
     });
-    return writer.Append(keys.first(kept), rows);
+    return writer.Append(some.keys, rows);
   };
   RETURN_IF_ERROR(VisitRows(scan, row_bytes, copy));
   if (foreign > 0) {

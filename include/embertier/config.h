@@ -1,4 +1,5 @@
-// A table's settings: the config file as a plain struct. docs/config.md describes each one.
+// The settings of a table or a collection: the config file as a plain struct. docs/config.md
+// describes each one.
 #ifndef EMBERTIER_CONFIG_H_
 #define EMBERTIER_CONFIG_H_
 
@@ -116,6 +117,16 @@ struct SsdConfig {
   int keep_commits = 2;
 };
 
+// One table of a collection. What is unset comes from the Config, except the seed.
+struct TableConfig {
+  std::string name;
+  size_t dim = 0;
+  std::optional<DType> dtype;
+  std::optional<uint64_t> seed;  // Derived from `name` if unset.
+  std::optional<InitializerConfig> initializer;
+  std::optional<OptimizerConfig> optimizer;
+};
+
 struct Config {
   std::string name;
   size_t dim = 0;
@@ -137,6 +148,9 @@ struct Config {
 
   // Polled by long calls on the caller's thread. True makes the call return Cancelled.
   std::function<bool()> interrupted;
+
+  // With any, this is the config of a Collection. A tier's `rows` then counts the widest rows.
+  std::vector<TableConfig> tables;
 };
 
 // Reads a TOML file. Relative paths in it start at the file's folder.

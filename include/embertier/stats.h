@@ -47,6 +47,16 @@ struct CheckpointStats {
   double age_seconds = 0;
 };
 
+// One table of a collection.
+struct TableStats {
+  std::string name;
+  uint64_t rows = 0;
+  int64_t step = 0;
+  uint64_t keys_looked_up = 0;
+  uint64_t store_reads = 0;  // Keys that no cache had.
+  uint64_t nonfinite_gradients = 0;
+};
+
 struct Stats {
   std::string name;
   int shard = 0;
@@ -60,6 +70,7 @@ struct Stats {
   std::optional<CheckpointStats> last_save;
   // Rows that a gradient with a NaN or an infinity was applied to, once for each call.
   uint64_t nonfinite_gradients = 0;
+  std::vector<TableStats> tables;  // Of a collection.
 
   // Null if the table has no such tier.
   const TierStats* tier(std::string_view tier_name) const {

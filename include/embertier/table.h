@@ -40,12 +40,20 @@ struct UpsertOptions {
   Placement placement = {};
 };
 
+// In a call of a Collection, replaces what GradientOptions says for one table.
+struct TableSchedule {
+  size_t table = 0;
+  std::optional<double> lr = {};
+  std::optional<int64_t> step = {};
+};
+
 struct GradientOptions {
   std::optional<double> lr = {};     // By default the config's.
   std::optional<int64_t> step = {};  // By default the table's step + 1. Becomes the table's step.
   // [n], in host memory: the AppliedMask of a failed call that this one completes.
   std::span<const uint8_t> skip = {};
   Placement placement = {};
+  std::span<const TableSchedule> by_table = {};
 };
 
 // Bag b holds keys[offsets[b]] up to keys[offsets[b + 1]].
@@ -91,6 +99,10 @@ struct SaveOptions {
   // Names this run of a sharded job: the same on every shard, and new after each restart. Then
   // what a killed run left in the folder can never become part of this snapshot.
   std::string_view run_id = {};
+};
+
+struct LoadOptions {
+  bool state = true;  // With false, takes the weights alone, so the optimizer may differ.
 };
 
 struct CloseOptions {
@@ -163,12 +175,13 @@ class EMBERTIER_API Table {
   // Portable snapshots. Loading a full one replaces the table's contents.
   absl::Status Save(const std::filesystem::path& folder, const SaveOptions& options = {});
   absl::Status Load(const std::filesystem::path& folder);
+  absl::Status Load(const std::filesystem::path& folder, const LoadOptions& options);
 
   // After a failure the table stays open, so nothing is lost. Closing twice does nothing.
   absl::Status Close(const CloseOptions& options = {});
 
  private:
-  friend class TableInternals;
+  friend class Internals;
   struct Impl;
 
   explicit Table(std::unique_ptr<Impl> impl);

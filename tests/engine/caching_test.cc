@@ -57,7 +57,7 @@ class CachingTest : public testing::Test {
   }
   // The policy's rank of a key, in a tier with one stripe.
   uint32_t RankOf(Key key) {
-    Stripe& stripe = TableInternals::CoreOf(*table_).host_cache().stripe(0);
+    Stripe& stripe = Internals::CoreOf(*table_).host_cache().stripe(0);
     return stripe.policy()->Rank(stripe.Find(key, IndexHash(key)));
   }
 

@@ -61,21 +61,31 @@ class ValvedHome : public Home {
   ValvedHome(std::unique_ptr<Home> home, Valve& reads, Valve& writes)
       : home_(std::move(home)), reads_(reads), writes_(writes) {}
 
-  absl::Status Read(std::span<const Key> keys, std::byte* rows, uint8_t* found) override {
+  absl::Status Read(KeySpan keys, std::byte* rows, uint8_t* found) override {
     const absl::Status status = home_->Read(keys, rows, found);
     return status.ok() ? reads_.Pass() : status;
   }
-  absl::Status Write(std::span<const Key> keys, const std::byte* rows) override {
+  absl::Status Write(KeySpan keys, const std::byte* rows) override {
     const absl::Status status = writes_.Pass();
     return status.ok() ? home_->Write(keys, rows) : status;
   }
-  absl::Status Erase(std::span<const Key> keys) override { return home_->Erase(keys); }
+  absl::Status Erase(KeySpan keys) override { return home_->Erase(keys); }
   absl::Status Clear() override { return home_->Clear(); }
   void Describe(TierStats& stats) override { home_->Describe(stats); }
   bool versioned() const override { return home_->versioned(); }
   uint64_t capacity_rows() const override { return home_->capacity_rows(); }
-  absl::StatusOr<std::unique_ptr<RowScan>> Scan(std::optional<std::vector<Key>> only) override {
-    return home_->Scan(std::move(only));
+  uint64_t CostOfRow(size_t row_bytes) const override { return home_->CostOfRow(row_bytes); }
+  absl::Status SetTables(std::span<const StoredTable> tables) override {
+    return home_->SetTables(tables);
+  }
+  absl::Status ClearTables(std::span<const TableId> tables) override {
+    return home_->ClearTables(tables);
+  }
+  absl::StatusOr<std::unique_ptr<RowScan>> Scan(std::vector<TableId> tables) override {
+    return home_->Scan(std::move(tables));
+  }
+  absl::StatusOr<std::unique_ptr<RowScan>> ScanOnly(KeyList keys) override {
+    return home_->ScanOnly(std::move(keys));
   }
   absl::StatusOr<HomeState> State() override { return home_->State(); }
   absl::StatusOr<uint64_t> Commit(const HomeState& state, std::string_view tag) override {
@@ -102,7 +112,7 @@ class ValveTest : public LayoutTest {
     const auto wrap = [this](std::unique_ptr<Home> home) {
       return std::make_unique<ValvedHome>(std::move(home), reads_, writes_);
     };
-    table_ = Value(TableInternals::Open(config_, wrap));
+    table_ = Value(Internals::Open(config_, wrap));
   }
   void TearDown() override {
     if (!table_) return;
@@ -118,7 +128,7 @@ class ValveTest : public LayoutTest {
   std::future<void> StalledFlush() {
     writes_.HoldNext();
     auto flush = std::async(std::launch::async,
-                            [this] { EXPECT_OK(TableInternals::CoreOf(*table_).tiers().Flush()); });
+                            [this] { EXPECT_OK(Internals::CoreOf(*table_).tiers().Flush()); });
     writes_.AwaitHeld();
     return flush;
   }

@@ -50,7 +50,7 @@ absl::StatusOr<uint64_t> CheckRows(Home& home) {
     const absl::StatusOr<size_t> count = (*scan)->Next(keys, scanned.data());
     if (!count.ok()) return count.status();
     if (*count == 0) return total;
-    Require(home.Read({keys.data(), *count}, read.data(), found.data()).ok());
+    Require(home.Read(std::span(keys.data(), *count), read.data(), found.data()).ok());
     Require(std::memchr(found.data(), 0, *count) == nullptr);
     Require(std::memcmp(read.data(), scanned.data(), *count * kRowBytes) == 0);
     total += *count;
@@ -74,7 +74,7 @@ void Exercise(const fs::path& root) {
 
     const Key key = 7;
     const std::vector<std::byte> row(kRowBytes);
-    Require(home.Write({&key, 1}, row.data()).ok() && home.Settle().ok());
+    Require(home.Write(std::span(&key, 1), row.data()).ok() && home.Settle().ok());
     Require(CheckRows(home).ok());
     const std::vector<CommitInfo> commits = home.Commits();
     if (!commits.empty() && home.Rollback(commits.front().id).ok()) CheckRows(home).IgnoreError();

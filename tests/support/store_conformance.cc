@@ -210,10 +210,11 @@ TEST_P(StoreConformance, ScansChosenKeysInBatchesOfAnySize) {
   for (const size_t batch : {1, 7, 1000}) {
     EXPECT_EQ(Value(ScanVersions(*Value(home->Scan()), kStoreRowBytes, batch)),
               AtVersion(KeysFrom(0, 300), 1));
-    EXPECT_EQ(Value(ScanVersions(*Value(home->Scan(KeysFrom(-50, 80))), kStoreRowBytes, batch)),
+    EXPECT_EQ(Value(ScanVersions(*Value(home->ScanOnly(KeyList(KeysFrom(-50, 80)))), kStoreRowBytes,
+                                 batch)),
               AtVersion(KeysFrom(0, 30), 1));
   }
-  EXPECT_EQ(Value(ScanVersions(*Value(home->Scan(std::vector<Key>())))), Versions());
+  EXPECT_EQ(Value(ScanVersions(*Value(home->ScanOnly(KeyList(std::vector<Key>()))))), Versions());
 }
 
 TEST_P(StoreConformance, ScanYieldsEachSteadyKeyOnceAmidWrites) {

@@ -22,7 +22,7 @@ class SlotScan : public RowScan {
  public:
   SlotScan(HostCache& cache, uint32_t number) : cache_(cache), number_(number) {}
 
-  absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows) override {
+  absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows, TableId*) override {
     const size_t row_bytes = cache_.options().row_bytes;
     size_t count = 0;
     for (; stripe_ < cache_.stripe_count(); ++stripe_, slot_ = 0) {

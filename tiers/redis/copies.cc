@@ -71,12 +71,17 @@ class RedisCopies final : public CopyStore {
     });
   }
 
-  absl::Status Read(std::span<const Key> keys, std::byte* rows, uint8_t* found) override {
+  absl::Status SetTables(std::span<const StoredTable>) override {
+    return absl::UnimplementedError("TODO");
+  }
+  absl::Status Read(KeySpan given, std::byte* rows, uint8_t* found) override {
+    const std::span<const Key> keys = given.keys;
     ReadCommands commands(keys, count_, row_bytes_, row_bytes_, rows, found);
     return Run(commands, OnFailure::kKeep);
   }
 
-  absl::Status Write(std::span<const Key> keys, const std::byte* rows) override {
+  absl::Status Write(KeySpan given, const std::byte* rows) override {
+    const std::span<const Key> keys = given.keys;
     absl::Cleanup distrust = [this] { distrusted_ = true; };
     absl::Status status;
     if (capacity_ != 0 && keys.size() > capacity_) {
@@ -93,7 +98,8 @@ class RedisCopies final : public CopyStore {
     return status;
   }
 
-  absl::Status Erase(std::span<const Key> keys) override {
+  absl::Status Erase(KeySpan given) override {
+    const std::span<const Key> keys = given.keys;
     absl::Cleanup distrust = [this] { distrusted_ = true; };
     ChangeCommands commands(keys, count_);
     absl::Status status = Run(commands, OnFailure::kRetire);

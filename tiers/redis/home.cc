@@ -70,7 +70,8 @@ class RedisHome final : public Home {
         Within("table \"" + absl::Utf8SafeCHexEscape(spec_.name) + "\"", status));
   }
 
-  absl::Status Read(std::span<const Key> keys, std::byte* rows, uint8_t* found) override {
+  absl::Status Read(KeySpan given, std::byte* rows, uint8_t* found) override {
+    const std::span<const Key> keys = given.keys;
     for (int tries = 0; tries < kMostReads; ++tries) {
       const uint64_t load = last_load_;
       ReadCommands commands(keys, identity().buckets, identity().row_bytes, spec_.row_bytes, rows,
@@ -86,12 +87,14 @@ class RedisHome final : public Home {
     return Explain(Filling());
   }
 
-  absl::Status Write(std::span<const Key> keys, const std::byte* rows) override {
+  absl::Status Write(KeySpan given, const std::byte* rows) override {
+    const std::span<const Key> keys = given.keys;
     ChangeCommands commands(keys, identity().buckets, spec_.row_bytes, rows);
     return Explain(Change(commands));
   }
 
-  absl::Status Erase(std::span<const Key> keys) override {
+  absl::Status Erase(KeySpan given) override {
+    const std::span<const Key> keys = given.keys;
     ChangeCommands commands(keys, identity().buckets);
     return Explain(Change(commands));
   }
@@ -116,7 +119,20 @@ class RedisHome final : public Home {
     return RedisCapacityRows(config_, identity().row_bytes);
   }
 
-  absl::StatusOr<std::unique_ptr<RowScan>> Scan(std::optional<std::vector<Key>> only) override;
+  absl::Status SetTables(std::span<const StoredTable>) override {
+    return absl::UnimplementedError("TODO");
+  }
+  absl::Status ClearTables(std::span<const TableId>) override {
+    return absl::UnimplementedError("TODO");
+  }
+  uint64_t CostOfRow(size_t row_bytes) const override { return row_bytes; }  // TODO
+  absl::StatusOr<std::unique_ptr<RowScan>> Scan(std::vector<TableId>) override {
+    return OldScan(std::nullopt);
+  }
+  absl::StatusOr<std::unique_ptr<RowScan>> ScanOnly(KeyList keys) override {
+    return OldScan(std::move(keys.keys));
+  }
+  absl::StatusOr<std::unique_ptr<RowScan>> OldScan(std::optional<std::vector<Key>> only);
 
   absl::StatusOr<HomeState> State() override { return ReadState(/*with_notes=*/true); }
   absl::StatusOr<HomeState> Poll() override { return ReadState(/*with_notes=*/false); }
@@ -244,8 +260,9 @@ class RedisHome::FullScan final : public RowScan {
   FullScan(RedisHome& home, uint64_t load)
       : home_(home), load_(load), scan_(*home.buckets_, home.identity(), home.spec_.row_bytes) {}
 
-  absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows) override {
-    absl::StatusOr<size_t> count = scan_.Next(keys, rows);
+  absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows, TableId* tables) override {
+    if (tables != nullptr) std::fill_n(tables, keys.size(), 0);
+    absl::StatusOr<size_t> count = scan_.Next(keys, rows, tables);
     RETURN_IF_ERROR(home_.Explain(count.status()));
     if (*count != 0) return count;
     ASSIGN_OR_RETURN(const uint64_t load_now, home_.LastLoad());
@@ -259,10 +276,10 @@ class RedisHome::FullScan final : public RowScan {
   HomeScan scan_;
 };
 
-absl::StatusOr<std::unique_ptr<RowScan>> RedisHome::Scan(std::optional<std::vector<Key>> only) {
+absl::StatusOr<std::unique_ptr<RowScan>> RedisHome::OldScan(std::optional<std::vector<Key>> only) {
   ASSIGN_OR_RETURN(const uint64_t load, LastLoad());
   if (only)
-    return ScanListed(*std::move(only), spec_.row_bytes, std::bind_front(&RedisHome::Read, this));
+    return ScanListed(KeyList(*only), spec_.row_bytes, std::bind_front(&RedisHome::Read, this));
   return std::make_unique<FullScan>(*this, load);
 }
 

@@ -13,7 +13,8 @@ constexpr int kMostRestarts = 8;
 
 }  // namespace
 
-absl::StatusOr<size_t> HomeScan::Next(std::span<Key> keys, std::byte* rows) {
+absl::StatusOr<size_t> HomeScan::Next(std::span<Key> keys, std::byte* rows, TableId* tables) {
+  if (tables != nullptr) std::fill_n(tables, keys.size(), 0);
   size_t count = 0;
   while (count < keys.size()) {
     if (next_ + 1 >= page_.size()) {

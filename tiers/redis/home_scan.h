@@ -21,7 +21,7 @@ class HomeScan final : public RowScan {
   HomeScan(HomeBuckets& buckets, const HomeIdentity& identity, size_t row_bytes)
       : buckets_(buckets), identity_(identity), row_bytes_(row_bytes) {}
 
-  absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows) override;
+  absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows, TableId* tables) override;
 
  private:
   struct KeyHash {

@@ -48,7 +48,8 @@ uint64_t LogEngine::StampOf(Location location, Key key) const {
                key);
 }
 
-absl::Status LogEngine::Read(std::span<const Key> keys, std::byte* rows, uint8_t* found) {
+absl::Status LogEngine::Read(KeySpan given, std::byte* rows, uint8_t* found) {
+  const std::span<const Key> keys = given.keys;
   std::vector<size_t> wanted(keys.size());  // Indices of `keys`.
   std::iota(wanted.begin(), wanted.end(), 0);
   std::vector<uint64_t> stamps(keys.size());  // By index of `keys`.
@@ -189,7 +190,8 @@ absl::Status LogEngine::Append(Head& head, std::span<const Key> keys,
   return absl::OkStatus();
 }
 
-absl::Status LogEngine::Write(std::span<const Key> keys, const std::byte* rows) {
+absl::Status LogEngine::Write(KeySpan given, const std::byte* rows) {
+  const std::span<const Key> keys = given.keys;
   const std::lock_guard writing(write_mutex_);
   {
     const std::shared_lock lock(mutex_);
@@ -223,7 +225,8 @@ absl::Status LogEngine::AppendRows(std::span<const Key> keys, const std::byte* r
   return absl::OkStatus();
 }
 
-absl::Status LogEngine::Erase(std::span<const Key> keys) {
+absl::Status LogEngine::Erase(KeySpan given) {
+  const std::span<const Key> keys = given.keys;
   std::vector<Location> old(keys.size());
   const std::lock_guard writing(write_mutex_);
   {

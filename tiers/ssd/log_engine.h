@@ -36,13 +36,26 @@ class LogEngine final : public Engine {
   // Loads the newest commit.
   absl::Status Recover();
 
-  absl::Status Read(std::span<const Key> keys, std::byte* rows, uint8_t* found) override;
-  absl::Status Write(std::span<const Key> keys, const std::byte* rows) override;
-  absl::Status Erase(std::span<const Key> keys) override;
+  absl::Status Read(KeySpan keys, std::byte* rows, uint8_t* found) override;
+  absl::Status Write(KeySpan keys, const std::byte* rows) override;
+  absl::Status Erase(KeySpan keys) override;
   absl::Status Clear() override;
   void Describe(TierStats& stats) override;
   uint64_t capacity_rows() const override { return options_.capacity_rows; }
-  absl::StatusOr<std::unique_ptr<RowScan>> Scan(std::optional<std::vector<Key>> only) override;
+  absl::Status SetTables(std::span<const StoredTable>) override {
+    return absl::UnimplementedError("TODO");
+  }
+  absl::Status ClearTables(std::span<const TableId>) override {
+    return absl::UnimplementedError("TODO");
+  }
+  uint64_t CostOfRow(size_t row_bytes) const override { return row_bytes; }  // TODO
+  absl::StatusOr<std::unique_ptr<RowScan>> Scan(std::vector<TableId>) override {
+    return OldScan(std::nullopt);
+  }
+  absl::StatusOr<std::unique_ptr<RowScan>> ScanOnly(KeyList keys) override {
+    return OldScan(std::move(keys.keys));
+  }
+  absl::StatusOr<std::unique_ptr<RowScan>> OldScan(std::optional<std::vector<Key>> only);
   absl::StatusOr<HomeState> State() override;
   absl::Status Sync() override;
   absl::StatusOr<uint64_t> Commit(const HomeState& state, std::string_view tag) override;

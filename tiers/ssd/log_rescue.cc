@@ -26,7 +26,8 @@ class RescueScan final : public RowScan {
         segments_(std::move(segments)),
         row_bytes_(row_bytes) {}
 
-  absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows) override {
+  absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows, TableId* tables) override {
+    if (tables != nullptr) std::fill_n(tables, keys.size(), 0);
     RETURN_IF_ERROR(status_);
     size_t count = 0;
     while (count < keys.size() && !segments_.empty()) {

@@ -44,7 +44,8 @@ class LogEngine::FullScan final : public RowScan {
     }
   }
 
-  absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows) override {
+  absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows, TableId* tables) override {
+    if (tables != nullptr) std::fill_n(tables, keys.size(), 0);
     // Rows were dropped with the error, so going on would skip them.
     RETURN_IF_ERROR(status_);
     absl::StatusOr<size_t> count = Guarded([&] { return Fill(keys, rows); });
@@ -101,7 +102,8 @@ class LogEngine::KeyScan final : public RowScan {
     log.index_.Find(keys_, places_.data());
   }
 
-  absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows) override {
+  absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows, TableId* tables) override {
+    if (tables != nullptr) std::fill_n(tables, keys.size(), 0);
     std::vector<uint64_t> offsets;
     std::vector<uint64_t> stamps;
     size_t next = next_;
@@ -134,7 +136,7 @@ class LogEngine::KeyScan final : public RowScan {
   size_t next_ = 0;
 };
 
-absl::StatusOr<std::unique_ptr<RowScan>> LogEngine::Scan(std::optional<std::vector<Key>> only) {
+absl::StatusOr<std::unique_ptr<RowScan>> LogEngine::OldScan(std::optional<std::vector<Key>> only) {
   const Exclusive exclusive(*this);
   if (!options_.read_only) TidyAfterChange();
   {

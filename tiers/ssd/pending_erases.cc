@@ -12,7 +12,8 @@ class FilteredScan final : public RowScan {
   FilteredScan(std::unique_ptr<RowScan> rows, size_t row_bytes, std::unordered_set<Key> hidden)
       : rows_(std::move(rows)), row_bytes_(row_bytes), hidden_(std::move(hidden)) {}
 
-  absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows) override {
+  absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows, TableId* tables) override {
+    if (tables != nullptr) std::fill_n(tables, keys.size(), 0);
     for (size_t kept = 0;;) {
       ASSIGN_OR_RETURN(const size_t count, rows_->Next(keys, rows));
       for (size_t i = 0; i < count; ++i) {

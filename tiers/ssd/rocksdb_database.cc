@@ -79,7 +79,8 @@ class Database::RangeScan final : public RowScan {
     iterator_->Seek(SliceOf(Stored(static_cast<Key>(key))));
   }
 
-  absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows) override {
+  absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows, TableId* tables) override {
+    if (tables != nullptr) std::fill_n(tables, keys.size(), 0);
     size_t count = 0;
     for (; count < keys.size() && iterator_->Valid(); iterator_->Next(), ++count) {
       const bool is_key = iterator_->key().size() == sizeof(Key);
@@ -114,11 +115,12 @@ class Database::FullScan final : public RowScan {
  public:
   explicit FullScan(const Database& database) : database_(database), scan_(database, {}, {}) {}
 
-  absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows) override {
+  absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows, TableId* tables) override {
+    if (tables != nullptr) std::fill_n(tables, keys.size(), 0);
     while (rest_) {
       // An error or an exception may have dropped rows.
       if (std::exchange(interrupted_, true)) scan_.RestartAt(rest_->first);
-      const absl::StatusOr<size_t> count = scan_.Next(keys, rows);
+      const absl::StatusOr<size_t> count = scan_.Next(keys, rows, tables);
       if (!count.ok()) {
         RETURN_IF_ERROR(GetPast(count.status()));
         continue;
@@ -161,7 +163,8 @@ class Database::KeyScan final : public RowScan {
     if (snapshot_ != nullptr) database_->db_->ReleaseSnapshot(snapshot_);
   }
 
-  absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows) override {
+  absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows, TableId* tables) override {
+    if (tables != nullptr) std::fill_n(tables, keys.size(), 0);
     const size_t row_bytes = database_->setup_.options.row_bytes;
     size_t count = 0;
     while (count == 0 && next_ < keys_.size() && !keys.empty()) {

@@ -75,7 +75,7 @@ class Listener final : public rocksdb::EventListener {
 
 class NoRows final : public RowScan {
  public:
-  absl::StatusOr<size_t> Next(std::span<Key>, std::byte*) override { return 0; }
+  absl::StatusOr<size_t> Next(std::span<Key>, std::byte*, TableId*) override { return 0; }
 };
 
 class RocksDbEngine final : public Engine {
@@ -97,7 +97,8 @@ class RocksDbEngine final : public Engine {
     return FillReserve();
   }
 
-  absl::Status Read(std::span<const Key> keys, std::byte* rows, uint8_t* found) override {
+  absl::Status Read(KeySpan given, std::byte* rows, uint8_t* found) override {
+    const std::span<const Key> keys = given.keys;
     RETURN_IF_ERROR(CheckOpen());
     if (IsEmpty()) {
       std::fill_n(found, keys.size(), 0);
@@ -112,11 +113,13 @@ class RocksDbEngine final : public Engine {
     return absl::IsDataLoss(status) && !damaged ? absl::OkStatus() : status;
   }
 
-  absl::Status Write(std::span<const Key> keys, const std::byte* rows) override {
+  absl::Status Write(KeySpan given, const std::byte* rows) override {
+    const std::span<const Key> keys = given.keys;
     return WithRoomAdvice(Apply(keys, rows));
   }
 
-  absl::Status Erase(std::span<const Key> keys) override {
+  absl::Status Erase(KeySpan given) override {
+    const std::span<const Key> keys = given.keys;
     RETURN_IF_ERROR(CheckOpen());
     // Each attempt to resume is a whole flush, so only the first erase makes one.
     if (!pending_.any()) {
@@ -148,7 +151,20 @@ class RocksDbEngine final : public Engine {
 
   uint64_t capacity_rows() const override { return options_.capacity_rows; }
 
-  absl::StatusOr<std::unique_ptr<RowScan>> Scan(std::optional<std::vector<Key>> only) override {
+  absl::Status SetTables(std::span<const StoredTable>) override {
+    return absl::UnimplementedError("TODO");
+  }
+  absl::Status ClearTables(std::span<const TableId>) override {
+    return absl::UnimplementedError("TODO");
+  }
+  uint64_t CostOfRow(size_t row_bytes) const override { return row_bytes; }  // TODO
+  absl::StatusOr<std::unique_ptr<RowScan>> Scan(std::vector<TableId>) override {
+    return OldScan(std::nullopt);
+  }
+  absl::StatusOr<std::unique_ptr<RowScan>> ScanOnly(KeyList keys) override {
+    return OldScan(std::move(keys.keys));
+  }
+  absl::StatusOr<std::unique_ptr<RowScan>> OldScan(std::optional<std::vector<Key>> only) {
     RETURN_IF_ERROR(CheckOpen());
     const std::lock_guard lock(resume_mutex_);
     if (IsEmpty()) return std::make_unique<NoRows>();

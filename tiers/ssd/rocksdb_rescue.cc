@@ -63,7 +63,8 @@ class RescueScan final : public RowScan {
         row_bytes_(row_bytes),
         unseen_(static_cast<int64_t>(rows)) {}
 
-  absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows) override {
+  absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows, TableId* tables) override {
+    if (tables != nullptr) std::fill_n(tables, keys.size(), 0);
     RETURN_IF_ERROR(status_);
     absl::StatusOr<size_t> count = 0;
     while (count.ok() && *count == 0 && rest_ && !keys.empty()) count = Step(keys, rows);

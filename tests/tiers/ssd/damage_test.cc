@@ -216,7 +216,7 @@ TEST_P(SsdDamageTest, ErasingOrOverwritingTheDamagedKeysMakesTheTableWhole) {
   for (const Key key : damaged) {
     ASSERT_TRUE(Fails(ScanVersions(*home), Code::kDataLoss, kWayOut));
     model[key] = 9;
-    ASSERT_OK(key % 2 == 0 ? home->Erase({&key, 1}) : WriteVersion(*home, {key}, 9));
+    ASSERT_OK(key % 2 == 0 ? home->Erase(std::span(&key, 1)) : WriteVersion(*home, {key}, 9));
     if (key % 2 == 0) model.erase(key);
   }
   for (int turn = 0; turn < 2; ++turn) {

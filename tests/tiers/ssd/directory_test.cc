@@ -77,7 +77,7 @@ TEST_P(SsdCommitTest, ScansOutliveClearsAndCommits) {
   const auto home = OpenHome();
   ASSERT_OK(WriteVersion(*home, KeysFrom(0, 300), 1));
   const auto all = Value(home->Scan());
-  const auto some = Value(home->Scan(KeysFrom(250, 100)));
+  const auto some = Value(home->ScanOnly(KeyList(KeysFrom(250, 100))));
   for (uint64_t version = 2; version < 6; ++version) {
     ASSERT_OK(home->Clear());
     ASSERT_OK(WriteVersion(*home, KeysFrom(100, 900), version));

@@ -77,7 +77,7 @@ class SsdGrowthTest : public LayoutTest {
         EXPECT_EQ(Value(table->EraseOlderThan(step)), rows / 4);
         EXPECT_OK(table->Commit());
       }
-      EXPECT_OK(static_cast<ssd::Engine*>(TableInternals::CoreOf(*table).home())->Settle());
+      EXPECT_OK(static_cast<ssd::Engine*>(Internals::CoreOf(*table).home())->Settle());
     });
     EXPECT_GT(Value(table->GetStats()).tier("ssd")->compactions, 0);
     return costs;

@@ -137,7 +137,7 @@ TEST_P(SsdLimitTest, ErasesMadeWithNoSpaceAtAllAreCommittedOnceThereIsSome) {
     ASSERT_TRUE(Fails(home->Commit({}, ""), Code::kResourceExhausted));
     const std::vector<std::string> files = Value(ListDirectory(shard()));
     ASSERT_OK(clear ? home->Clear() : home->Erase(KeysFrom(0, 300)));
-    EXPECT_EQ(Value(ScanVersions(*Value(home->Scan(KeysFrom(0, 9))))), Versions());
+    EXPECT_EQ(Value(ScanVersions(*Value(home->ScanOnly(KeyList(KeysFrom(0, 9)))))), Versions());
     ASSERT_TRUE(Fails(home->Commit({}, ""), Code::kResourceExhausted));
     EXPECT_EQ(Value(ListDirectory(shard())), files);
     full = false;
@@ -195,7 +195,7 @@ TEST(LogLimitTest, ACallThatRunsOutOfMemoryAnywhereCanBeRepeated) {
   ASSERT_OK(repeat([&] {
     absl::Status status = Guarded([&] { return home->Rollback(id); });
     const Key key = model.begin()->first;
-    EXPECT_TRUE(status.ok() || !home->Read({&key, 1}, read.data(), found.data()).ok() ||
+    EXPECT_TRUE(status.ok() || !home->Read(std::span(&key, 1), read.data(), found.data()).ok() ||
                 found[0] == 1);
     return status;
   }));

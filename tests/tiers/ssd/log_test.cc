@@ -151,7 +151,7 @@ TEST_F(LogTest, ACommitWritesLittleAfterFewChanges) {
   for (uint64_t turn = 1; turn <= kCommits; ++turn) {
     const std::vector<Key> keys = SomeKeys(2, 30000, turn);
     ASSERT_OK(WriteVersion(*home, {keys[0]}, turn));
-    ASSERT_OK(home->Erase({&keys[1], 1}));
+    ASSERT_OK(home->Erase(std::span(&keys[1], 1)));
     model[keys[0]] = turn;
     model.erase(keys[1]);
     ASSERT_OK(home->Commit({}, ""));
@@ -180,7 +180,8 @@ TEST_F(LogTest, ADamagedRecordNamesItsFileEvenAfterCompaction) {
   FlipBit(data(), 5 * kRecordBytes + 20);
   EXPECT_TRUE(Fails(ReadVersions(*home, {4, 5}), Code::kDataLoss, data()));
   EXPECT_TRUE(Fails(ScanVersions(*home), Code::kDataLoss, data()));
-  EXPECT_TRUE(Fails(ScanVersions(*Value(home->Scan(KeysFrom(5, 1)))), Code::kDataLoss, data()));
+  EXPECT_TRUE(Fails(ScanVersions(*Value(home->ScanOnly(KeyList(KeysFrom(5, 1))))), Code::kDataLoss,
+                    data()));
 
   std::vector<Key> doomed = KeysFrom(6, 2994);
   std::erase_if(doomed, [](Key key) { return key > 127 && key % 10 == 0; });
