@@ -15,7 +15,7 @@ class ListedScan final : public RowScan {
   ListedScan(KeyList keys, size_t row_bytes, ReadRowsFunction read)
       : keys_(std::move(keys)), row_bytes_(row_bytes), read_(std::move(read)) {}
 
-  absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows) override {
+  absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows, TableId* tables) override {
     size_t count = 0;
     while (count == 0 && next_ < keys_.size() && !keys.empty()) {
       const KeySpan wanted =
