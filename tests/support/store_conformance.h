@@ -7,12 +7,12 @@
 #include <gtest/gtest.h>
 
 #include <functional>
-#include <map>
 #include <memory>
 #include <ostream>
 #include <string>
 #include <vector>
 
+#include "tests/support/stored_rows.h"
 #include "tiers/store.h"
 
 namespace embertier::test {
@@ -31,25 +31,6 @@ class StoreConformance : public testing::TestWithParam<HomeKind> {};
 
 decltype(testing::ValuesIn(std::vector<HomeKind>())) Homes(const std::vector<HomeKind>& kinds);
 std::string HomeName(const testing::TestParamInfo<HomeKind>& info);
-
-// Stores are tested with rows that follow from a key and a version.
-
-inline constexpr size_t kStoreRowBytes = 48;
-using Versions = std::map<Key, uint64_t>;
-
-StoreSpec TestStoreSpec(size_t row_bytes = kStoreRowBytes);
-std::vector<Key> KeysFrom(Key first, size_t count);
-Versions AtVersion(const std::vector<Key>& keys, uint64_t version);
-std::vector<std::byte> VersionedRows(const std::vector<Key>& keys, uint64_t version,
-                                     size_t row_bytes = kStoreRowBytes);
-absl::Status WriteVersion(Store& store, const std::vector<Key>& keys, uint64_t version,
-                          size_t row_bytes = kStoreRowBytes);
-// Both give Internal for a row that is no version of its key; a scan also for a key seen twice.
-absl::StatusOr<Versions> ReadVersions(Store& store, const std::vector<Key>& keys,
-                                      size_t row_bytes = kStoreRowBytes);
-absl::StatusOr<Versions> ScanVersions(RowScan& scan, size_t row_bytes = kStoreRowBytes,
-                                      size_t batch = 97);
-absl::StatusOr<Versions> ScanVersions(Home& home, size_t row_bytes = kStoreRowBytes);
 
 }  // namespace embertier::test
 
