@@ -17,6 +17,9 @@
 #include <stdexcept>
 #include <utility>
 
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_split.h"
+
 namespace embertier::test {
 namespace {
 
@@ -175,6 +178,19 @@ std::vector<std::string> RedisServer::List(const std::vector<std::string>& words
 std::string RedisServer::Command(const std::vector<std::string>& words) const {
   const std::vector<std::string> items = List(words);
   return items.empty() ? "" : items[0];
+}
+
+void RedisServer::Replay(const std::filesystem::path& commands) const {
+  const std::string text = ReadText(commands);
+  for (const absl::string_view line : absl::StrSplit(text, '\n', absl::SkipEmpty())) {
+    std::vector<std::string> words;
+    for (const absl::string_view word : absl::StrSplit(line, '\t')) {
+      if (!absl::CUnescape(word, &words.emplace_back())) {
+        throw std::runtime_error("a bad escape in " + commands.string());
+      }
+    }
+    Command(words);
+  }
 }
 
 std::string RedisServer::Info(std::string_view field) const {

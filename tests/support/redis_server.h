@@ -60,6 +60,8 @@ class RedisServer {
   std::string Command(const std::vector<std::string>& words) const;
   // The same, for a reply that is an array; nested ones are flattened.
   std::vector<std::string> List(const std::vector<std::string>& words) const;
+  // Runs a file with a command on each line. Tabs separate the words, which are escaped as in C.
+  void Replay(const std::filesystem::path& commands) const;
   // One field of INFO, such as "connected_clients"; "" if there is none.
   std::string Info(std::string_view field) const;
 

@@ -7,6 +7,7 @@
 #include <atomic>
 #include <bit>
 #include <cmath>
+#include <map>
 #include <mutex>
 #include <utility>
 
@@ -33,7 +34,7 @@ constexpr Duration kSecondSweep{60'000};
 constexpr Duration kBetweenWarnings{60'000};
 constexpr int64_t kMostVictimsPerBucket = 4096;
 // Bounds how long one eviction holds the writers back, and its memory.
-constexpr uint64_t kMostSpareRows = 16384;
+constexpr int64_t kMostSpareRows = 16384;
 
 // Each bucket costs every call a command or two, so a small tier has one for each MiB.
 uint32_t BucketsForCopies(const Client& client, const RedisConfig& config, size_t row_bytes) {
@@ -42,14 +43,22 @@ uint32_t BucketsForCopies(const Client& client, const RedisConfig& config, size_
   return bytes == 0 ? most : std::min(most, std::bit_ceil(bytes >> 20));
 }
 
+// In the server's bytes; 0 if there is no bound.
+int64_t BudgetOf(const RedisConfig& config, size_t row_bytes) {
+  const uint64_t cost = ServerBytesPerRow(row_bytes);
+  return static_cast<int64_t>(std::min(RedisCapacityRows(config, row_bytes), INT64_MAX / cost) *
+                              cost);
+}
+
 class RedisCopies final : public CopyStore {
  public:
   RedisCopies(std::shared_ptr<Client> client, const RedisConfig& config, const StoreSpec& spec)
       : client_(std::move(client)),
         timeout_(config.timeout),
         keyspace_(spec.name, spec.shard.rank),
-        row_bytes_(spec.row_bytes),
-        capacity_(RedisCapacityRows(config, spec.row_bytes)),
+        format_(spec, spec.row_bytes),
+        capacity_rows_(RedisCapacityRows(config, spec.row_bytes)),
+        budget_(BudgetOf(config, spec.row_bytes)),
         count_(BucketsForCopies(*client_, config, spec.row_bytes)),
         incarnation_(client_->incarnation()),
         buckets_(count_) {
@@ -71,26 +80,30 @@ class RedisCopies final : public CopyStore {
     });
   }
 
-  absl::Status SetTables(std::span<const StoredTable>) override {
-    return absl::UnimplementedError("TODO");
+  // An id may now mean another table, so no copy stays.
+  absl::Status SetTables(std::span<const StoredTable> tables) override {
+    RETURN_IF_ERROR(Clear());
+    std::vector<StoredTable> as_copied(tables.begin(), tables.end());
+    for (StoredTable& table : as_copied) table.stored_bytes = table.row_bytes;
+    format_.SetTables(as_copied);
+    return {};
   }
-  absl::Status Read(KeySpan given, std::byte* rows, uint8_t* found) override {
-    const std::span<const Key> keys = given.keys;
-    ReadCommands commands(keys, count_, row_bytes_, row_bytes_, rows, found);
+
+  absl::Status Read(KeySpan keys, std::byte* rows, uint8_t* found) override {
+    ReadCommands commands(format_, keys, count_, rows, found);
     return Run(commands, OnFailure::kKeep);
   }
 
-  absl::Status Write(KeySpan given, const std::byte* rows) override {
-    const std::span<const Key> keys = given.keys;
+  absl::Status Write(KeySpan keys, const std::byte* rows) override {
     absl::Cleanup distrust = [this] { distrusted_ = true; };
     absl::Status status;
-    if (capacity_ != 0 && keys.size() > capacity_) {
-      status = Erase(keys.subspan(capacity_));
-      evictions_ += keys.size() - capacity_;
-      keys = keys.first(capacity_);
+    if (const size_t fit = budget_ / CostOfEach(keys); budget_ != 0 && keys.size() > fit) {
+      status = Erase(keys.subspan(fit));
+      evictions_ += keys.size() - fit;
+      keys = keys.first(fit);
     }
-    ChangeCommands commands(keys, count_, row_bytes_, rows);
-    status.Update(Run(commands, OnFailure::kRetireUnlessFull));
+    ChangeCommands commands(format_, keys, count_, rows);
+    status.Update(Run(commands, OnFailure::kRetireUnlessFull, CostOfEach(keys)));
     // A full server still erases, which spares the other rows of these buckets.
     if (std::ranges::any_of(commands.requests, IsFull)) Erase(keys).IgnoreError();
     std::move(distrust).Cancel();
@@ -98,11 +111,10 @@ class RedisCopies final : public CopyStore {
     return status;
   }
 
-  absl::Status Erase(KeySpan given) override {
-    const std::span<const Key> keys = given.keys;
+  absl::Status Erase(KeySpan keys) override {
     absl::Cleanup distrust = [this] { distrusted_ = true; };
-    ChangeCommands commands(keys, count_);
-    absl::Status status = Run(commands, OnFailure::kRetire);
+    ChangeCommands commands(format_, keys, count_);
+    absl::Status status = Run(commands, OnFailure::kRetire, CostOfEach(keys));
     std::move(distrust).Cancel();
     return status;
   }
@@ -115,11 +127,11 @@ class RedisCopies final : public CopyStore {
 
   void Describe(TierStats& stats) override {
     stats.detail = client_->Detail() + (away_ ? ", away" : "");
-    stats.capacity_rows = capacity_;
+    stats.capacity_rows = capacity_rows_;
     stats.evictions = evictions_;
     const std::lock_guard lock(mutex_);
     stats.rows = std::max<int64_t>(0, rows_);
-    stats.bytes = stats.rows * ServerBytesPerRow(row_bytes_);
+    stats.bytes = std::max<int64_t>(0, bytes_);
   }
 
  private:
@@ -131,9 +143,14 @@ class RedisCopies final : public CopyStore {
     bool used = false;   // Something has been sent to change `hash`.
     int64_t writes = 0;  // The highest count acknowledged.
     int64_t rows = 0;
+    int64_t bytes = 0;
   };
 
   static bool IsFull(const Request& request) { return absl::IsResourceExhausted(request.status); }
+
+  int64_t CostOfEach(KeySpan keys) const {
+    return static_cast<int64_t>(ServerBytesPerRow(format_.RowBytes(keys)));
+  }
 
   // These four need the mutex.
   Bucket Fresh(int slot) {
@@ -146,6 +163,7 @@ class RedisCopies final : public CopyStore {
     Bucket fresh = Fresh(bucket.slot);
     Discard(bucket.hash);
     rows_ -= bucket.rows;
+    bytes_ -= bucket.bytes;
     bucket = std::move(fresh);
   }
 
@@ -160,7 +178,8 @@ class RedisCopies final : public CopyStore {
     sweeper_.WakeAfter(kSweepDelay);
   }
 
-  absl::Status Run(BucketCommands& commands, OnFailure on_failure) {
+  // `cost` is that of each row that the commands add or remove.
+  absl::Status Run(BucketCommands& commands, OnFailure on_failure, int64_t cost = 0) {
     if (away_) {
       const std::lock_guard lock(mutex_);
       for (const BucketCommands::Part& part : commands.parts) {
@@ -169,8 +188,8 @@ class RedisCopies final : public CopyStore {
       return client_->Explain(absl::UnavailableError("the server is away"));
     }
     // After a restart or an eviction, one more try meets fresh generations.
-    absl::Status status = Try(commands, on_failure);
-    if (absl::IsAborted(status)) status = Try(commands, on_failure);
+    absl::Status status = Try(commands, on_failure, cost);
+    if (absl::IsAborted(status)) status = Try(commands, on_failure, cost);
     if (IsTransient(status) && !away_.exchange(true)) GoAway(status);
     return client_->Explain(status);
   }
@@ -182,7 +201,7 @@ class RedisCopies final : public CopyStore {
     if (warn) LogWarning(absl::StrCat(client_->Explain(cause).message(), "; going on without it"));
   }
 
-  absl::Status Try(BucketCommands& commands, OnFailure on_failure) {
+  absl::Status Try(BucketCommands& commands, OnFailure on_failure, int64_t cost) {
     const uint64_t incarnation = Aim(commands);
     absl::Status status = client_->Run(commands, timeout_, incarnation);
 
@@ -200,6 +219,8 @@ class RedisCopies final : public CopyStore {
       }
       bucket.rows += part.added;
       rows_ += part.added;
+      bucket.bytes += part.added * cost;
+      bytes_ += part.added * cost;
       if (request.status.ok() && !behind) {
         bucket.writes = std::max(bucket.writes, part.writes);
       } else if (behind || on_failure == OnFailure::kRetire ||
@@ -236,9 +257,10 @@ class RedisCopies final : public CopyStore {
   QueryCommands DrawVictims() {
     QueryCommands draws;
     const std::lock_guard lock(mutex_);
-    if (rows_ <= 0 || static_cast<uint64_t>(rows_) <= capacity_) return draws;
-    const uint64_t spare = std::min(capacity_ / 16, kMostSpareRows);
-    const auto excess = static_cast<int64_t>(rows_ - capacity_ + spare);
+    if (rows_ <= 0 || bytes_ <= budget_) return draws;
+    const int64_t mean_cost = (bytes_ + rows_ - 1) / rows_;
+    const int64_t fit = budget_ / mean_cost;
+    const int64_t excess = rows_ - fit + std::min(fit / 16, kMostSpareRows);
     const double share = static_cast<double>(excess) / static_cast<double>(rows_);
     int64_t passed = 0;
     int64_t drawn = 0;
@@ -257,24 +279,30 @@ class RedisCopies final : public CopyStore {
   }
 
   // Victims are random: the tier above has the recency, and exact order would cost each read a
-  // write. Writers take turns here, which holds them back while the tier is over its capacity.
+  // write. So a table that is no longer written fades, and leaves its room to the others. Writers
+  // take turns here, which holds them back while the tier is over its capacity.
   absl::Status Evict() {
-    if (capacity_ == 0) return {};
+    if (budget_ == 0) return {};
     const std::lock_guard turn(eviction_mutex_);
     while (true) {
       QueryCommands draws = DrawVictims();
       RETURN_IF_ERROR(draws.parts.empty() ? absl::OkStatus() : Run(draws, OnFailure::kKeep));
-      std::vector<Key> victims;
+      std::map<size_t, KeyList> victims;  // By size, since the server only counts what it erases.
       for (size_t i = 0; i < draws.parts.size(); ++i) {
         Words& fields = draws.reply(i);
         if (std::erase(fields, kWritesField) == 0) fields.pop_back();
-        for (const std::string& field : fields) {
-          if (field.size() == sizeof(Key)) victims.push_back(KeyOfField(field));
+        for (const std::string& text : fields) {
+          const std::optional<Field> field = format_.Parse(text);
+          if (!field) continue;
+          victims[format_.SizesOf(field->table()).row_bytes].push_back(field->key(),
+                                                                       field->table());
         }
       }
       if (victims.empty()) return {};
-      RETURN_IF_ERROR(Erase(victims));
-      evictions_ += victims.size();
+      for (const auto& [row_bytes, keys] : victims) {
+        RETURN_IF_ERROR(Erase(keys));
+        evictions_ += keys.size();
+      }
     }
   }
 
@@ -326,8 +354,9 @@ class RedisCopies final : public CopyStore {
   const std::shared_ptr<Client> client_;
   const Duration timeout_;
   const Keyspace keyspace_;
-  const size_t row_bytes_;
-  const uint64_t capacity_;
+  RowFormat format_;
+  const uint64_t capacity_rows_;  // Of the widest.
+  const int64_t budget_;
   const uint32_t count_;
   const std::string session_ = "copies:" + UniqueId() + ".";
   std::atomic<bool> away_{false};
@@ -343,6 +372,7 @@ class RedisCopies final : public CopyStore {
   uint64_t generations_ = 0;
   std::vector<Bucket> buckets_;
   int64_t rows_ = 0;
+  int64_t bytes_ = 0;
   uint32_t first_victim_ = 0;
   Words retired_;
   // When to look through the servers for old hashes whose names are not known here.

@@ -54,6 +54,7 @@ class RedisHome final : public Home {
       ASSIGN_OR_RETURN(clean_digest,
                        RetryForValue(config_.timeout, [&] { return record_.CleanDigest(); }));
     }
+    format_ = RowFormat(spec_, identity().row_bytes);
     buckets_ = std::make_unique<HomeBuckets>(*client_, Keyspace(spec_.name, spec_.shard.rank),
                                              identity(), config_.timeout);
     RETURN_IF_ERROR(buckets_->Open(/*quiet=*/clean_digest.has_value()));
@@ -66,16 +67,20 @@ class RedisHome final : public Home {
 
   absl::Status Explain(const absl::Status& status) const {
     if (status.ok()) return status;
+    const std::string what = spec_.collection ? "collection" : "table";
     return client_->Explain(
-        Within("table \"" + absl::Utf8SafeCHexEscape(spec_.name) + "\"", status));
+        Within(what + " \"" + absl::Utf8SafeCHexEscape(spec_.name) + "\"", status));
   }
 
-  absl::Status Read(KeySpan given, std::byte* rows, uint8_t* found) override {
-    const std::span<const Key> keys = given.keys;
+  absl::Status SetTables(std::span<const StoredTable> tables) override {
+    format_.SetTables(tables);
+    return {};
+  }
+
+  absl::Status Read(KeySpan keys, std::byte* rows, uint8_t* found) override {
     for (int tries = 0; tries < kMostReads; ++tries) {
       const uint64_t load = last_load_;
-      ReadCommands commands(keys, identity().buckets, identity().row_bytes, spec_.row_bytes, rows,
-                            found);
+      ReadCommands commands(format_, keys, identity().buckets, rows, found);
       RETURN_IF_ERROR(Explain(buckets_->Run(commands)));
       // A reader trusts an absence only if no full load was under way at any time during the read.
       if (spec_.read_only && std::find(found, found + keys.size(), 0) != found + keys.size()) {
@@ -87,15 +92,13 @@ class RedisHome final : public Home {
     return Explain(Filling());
   }
 
-  absl::Status Write(KeySpan given, const std::byte* rows) override {
-    const std::span<const Key> keys = given.keys;
-    ChangeCommands commands(keys, identity().buckets, spec_.row_bytes, rows);
+  absl::Status Write(KeySpan keys, const std::byte* rows) override {
+    ChangeCommands commands(format_, keys, identity().buckets, rows);
     return Explain(Change(commands));
   }
 
-  absl::Status Erase(KeySpan given) override {
-    const std::span<const Key> keys = given.keys;
-    ChangeCommands commands(keys, identity().buckets);
+  absl::Status Erase(KeySpan keys) override {
+    ChangeCommands commands(format_, keys, identity().buckets);
     return Explain(Change(commands));
   }
 
@@ -106,33 +109,40 @@ class RedisHome final : public Home {
     return {};
   }
 
+  absl::Status ClearTables(std::span<const TableId> tables) override {
+    RETURN_IF_ERROR(Explain(CheckWritable()));
+    if (tables.empty()) return {};
+    // Or a write that timed out could arrive behind the walk.
+    RETURN_IF_ERROR(Explain(Count().status()));
+    HomeScan scan(*buckets_, format_, {tables.begin(), tables.end()});
+    KeyList met;
+    met.resize(kKeysPerClearing);
+    while (true) {
+      const absl::StatusOr<size_t> count = scan.Next(met.keys, nullptr, met.tables.data());
+      if (count.value_or(0) == 0) return Explain(count.status());
+      RETURN_IF_ERROR(Erase(met.span().first(*count)));
+    }
+  }
+
   void Describe(TierStats& stats) override {
     stats.detail = client_->Detail();
     stats.rows = std::max<int64_t>(0, rows_);
-    stats.bytes = stats.rows * ServerBytesPerRow(identity().row_bytes);
+    stats.bytes = stats.rows * CostOfRow(widest_row());
     stats.capacity_rows = capacity_rows();
   }
 
   bool versioned() const override { return false; }
 
-  uint64_t capacity_rows() const override {
-    return RedisCapacityRows(config_, identity().row_bytes);
-  }
+  uint64_t capacity_rows() const override { return RedisCapacityRows(config_, widest_row()); }
+  uint64_t CostOfRow(size_t row_bytes) const override { return ServerBytesPerRow(row_bytes); }
 
-  absl::Status SetTables(std::span<const StoredTable>) override {
-    return absl::UnimplementedError("TODO");
-  }
-  absl::Status ClearTables(std::span<const TableId>) override {
-    return absl::UnimplementedError("TODO");
-  }
-  uint64_t CostOfRow(size_t row_bytes) const override { return row_bytes; }  // TODO
-  absl::StatusOr<std::unique_ptr<RowScan>> Scan(std::vector<TableId>) override {
-    return OldScan(std::nullopt);
-  }
+  absl::StatusOr<std::unique_ptr<RowScan>> Scan(std::vector<TableId> tables) override;
+
   absl::StatusOr<std::unique_ptr<RowScan>> ScanOnly(KeyList keys) override {
-    return OldScan(std::move(keys.keys));
+    RETURN_IF_ERROR(LastLoad().status());
+    const size_t row_bytes = format_.RowBytes(keys);
+    return ScanListed(std::move(keys), row_bytes, std::bind_front(&RedisHome::Read, this));
   }
-  absl::StatusOr<std::unique_ptr<RowScan>> OldScan(std::optional<std::vector<Key>> only);
 
   absl::StatusOr<HomeState> State() override { return ReadState(/*with_notes=*/true); }
   absl::StatusOr<HomeState> Poll() override { return ReadState(/*with_notes=*/false); }
@@ -185,11 +195,13 @@ class RedisHome final : public Home {
   }
 
   static constexpr int kMostReads = 4;
+  static constexpr size_t kKeysPerClearing = 4096;
   static constexpr uint64_t kUnmarked = UINT64_MAX;
 
   class FullScan;
 
   const HomeIdentity& identity() const { return record_.identity(); }
+  size_t widest_row() const { return spec_.collection ? spec_.row_bytes : identity().row_bytes; }
 
   // A failure here needs no handling: the next call meets the same one, or the fence.
   void Renew() {
@@ -247,6 +259,7 @@ class RedisHome final : public Home {
   const RedisConfig config_;
   const StoreSpec spec_;
   HomeRecord record_;
+  RowFormat format_{spec_, 0};
   std::unique_ptr<HomeBuckets> buckets_;
   std::atomic<bool> leased_{false};
   std::atomic<uint64_t> marked_at_{kUnmarked};  // The incarnation that has the unclean mark.
@@ -257,11 +270,10 @@ class RedisHome final : public Home {
 
 class RedisHome::FullScan final : public RowScan {
  public:
-  FullScan(RedisHome& home, uint64_t load)
-      : home_(home), load_(load), scan_(*home.buckets_, home.identity(), home.spec_.row_bytes) {}
+  FullScan(RedisHome& home, uint64_t load, std::vector<TableId> tables)
+      : home_(home), load_(load), scan_(*home.buckets_, home.format_, std::move(tables)) {}
 
   absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows, TableId* tables) override {
-    if (tables != nullptr) std::fill_n(tables, keys.size(), 0);
     absl::StatusOr<size_t> count = scan_.Next(keys, rows, tables);
     RETURN_IF_ERROR(home_.Explain(count.status()));
     if (*count != 0) return count;
@@ -276,11 +288,9 @@ class RedisHome::FullScan final : public RowScan {
   HomeScan scan_;
 };
 
-absl::StatusOr<std::unique_ptr<RowScan>> RedisHome::OldScan(std::optional<std::vector<Key>> only) {
+absl::StatusOr<std::unique_ptr<RowScan>> RedisHome::Scan(std::vector<TableId> tables) {
   ASSIGN_OR_RETURN(const uint64_t load, LastLoad());
-  if (only)
-    return ScanListed(KeyList(*only), spec_.row_bytes, std::bind_front(&RedisHome::Read, this));
-  return std::make_unique<FullScan>(*this, load);
+  return std::make_unique<FullScan>(*this, load, std::move(tables));
 }
 
 }  // namespace

@@ -33,6 +33,8 @@ class HomeBuckets {
   // earlier writer can change a row any more, so a bucket whose slot is moving may go unfenced.
   absl::Status Open(bool quiet);
 
+  uint32_t size() const { return identity_.buckets; }
+
   // Succeeds only if every request met the bucket's current hash, with all acknowledged writes.
   absl::Status Run(BucketCommands& commands);
 

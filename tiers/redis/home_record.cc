@@ -17,7 +17,9 @@
 namespace embertier::redis {
 namespace {
 
-constexpr int64_t kFormat = 1;
+// A plain table stays in the first, so that older releases go on reading it.
+constexpr int64_t kPlainFormat = 1;
+constexpr int64_t kCollectionFormat = 2;
 constexpr const char* kLeaseMilliseconds = "10000";
 // Notes grow with the keys erased, and a server takes no string above its proto-max-bulk-len.
 constexpr size_t kPieceBytes = size_t{512} << 10;
@@ -141,12 +143,14 @@ absl::StatusOr<HomeRecord::Stored> HomeRecord::Fetch(int rank) {
   const auto call = [&] { return client_.Call(SlotOf(key), command, timeout_); };
   ASSIGN_OR_RETURN(const Words fields, RetryForValue(timeout_, call));
   if (fields.size() != 10) return UnexpectedReply("HMGET");
+  // The scripts compare a term as text, so another spelling of it is damage.
+  const int64_t term = std::to_string(NumberIn(fields[4])) == fields[4] ? NumberIn(fields[4]) : 0;
   return Stored{.exists = !fields[0].empty(),
                 .format = NumberIn(fields[0]),
                 .identity = {.id = fields[1],
                              .buckets = NumberIn<uint32_t>(fields[2]),
                              .row_bytes = NumberIn<size_t>(fields[3]),
-                             .term = NumberIn(fields[4]),
+                             .term = term,
                              .ready = fields[5] == "1"},
                 .layout = fields[6],
                 .weights_layout = fields[7],
@@ -155,21 +159,33 @@ absl::StatusOr<HomeRecord::Stored> HomeRecord::Fetch(int rank) {
 }
 
 absl::Status HomeRecord::Check(const Stored& stored) const {
-  if (stored.format > kFormat) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("it is stored in format version ", stored.format,
-                     ", and this release reads up to ", kFormat, "; use a newer Embertier"));
+  if (stored.format > kCollectionFormat) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "it is stored in format version ", stored.format, ", and this release reads up to ",
+        kCollectionFormat, "; use a newer Embertier"));
   }
   const HomeIdentity& identity = stored.identity;
-  if (stored.format != kFormat || identity.id.empty() || identity.buckets == 0 ||
+  if (stored.format < kPlainFormat || identity.id.empty() || identity.buckets == 0 ||
       identity.buckets > kSlots || identity.term <= 0) {
     return Damaged(key_);
+  }
+  if (stored.format == kCollectionFormat && !spec_.collection) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("it holds a collection, but the config asks for one table of \"", spec_.layout,
+                     "\"; open it with the collection's config, or use another name"));
+  }
+  if (stored.format == kPlainFormat && spec_.collection) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "it holds one table of \"", stored.layout,
+        "\", but the config asks for a collection; use another name, and to keep the rows, save "
+        "that table and load its snapshot"));
   }
   if (stored.shards != spec_.shard.count) {
     return absl::FailedPreconditionError(absl::StrCat(
         "it was written by ", stored.shards, " shards, and is being opened as ", spec_.shard.count,
         "; to reshard, save a snapshot and load it under another name"));
   }
+  if (spec_.collection) return {};
   const bool fits =
       spec_.read_only
           ? stored.weights_layout == spec_.weights_layout && identity.row_bytes >= spec_.row_bytes
@@ -217,10 +233,11 @@ absl::Status HomeRecord::OpenToWrite(uint32_t new_buckets) {
       if (first.exists) RETURN_IF_ERROR(Check(first));
       identity_.id = UniqueId();
       identity_.buckets = new_buckets;
-      identity_.row_bytes = spec_.row_bytes;
+      identity_.row_bytes = spec_.collection ? 0 : spec_.row_bytes;
+      const int64_t format = spec_.collection ? kCollectionFormat : kPlainFormat;
       command.insert(command.end(),
-                     {"format", std::to_string(kFormat), "id", identity_.id, "buckets",
-                      std::to_string(new_buckets), "row_bytes", std::to_string(spec_.row_bytes),
+                     {"format", std::to_string(format), "id", identity_.id, "buckets",
+                      std::to_string(new_buckets), "row_bytes", std::to_string(identity_.row_bytes),
                       "layout", spec_.layout, "weights_layout", spec_.weights_layout, "shards",
                       std::to_string(spec_.shard.count), "clean", "1"});
     }

@@ -17,9 +17,9 @@ namespace embertier::redis {
 struct HomeIdentity {
   std::string id;  // Tells a table from a later one of the same name.
   uint32_t buckets = 0;
-  size_t row_bytes = 0;
-  int64_t term = 0;    // Rises with each writer; 0 for a reader.
-  bool ready = false;  // Every bucket has been created.
+  size_t row_bytes = 0;  // 0 for a collection.
+  int64_t term = 0;      // Rises with each writer; 0 for a reader.
+  bool ready = false;    // Every bucket has been created.
 };
 
 absl::Status Emptied();

@@ -9,33 +9,44 @@ namespace embertier::redis {
 namespace {
 
 constexpr size_t kPageBytes = size_t{1} << 20;
+constexpr size_t kMostPageRows = 4096;
 constexpr int kMostRestarts = 8;
 
 }  // namespace
 
+HomeScan::HomeScan(HomeBuckets& buckets, const RowFormat& format, std::vector<TableId> tables)
+    : buckets_(buckets),
+      format_(format),
+      tables_(std::move(tables)),
+      page_rows_(std::clamp<size_t>(kPageBytes / std::max<size_t>(1, format.widest_stored()), 1,
+                                    kMostPageRows)) {}
+
 absl::StatusOr<size_t> HomeScan::Next(std::span<Key> keys, std::byte* rows, TableId* tables) {
-  if (tables != nullptr) std::fill_n(tables, keys.size(), 0);
   size_t count = 0;
   while (count < keys.size()) {
     if (next_ + 1 >= page_.size()) {
       // Rows already taken go out first, so that an error loses none.
-      if (count != 0 || bucket_ == identity_.buckets) break;
+      if (count != 0 || bucket_ == buckets_.size()) break;
       RETURN_IF_ERROR(Advance());
       continue;
     }
-    const std::string& field = page_[next_];
+    const std::optional<Field> field = format_.Parse(page_[next_]);
     const std::string& row = page_[next_ + 1];
-    if (field.size() == sizeof(Key)) {
-      const Key key = KeyOfField(field);
-      if (row.size() != identity_.row_bytes) {
-        return WrongRowSize(key, row.size(), identity_.row_bytes);
+    if (!field) {
+      if (page_[next_] != kWritesField) ++walk_.strangers;
+    } else if (!std::ranges::binary_search(tables_, field->table())) {
+      seen_.insert(*field);
+    } else {
+      const StoredTable sizes = format_.SizesOf(field->table());
+      if (rows != nullptr && row.size() != sizes.stored_bytes) {
+        return format_.WrongSize(*field, row.size());
       }
-      if (seen_.insert(key).second) {
-        std::memcpy(rows + count * row_bytes_, row.data(), row_bytes_);
-        keys[count++] = key;
+      if (seen_.insert(*field).second) {
+        if (rows != nullptr)
+          std::memcpy(rows + count * sizes.row_bytes, row.data(), sizes.row_bytes);
+        if (tables != nullptr) tables[count] = field->table();
+        keys[count++] = field->key();
       }
-    } else if (field != kWritesField) {
-      ++walk_.strangers;
     }
     next_ += 2;
   }
@@ -57,11 +68,10 @@ absl::Status HomeScan::Advance() {
 }
 
 absl::Status HomeScan::FetchPage() {
-  const size_t page_rows = std::clamp<size_t>(kPageBytes / (identity_.row_bytes + 1), 1, 4096);
   QueryCommands commands;
   commands.watched = true;
   commands.Add(bucket_, {"HLEN"});
-  commands.Add(bucket_, {"HSCAN", walk_.cursor, "COUNT", std::to_string(page_rows)});
+  commands.Add(bucket_, {"HSCAN", walk_.cursor, "COUNT", std::to_string(page_rows_)});
   commands.Add(bucket_, {"HLEN"});
   RETURN_IF_ERROR(buckets_.Run(commands));
 
@@ -75,14 +85,23 @@ absl::Status HomeScan::FetchPage() {
   // The set does not survive an exception while it grows, and Next must not lose rows to one.
   if (const size_t keys = seen_.size() + commands.reply(1).size() / 2;
       keys > seen_.capacity() / 4 * 3) {
-    seen_ = KeySet(seen_.begin(), seen_.end(), keys / 3 * 4 + 16);
+    seen_ = FieldSet(seen_.begin(), seen_.end(), keys / 3 * 4 + 16);
   }
   walk_.cursor = commands.reply(1)[0];
   walk_.last = sample(2);
   ++walk_.pages;
   page_ = std::move(commands.reply(1));
   next_ = 1;
+  if (walk_.cursor != "0") AdaptPageRows();
   return {};
+}
+
+// The first page is short enough for the widest rows, of which a collection may have few.
+void HomeScan::AdaptPageRows() {
+  size_t bytes = 0;
+  for (const std::string& word : page_) bytes += word.size();
+  if (bytes < kPageBytes / 4) page_rows_ = std::min(2 * page_rows_, kMostPageRows);
+  if (bytes > kPageBytes * 2) page_rows_ = std::max<size_t>(page_rows_ / 2, 1);
 }
 
 absl::Status HomeScan::StartAgain() {

@@ -1,10 +1,11 @@
-// Walks all rows of a home, one bucket at a time.
+// Walks all rows of a home, one bucket at a time, and gives those of some tables.
 #ifndef EMBERTIER_TIERS_REDIS_HOME_SCAN_H_
 #define EMBERTIER_TIERS_REDIS_HOME_SCAN_H_
 
 #include <cstdint>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/container/flat_hash_set.h"
 #include "tiers/redis/home_buckets.h"
@@ -15,19 +16,20 @@ namespace embertier::redis {
 // HSCAN gives every key that stays only if one server process answers all of a walk: another one
 // takes the cursor without complaint, and skips keys. So a walk starts again when the process
 // changes. A proxy may hide even that, so the keys met are also held against the hash's length.
+// That takes the keys of all tables, so the server is not asked to leave any out.
 class HomeScan final : public RowScan {
  public:
-  // Gives the first `row_bytes` of each row.
-  HomeScan(HomeBuckets& buckets, const HomeIdentity& identity, size_t row_bytes)
-      : buckets_(buckets), identity_(identity), row_bytes_(row_bytes) {}
+  // `tables` is sorted.
+  HomeScan(HomeBuckets& buckets, const RowFormat& format, std::vector<TableId> tables);
 
+  // With null for `rows`, it gives the keys alone, also those of damaged rows.
   absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows, TableId* tables) override;
 
  private:
-  struct KeyHash {
-    size_t operator()(Key key) const { return IndexHash(key); }
+  struct FieldHash {
+    size_t operator()(Field field) const { return IndexHash(field.key()) + Mix64(field.table()); }
   };
-  using KeySet = absl::flat_hash_set<Key, KeyHash>;
+  using FieldSet = absl::flat_hash_set<Field, FieldHash>;
 
   // A bucket's hash at one moment.
   struct Sample {
@@ -50,15 +52,18 @@ class HomeScan final : public RowScan {
   absl::Status Advance();
   absl::Status FetchPage();
   absl::Status StartAgain();
+  // Moves the length of the next pages towards a set number of bytes.
+  void AdaptPageRows();
   // For a walk that has ended: whether it can have missed no key.
   bool Whole() const;
 
   HomeBuckets& buckets_;
-  const HomeIdentity& identity_;
-  const size_t row_bytes_;
+  const RowFormat& format_;
+  const std::vector<TableId> tables_;
 
+  size_t page_rows_;
   uint32_t bucket_ = 0;
-  KeySet seen_;  // In this bucket. HSCAN repeats keys when a hash shrinks, and so does a new walk.
+  FieldSet seen_;  // In this bucket. HSCAN repeats some when a hash shrinks, as does a new walk.
   int restarts_ = 0;
   bool ended_before_ = false;  // An earlier walk over this bucket came to its end.
   Walk walk_;

@@ -8,26 +8,29 @@
 
 #include "embertier/types.h"
 #include "kernels/hash.h"
+#include "kernels/keys.h"
 
 namespace embertier::redis {
 
 inline constexpr int kSlots = 16384;
 
-// The field of a row hash that counts the calls that changed it. Rows have fields of 8 bytes.
+// The field of a row hash that counts the calls that changed it. A row's field is longer.
 inline constexpr const char* kWritesField = "writes";
 
 // The cluster's slot for a key, or for a hash tag, that has no braces.
 int SlotOf(std::string_view text);
 
-inline uint32_t BucketOf(Key key, uint32_t buckets) {
-  return ScaleTo(static_cast<uint32_t>(Mix64(static_cast<uint64_t>(key) ^ 0x7c15a3d2e96b04f1ULL)),
-                 buckets);
+// The table counts, or the few low keys of many small tables would crowd the same buckets.
+inline uint32_t BucketOf(Key key, uint32_t buckets, TableId table = 0) {
+  const uint64_t bits = static_cast<uint64_t>(key) + table * kGoldenRatio;
+  return ScaleTo(static_cast<uint32_t>(Mix64(bits ^ 0x7c15a3d2e96b04f1ULL)), buckets);
 }
 
 // Sixteen hex digits that no other call, here or elsewhere, gives.
 std::string UniqueId();
 
-// The keys of one shard of one table. Its rows are spread over buckets, each a hash in one slot.
+// The keys of one shard of a table or a collection. Its rows are spread over buckets, each a hash
+// in one slot.
 class Keyspace {
  public:
   Keyspace(std::string_view table, int rank);

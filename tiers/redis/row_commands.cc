@@ -1,7 +1,6 @@
 #include "tiers/redis/row_commands.h"
 
 #include <algorithm>
-#include <bit>
 #include <cstring>
 #include <utility>
 
@@ -12,17 +11,15 @@
 namespace embertier::redis {
 namespace {
 
-static_assert(std::endian::native == std::endian::little, "fields and rows are stored as they are");
-
 // The server is the limit, and spends less on a row in a long command. These stay short enough to
 // keep its other clients waiting for about a millisecond.
 constexpr size_t kKeysPerCommand = 1024;
 constexpr size_t kKeysPerErase = 128;
 constexpr size_t kBytesPerCommand = size_t{512} << 10;
 
-constexpr std::string_view kFieldHeader = "$8\r\n";
+constexpr std::string_view kPlainFieldHeader = "$8\r\n";
+constexpr std::string_view kCollectionFieldHeader = "$10\r\n";
 constexpr std::string_view kLineEnd = "\r\n";
-constexpr size_t kFieldBytes = kFieldHeader.size() + sizeof(Key) + kLineEnd.size();
 
 // A server that is out of memory refuses HINCRBY, but not in a script that has already written.
 constexpr const char* kCountErase =
@@ -44,29 +41,30 @@ char* Put(char* to, const void* bytes, size_t size) {
 
 char* Put(char* to, std::string_view text) { return Put(to, text.data(), text.size()); }
 
-char* PutField(char* to, const Key& key) {
-  return Put(Put(Put(to, kFieldHeader), &key, sizeof(key)), kLineEnd);
+size_t EncodedFieldBytes(const RowFormat& format) {
+  const std::string_view header = format.collection() ? kCollectionFieldHeader : kPlainFieldHeader;
+  return header.size() + format.field_bytes() + kLineEnd.size();
+}
+
+char* PutField(char* to, const RowFormat& format, Key key, TableId table) {
+  if (!format.collection())
+    return Put(Put(Put(to, kPlainFieldHeader), &key, sizeof(key)), kLineEnd);
+  const Field field(key, table);
+  return Put(Put(Put(to, kCollectionFieldHeader), &field, sizeof(field)), kLineEnd);
 }
 
 }  // namespace
 
-Key KeyOfField(std::string_view field) {
-  Key key = 0;
-  std::memcpy(&key, field.data(), sizeof(key));
-  return key;
-}
-
-absl::Status WrongRowSize(Key key, size_t size, size_t expected) {
-  return absl::DataLossError(
-      absl::StrCat("the row of key ", key, " has ", size, " bytes, not ", expected,
-                   "; something else has written to this table, so erase or overwrite that key"));
-}
-
-KeyedCommands::KeyedCommands(std::span<const Key> keys, uint32_t buckets, size_t keys_per_command,
-                             size_t trailers)
-    : keys_(keys), keys_per_command_(keys_per_command), order_(keys.size()) {
+KeyedCommands::KeyedCommands(const RowFormat& format, KeySpan keys, uint32_t buckets,
+                             size_t keys_per_command, size_t trailers)
+    : format_(format),
+      keys_(keys),
+      row_bytes_(format.RowBytes(keys)),
+      keys_per_command_(keys_per_command),
+      order_(keys.size()) {
+  const auto bucket_of = [&](size_t i) { return BucketOf(keys[i], buckets, keys.table(i)); };
   std::vector<size_t> next(buckets);
-  for (const Key key : keys) ++next[BucketOf(key, buckets)];
+  for (size_t i = 0; i < keys.size(); ++i) ++next[bucket_of(i)];
   size_t start = 0;
   for (uint32_t bucket = 0; bucket < buckets; ++bucket) {
     const size_t count = std::exchange(next[bucket], start);
@@ -77,7 +75,7 @@ KeyedCommands::KeyedCommands(std::span<const Key> keys, uint32_t buckets, size_t
     start += count;
   }
   starts_.push_back(start);
-  for (size_t i = 0; i < keys.size(); ++i) order_[next[BucketOf(keys[i], buckets)]++] = i;
+  for (size_t i = 0; i < keys.size(); ++i) order_[next[bucket_of(i)]++] = i;
 }
 
 std::span<const size_t> KeyedCommands::Chunk(size_t request, size_t command) const {
@@ -87,15 +85,13 @@ std::span<const size_t> KeyedCommands::Chunk(size_t request, size_t command) con
 }
 
 void KeyedCommands::AddFields(std::span<const size_t> chunk, std::string& output) const {
-  char* to = Extend(output, chunk.size() * kFieldBytes);
-  for (const size_t i : chunk) to = PutField(to, keys_[i]);
+  char* to = Extend(output, chunk.size() * EncodedFieldBytes(format_));
+  for (const size_t i : chunk) to = PutField(to, format_, keys_[i], keys_.table(i));
 }
 
-ReadCommands::ReadCommands(std::span<const Key> keys, uint32_t buckets, size_t stored_bytes,
-                           size_t row_bytes, std::byte* rows, uint8_t* found)
-    : KeyedCommands(keys, buckets, KeysPerCommand(stored_bytes), 0),
-      stored_bytes_(stored_bytes),
-      row_bytes_(row_bytes),
+ReadCommands::ReadCommands(const RowFormat& format, KeySpan keys, uint32_t buckets, std::byte* rows,
+                           uint8_t* found)
+    : KeyedCommands(format, keys, buckets, KeysPerCommand(format.WidestStored(keys)), 0),
       rows_(rows),
       found_(found) {}
 
@@ -116,7 +112,7 @@ absl::Status ReadCommands::Decode(size_t request, size_t command, const Reply& r
     found_[i] = reply.type(value) != Reply::Type::kNil;
     const std::string_view row = reply.text(value++);
     if (found_[i] == 0) continue;
-    if (row.size() == stored_bytes_) {
+    if (row.size() == format_.SizesOf(keys_.table(i)).stored_bytes) {
       std::memcpy(rows_ + i * row_bytes_, row.data(), row_bytes_);
     } else {
       found_[i] = 0;
@@ -132,15 +128,15 @@ absl::Status ReadCommands::MarkDamage() {
   for (const auto& [i, size] : wrong_sizes_) {
     if (found_[i] != 0) continue;  // A later run found it whole.
     found_[i] = kDamagedRow;
-    if (status.ok()) status = WrongRowSize(keys_[i], size, stored_bytes_);
+    if (status.ok()) status = format_.WrongSize({keys_[i], keys_.table(i)}, size);
   }
   return status;
 }
 
-ChangeCommands::ChangeCommands(std::span<const Key> keys, uint32_t buckets, size_t row_bytes,
+ChangeCommands::ChangeCommands(const RowFormat& format, KeySpan keys, uint32_t buckets,
                                const std::byte* rows)
-    : KeyedCommands(keys, buckets, rows != nullptr ? KeysPerCommand(row_bytes) : kKeysPerErase, 1),
-      row_bytes_(row_bytes),
+    : KeyedCommands(format, keys, buckets,
+                    rows != nullptr ? KeysPerCommand(format.RowBytes(keys)) : kKeysPerErase, 1),
       rows_(rows) {
   watched = true;
 }
@@ -158,10 +154,10 @@ void ChangeCommands::Encode(size_t request, size_t command, std::string& output)
   }
   AppendCommand(output, {"HSET", hash}, 2 * chunk.size());
   const std::string header = absl::StrCat("$", row_bytes_, "\r\n");
-  char* to =
-      Extend(output, chunk.size() * (kFieldBytes + header.size() + row_bytes_ + kLineEnd.size()));
+  const size_t each = EncodedFieldBytes(format_) + header.size() + row_bytes_ + kLineEnd.size();
+  char* to = Extend(output, chunk.size() * each);
   for (const size_t i : chunk) {
-    to = Put(PutField(to, keys_[i]), header);
+    to = Put(PutField(to, format_, keys_[i], keys_.table(i)), header);
     to = Put(Put(to, rows_ + i * row_bytes_, row_bytes_), kLineEnd);
   }
 }

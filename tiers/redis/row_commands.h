@@ -9,8 +9,9 @@
 #include <string>
 #include <vector>
 
-#include "embertier/types.h"
+#include "kernels/keys.h"
 #include "tiers/redis/commands.h"
+#include "tiers/redis/row_format.h"
 
 namespace embertier::redis {
 
@@ -44,14 +45,16 @@ class BucketCommands : public Commands {
 class KeyedCommands : public BucketCommands {
  protected:
   // `trailers` is the number of commands that follow those with keys.
-  KeyedCommands(std::span<const Key> keys, uint32_t buckets, size_t keys_per_command,
+  KeyedCommands(const RowFormat& format, KeySpan keys, uint32_t buckets, size_t keys_per_command,
                 size_t trailers);
 
   // Indices into `keys_`; empty for a trailer.
   std::span<const size_t> Chunk(size_t request, size_t command) const;
   void AddFields(std::span<const size_t> chunk, std::string& output) const;
 
-  std::span<const Key> keys_;
+  const RowFormat& format_;
+  const KeySpan keys_;
+  const size_t row_bytes_;
 
  private:
   size_t keys_per_command_;
@@ -59,11 +62,11 @@ class KeyedCommands : public BucketCommands {
   std::vector<size_t> starts_;  // Where each request begins in `order_`, then the end.
 };
 
-// Gives the first `row_bytes` of rows that have `stored_bytes`.
+// Gives the first `row_bytes` of each stored row.
 class ReadCommands : public KeyedCommands {
  public:
-  ReadCommands(std::span<const Key> keys, uint32_t buckets, size_t stored_bytes, size_t row_bytes,
-               std::byte* rows, uint8_t* found);
+  ReadCommands(const RowFormat& format, KeySpan keys, uint32_t buckets, std::byte* rows,
+               uint8_t* found);
 
   // A row of another size is left as absent. After a run that succeeded, this marks such rows in
   // `found`, and names the first.
@@ -73,8 +76,6 @@ class ReadCommands : public KeyedCommands {
   absl::Status Decode(size_t request, size_t command, const Reply& reply) override;
 
  private:
-  size_t stored_bytes_;
-  size_t row_bytes_;
   std::byte* rows_;
   uint8_t* found_;
   std::map<size_t, size_t> wrong_sizes_;  // By index into `keys_`.
@@ -84,7 +85,7 @@ class ReadCommands : public KeyedCommands {
 // request ends by adding 1 to its hash's count.
 class ChangeCommands : public KeyedCommands {
  public:
-  ChangeCommands(std::span<const Key> keys, uint32_t buckets, size_t row_bytes = 0,
+  ChangeCommands(const RowFormat& format, KeySpan keys, uint32_t buckets,
                  const std::byte* rows = nullptr);
 
   bool changes() const override { return true; }
@@ -94,7 +95,6 @@ class ChangeCommands : public KeyedCommands {
  private:
   bool erases() const { return rows_ == nullptr; }
 
-  size_t row_bytes_;
   const std::byte* rows_;
 };
 
@@ -107,11 +107,6 @@ class QueryCommands : public BucketCommands {
   void Encode(size_t request, size_t command, std::string& output) override;
   absl::Status Decode(size_t request, size_t command, const Reply& reply) override;
 };
-
-// The key of a field of 8 bytes.
-Key KeyOfField(std::string_view field);
-
-absl::Status WrongRowSize(Key key, size_t size, size_t expected);
 
 }  // namespace embertier::redis
 

@@ -4,12 +4,6 @@
 namespace embertier::test {
 namespace {
 
-TierStats StatsOf(Store& store) {
-  TierStats stats;
-  store.Describe(stats);
-  return stats;
-}
-
 // Copies may be missing, but never stale.
 testing::AssertionResult NoneBut(const absl::StatusOr<Versions>& read, uint64_t version) {
   if (!read.ok()) return IsOk(read);

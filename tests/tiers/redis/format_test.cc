@@ -1,10 +1,7 @@
-// tests/fixtures/redis_v1.txt is never rewritten. It has one command a line; the words are
-// separated by tabs, and escaped as in C.
+// tests/fixtures/redis_v1.txt is never rewritten.
 #include <limits>
 #include <set>
 
-#include "absl/strings/escaping.h"
-#include "absl/strings/str_split.h"
 #include "tests/tiers/redis/helpers.h"
 #include "tiers/redis/keyspace.h"
 
@@ -16,16 +13,7 @@ constexpr const char* kRecord = "embertier:my%20%7bitems%7d:0:home";
 
 class RedisFormatTest : public testing::Test {
  protected:
-  void SetUp() override {
-    const std::string fixture = ReadText(SourcePath("tests/fixtures/redis_v1.txt"));
-    for (const absl::string_view line : absl::StrSplit(fixture, '\n', absl::SkipEmpty())) {
-      std::vector<std::string> words;
-      for (const absl::string_view word : absl::StrSplit(line, '\t')) {
-        ASSERT_TRUE(absl::CUnescape(word, &words.emplace_back()));
-      }
-      server_.Command(words);
-    }
-  }
+  void SetUp() override { server_.Replay(SourcePath("tests/fixtures/redis_v1.txt")); }
 
   // Every key, field and value, but for ids, times and where the notes are cut.
   std::set<std::string> Everything() const {
@@ -82,12 +70,12 @@ TEST_F(RedisFormatTest, WritesFormatOne) {
 
 TEST_F(RedisFormatTest, RefusesANewerFormatWhateverItsOtherFieldsAndLeavesItAlone) {
   server_.Command({"DEL", kRecord});
-  server_.Command({"HSET", kRecord, "format", "2"});
+  server_.Command({"HSET", kRecord, "format", "3"});
   const std::set<std::string> before = Everything();
   for (StoreSpec spec : {ReaderSpec(), TestStoreSpec()}) {
     spec.name = kName;
     EXPECT_TRUE(Fails(OpenRedisHome(config_, spec), Code::kFailedPrecondition,
-                      "format version 2, and this release reads up to 1"));
+                      "format version 3, and this release reads up to 2"));
   }
   EXPECT_EQ(Everything(), before);
 }

@@ -59,6 +59,12 @@ StoreSpec Named(const std::string& name) {
   return spec;
 }
 
+TierStats StatsOf(Store& store) {
+  TierStats stats;
+  store.Describe(stats);
+  return stats;
+}
+
 absl::Status Settled(const std::function<absl::Status()>& call) {
   absl::Status status;
   Eventually([&] {

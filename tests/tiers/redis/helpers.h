@@ -27,6 +27,8 @@ std::unique_ptr<CopyStore> OpenCopies(const RedisConfig& config,
 StoreSpec ReaderSpec();
 StoreSpec Named(const std::string& name);
 
+TierStats StatsOf(Store& store);
+
 // These repeat a call that times out or finds the server away, and give its last result.
 absl::Status Settled(const std::function<absl::Status()>& call);
 absl::StatusOr<Versions> SettledRead(Store& store, const std::vector<Key>& keys);
