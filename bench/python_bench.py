@@ -9,6 +9,8 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -21,14 +23,21 @@ BATCH, DIM, BAG = 16_384, 64, 16
 
 
 def interleave(
-    contenders: dict[str, Callable[[int], object]], turns: int
+    contenders: dict[str, Callable[[int], object]],
+    turns: int,
+    prepare: Callable[[str], object] = lambda name: None,
+    warm_ups: int = 3,
 ) -> dict[str, list[float]]:
-    """Seconds for each turn. The order rotates, and every contender gets its own batch number."""
+    """Seconds for each turn. The order rotates, and every contender gets its own batch number.
+
+    `prepare` gets a contender's name before each of its turns, and is not timed.
+    """
     names = list(contenders)
     seconds: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(-3, turns):
+    for turn in range(-warm_ups, turns):
         for place in range(len(names)):
             name = names[(turn + place) % len(names)]
+            prepare(name)
             start = time.perf_counter()
             contenders[name](turn * len(names) + place)
             if turn >= 0:
@@ -42,7 +51,15 @@ def ratio(top: list[float], bottom: list[float]) -> float:
 
 def report(name: str, seconds: dict[str, list[float]], **ratios: float) -> None:
     figures = {f"{who}_ms": 1000 * statistics.median(each) for who, each in seconds.items()}
-    print(name, *(f"{label}={value:.3f}" for label, value in (figures | ratios).items()))
+    shown = (f"{label}={round(value, 3)}" for label, value in (figures | ratios).items())
+    print(name, *shown, flush=True)
+
+
+def run_chosen(cases: dict[str, Callable[[str], None]]) -> None:
+    """Runs those that the command line picks. Each gets its own name."""
+    for name, case in cases.items():
+        if any(part in name for part in sys.argv[1:] or [""]):
+            case(name)
 
 
 def full_table(**settings: object) -> embertier.Table:
@@ -99,13 +116,7 @@ def training_step(name: str, distribution: str) -> None:
     gradient = torch.randn(BATCH // BAG, DIM)
 
     def stepper(layer: torch.nn.Module, optimizer: torch.optim.Optimizer | None) -> Callable:
-        def step(i: int) -> None:
-            layer(batches[i % len(batches)], offsets).backward(gradient)
-            if optimizer is not None:
-                optimizer.step()
-                optimizer.zero_grad()
-
-        return step
+        return lambda i: torch_step(layer, optimizer, gradient, batches[i % len(batches)], offsets)
 
     with full_table(optimizer={"kind": "adagrad", "lr": 0.05}) as table:
         ours = embertier.torch.EmbeddingBag(table, "sum", include_last_offset=True)
@@ -114,10 +125,8 @@ def training_step(name: str, distribution: str) -> None:
             "embertier": stepper(ours, embertier.torch.Optimizer(ours)),
             "torch": stepper(theirs, torch.optim.Adagrad(theirs.parameters(), lr=0.05)),
         }
-        try:
-            contenders["fbgemm"] = stepper(fbgemm_layer(), None)
-        except (ImportError, OSError) as error:  # Each build of it loads with only some of torch.
-            print(f"{name}: without FBGEMM: {error}", file=sys.stderr)
+        if fbgemm := fbgemm_layer(name, [ROWS], DIM, "EXACT_ADAGRAD"):
+            contenders["fbgemm"] = stepper(fbgemm, None)
         with torch.sparse.check_sparse_tensor_invariants(False):
             seconds = interleave(contenders, TURNS)
     peers = [peer for peer in seconds if peer != "embertier"]
@@ -125,23 +134,36 @@ def training_step(name: str, distribution: str) -> None:
     report(name, seconds, **speedups, torch_threads=torch.get_num_threads())
 
 
-def fbgemm_layer() -> object:
-    """FBGEMM's CPU kernel, which applies the update in backward."""
-    from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
+def torch_step(layer: Callable, optimizer: Any, gradient: object, *inputs: object) -> None:
+    layer(*inputs).backward(gradient)
+    if optimizer is not None:
+        optimizer.step()
+        optimizer.zero_grad()
 
+
+def fbgemm_layer(case: str, sizes: list[int], dim: int, optimizer: str) -> Any:
+    """FBGEMM's CPU kernel, which applies the update in backward. None if it does not load."""
+    try:
+        from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
+    except (ImportError, OSError) as error:  # Each build of it loads with only some of torch.
+        print(f"{case}: without FBGEMM: {error}", file=sys.stderr)
+        return None
     return ops.SplitTableBatchedEmbeddingBagsCodegen(
-        [(ROWS, DIM, ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU)],
-        optimizer=ops.OptimType.EXACT_ADAGRAD,
+        [(rows, dim, ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU) for rows in sizes],
+        optimizer=ops.OptimType[optimizer],
         learning_rate=0.05,
+        bounds_check_mode=ops.BoundsCheckMode.NONE,  # Its fastest.
     )
 
 
 def main() -> None:
-    for kind, case in (("lookup", lookup), ("torch_step", training_step)):
-        for distribution in ("zipf", "uniform"):
-            name = f"python/{kind}/{distribution}"
-            if any(part in name for part in sys.argv[1:] or [""]):
-                case(name, distribution)
+    run_chosen(
+        {
+            f"python/{kind}/{distribution}": partial(case, distribution=distribution)
+            for kind, case in (("lookup", lookup), ("torch_step", training_step))
+            for distribution in ("zipf", "uniform")
+        }
+    )
 
 
 if __name__ == "__main__":
