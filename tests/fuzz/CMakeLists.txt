@@ -13,6 +13,9 @@ endfunction()
 
 embertier_fuzzed(base base/*.cc kernels/row_spec.cc)
 embertier_fuzzed(config engine/config/*.cc)
+embertier_fuzzed(redis tiers/*.cc tiers/redis/*.cc tests/support/files.cc
+  tests/support/redis_server.cc)
+target_compile_definitions(fuzzed_redis PRIVATE EMBERTIER_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 embertier_fuzzed(snapshot engine/snapshot/*.cc)
 embertier_fuzzed(ssd tiers/ssd/*.cc)
 
@@ -24,4 +27,5 @@ endfunction()
 embertier_fuzzer(config config)
 embertier_fuzzer(log ssd)
 embertier_fuzzer(manifest snapshot)
+embertier_fuzzer(redis redis)
 embertier_fuzzer(safetensors snapshot)
