@@ -36,6 +36,19 @@ constexpr std::array<TierField, 12> kTierFields = {{
     {"compaction_bytes", &TierStats::compaction_bytes, true, "Bytes that compaction wrote."},
 }};
 
+struct TableField {
+  const char* name;
+  uint64_t TableStats::*value;
+  const char* help;
+};
+
+constexpr std::array<TableField, 3> kTableCounters = {{
+    {"keys_looked_up", &TableStats::keys_looked_up, "Keys that lookups asked for."},
+    {"store_reads", &TableStats::store_reads, "Keys that no cache had."},
+    {"nonfinite_gradients", &TableStats::nonfinite_gradients,
+     "Rows updated with a NaN or an infinity."},
+}};
+
 std::string Dump(const Json& json) {
   return json.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
@@ -48,6 +61,18 @@ Json JsonOf(const Latency& latency) {
 Json JsonOf(const std::optional<CheckpointStats>& checkpoint) {
   if (!checkpoint) return nullptr;
   return {{"step", checkpoint->step}, {"age_seconds", checkpoint->age_seconds}};
+}
+
+// Their names are distinct. Looking each up first, as operator[] does, would take quadratic time.
+Json JsonOf(const std::vector<TableStats>& tables) {
+  Json::object_t by_name;
+  by_name.reserve(tables.size());
+  for (const TableStats& table : tables) {
+    Json json = {{"rows", table.rows}, {"step", table.step}};
+    for (const TableField& field : kTableCounters) json[field.name] = table.*field.value;
+    by_name.emplace_back(table.name, std::move(json));
+  }
+  return by_name;
 }
 
 // The format needs UTF-8, and three characters escaped.
@@ -67,17 +92,29 @@ class Exposition {
     for (const Stats& table : tables) {
       std::string& labels = labels_.emplace_back(
           absl::StrCat(Label("table", table.name), ",shard=\"", table.shard, "\""));
-      if (const int earlier = seen[labels]++; earlier > 0) {
-        absl::StrAppend(&labels, ",duplicate=\"", earlier, "\"");
+      const int earlier = seen[labels]++;
+      const std::string duplicate = earlier > 0 ? absl::StrCat(",duplicate=\"", earlier, "\"") : "";
+      labels += duplicate;
+      for (const TableStats& member : table.tables) {
+        members_.emplace_back(
+            &member, absl::StrCat(Label("collection", table.name), ",", Label("table", member.name),
+                                  ",shard=\"", table.shard, "\"", duplicate));
       }
     }
   }
 
   template <typename Each>
   void ForTables(const std::string& name, const char* type, const char* help, Each each) {
-    name_ = "embertier_" + name;
-    absl::StrAppend(&text_, "# HELP ", name_, " ", help, "\n# TYPE ", name_, " ", type, "\n");
+    Begin(name, type, help);
     for (size_t i = 0; i < tables_.size(); ++i) each(tables_[i], labels_[i]);
+  }
+
+  // The tables of collections have metrics of their own, so that no sum counts a row twice.
+  template <typename T>
+  void Members(const std::string& name, const char* type, const char* help, T TableStats::*field) {
+    if (members_.empty()) return;
+    Begin("table_" + name, type, help);
+    for (const auto& [member, labels] : members_) Sample(labels, member->*field);
   }
 
   template <typename Each>
@@ -117,8 +154,14 @@ class Exposition {
   const std::string& text() const { return text_; }
 
  private:
+  void Begin(const std::string& name, const char* type, const char* help) {
+    name_ = "embertier_" + name;
+    absl::StrAppend(&text_, "# HELP ", name_, " ", help, "\n# TYPE ", name_, " ", type, "\n");
+  }
+
   std::span<const Stats> tables_;
-  std::vector<std::string> labels_;  // Of each table.
+  std::vector<std::string> labels_;                                 // Of each table.
+  std::vector<std::pair<const TableStats*, std::string>> members_;  // With their labels.
   std::string name_;
   std::string text_;
 };
@@ -134,7 +177,7 @@ std::string ToJson(const Stats& stats) {
     json["read_latency"] = JsonOf(tier.read_latency);
     json["write_latency"] = JsonOf(tier.write_latency);
   }
-  return Dump({{"name", stats.name},
+  Json json = {{"name", stats.name},
                {"shard", stats.shard},
                {"rows", stats.rows},
                {"step", stats.step},
@@ -142,7 +185,9 @@ std::string ToJson(const Stats& stats) {
                {"stall_seconds", stats.stall_seconds},
                {"last_commit", JsonOf(stats.last_commit)},
                {"last_save", JsonOf(stats.last_save)},
-               {"nonfinite_gradients", stats.nonfinite_gradients}});
+               {"nonfinite_gradients", stats.nonfinite_gradients}};
+  if (!stats.tables.empty()) json["tables"] = JsonOf(stats.tables);
+  return Dump(json);
 }
 
 std::string ToPrometheus(std::span<const Stats> tables) {
@@ -172,6 +217,11 @@ std::string ToPrometheus(std::span<const Stats> tables) {
   }
   out.Latencies("read_seconds", "Time for one batch of reads.", &TierStats::read_latency);
   out.Latencies("write_seconds", "Time for one batch of writes.", &TierStats::write_latency);
+  out.Members("rows", "gauge", "Rows in a table of a collection.", &TableStats::rows);
+  out.Members("step", "gauge", "The step of a table of a collection.", &TableStats::step);
+  for (const TableField& field : kTableCounters) {
+    out.Members(absl::StrCat(field.name, "_total"), "counter", field.help, field.value);
+  }
   return out.text();
 }
 

@@ -38,6 +38,8 @@ namespace {
 
 // toml++ recurses for each dot of a key, with no limit of its own.
 constexpr int kMostDotsInALine = 512;
+// Those of tables.NAME.optimizer.lr. Whatever lies deeper is inside a bad value.
+constexpr int kLevels = 4;
 
 // Advice for a line that is not TOML. It never repeats the value, which may hold a password.
 std::string Advice(std::string_view line) {
@@ -79,9 +81,20 @@ Value ToValue(const toml::node& node) {
   return {.type = node.is_table() ? Type::kTable : Type::kDate};
 }
 
-Entry ToEntry(std::string_view section, const toml::key& key, const toml::node& node) {
-  return {std::string(section), std::string(key.str()), static_cast<int>(key.source().begin.line),
-          ToValue(node)};
+std::vector<Entry> ToEntries(const toml::table& section, int levels) {
+  std::vector<std::pair<const toml::key*, const toml::node*>> members;
+  for (const auto& [key, node] : section) members.emplace_back(&key, &node);
+  std::ranges::sort(members, [](const auto& a, const auto& b) {
+    return a.first->source().begin < b.first->source().begin;
+  });
+  std::vector<Entry> entries;
+  entries.reserve(members.size());
+  for (const auto& [key, node] : members) {
+    Entry& entry = entries.emplace_back(
+        Entry{std::string(key->str()), static_cast<int>(key->source().begin.line), ToValue(*node)});
+    if (node->is_table() && levels > 1) entry.entries = ToEntries(*node->as_table(), levels - 1);
+  }
+  return entries;
 }
 
 }  // namespace
@@ -91,7 +104,7 @@ absl::StatusOr<std::vector<Entry>> ReadDocument(std::string_view text, const std
     return absl::InvalidArgumentError(absl::StrCat(source, ":", line, ": ", problem));
   };
   if (text.size() > kMaxConfigBytes) {
-    return absl::InvalidArgumentError(absl::StrCat(source, ": a config is at most 1 MiB"));
+    return absl::InvalidArgumentError(absl::StrCat(source, ": a config is at most 64 MiB"));
   }
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
     return refuse(1, "the text is UTF-16; save it as UTF-8");
@@ -121,15 +134,7 @@ absl::StatusOr<std::vector<Entry>> ReadDocument(std::string_view text, const std
                                      repeated ? std::string() : Advice(typed)));
   }
 
-  std::vector<Entry> entries;
-  for (const auto& [key, node] : root) {
-    entries.push_back(ToEntry("", key, node));
-    if (const toml::table* section = node.as_table()) {
-      for (const auto& [name, value] : *section) entries.push_back(ToEntry(key.str(), name, value));
-    }
-  }
-  std::ranges::stable_sort(entries, {}, &Entry::line);
-  return entries;
+  return ToEntries(root, kLevels);
 }
 
 }  // namespace embertier::settings

@@ -1,4 +1,4 @@
-// TOML text as a flat list of settings, so that one file alone includes the TOML library.
+// TOML text as a tree of settings, so that one file alone includes the TOML library.
 #ifndef EMBERTIER_ENGINE_CONFIG_DOCUMENT_H_
 #define EMBERTIER_ENGINE_CONFIG_DOCUMENT_H_
 
@@ -11,7 +11,8 @@
 
 namespace embertier::settings {
 
-inline constexpr size_t kMaxConfigBytes = size_t{1} << 20;
+// Room for the most tables, each with the longest name and settings.
+inline constexpr size_t kMaxConfigBytes = size_t{64} << 20;
 
 struct Value {
   enum class Type { kBoolean, kInteger, kFloat, kString, kList, kTable, kDate };
@@ -23,15 +24,15 @@ struct Value {
   std::vector<Value> items;
 };
 
-// A key of the top level or of a section. A section is itself an entry, of type kTable.
+// A key and its value. A section is an entry of type kTable.
 struct Entry {
-  std::string section;
   std::string key;
   int line = 0;
   Value value;
+  std::vector<Entry> entries;  // Of a section, in the text's order.
 };
 
-// The entries in the order of their lines. An error starts with "`source`:LINE: ".
+// The top-level entries. An error starts with "`source`:LINE: ".
 absl::StatusOr<std::vector<Entry>> ReadDocument(std::string_view text, const std::string& source);
 
 }  // namespace embertier::settings

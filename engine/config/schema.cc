@@ -106,6 +106,13 @@ void Limit(Field& field, const Kind& kind, const std::vector<Kind>& kinds) {
   };
 }
 
+template <typename ConfigOrTable>
+void AddRowKeys(Builder& keys, ConfigOrTable& config) {
+  keys.Add("dim", config.dim, Dim{});
+  keys.Add("dtype", config.dtype, OneOf<DType>{});
+  keys.Add("seed", config.seed, Seed{});
+}
+
 void AddInitializer(Builder& keys, InitializerConfig& config) {
   using enum InitializerKind;
   const auto add = [&](const char* key, double& member, Real::Range range,
@@ -175,6 +182,18 @@ void AddTiers(Builder& keys, Config& config) {
   }
 }
 
+// `prefix` goes before the name of each section.
+void Write(const std::vector<Field>& fields, const std::string& prefix, std::string& text) {
+  std::string_view section;
+  for (const Field& field : fields) {
+    if (section != field.section) absl::StrAppend(&text, "\n[", prefix, field.section, "]\n");
+    section = field.section;
+    if (!field.misfit().empty()) continue;
+    const std::string value = field.write();
+    if (!value.empty()) absl::StrAppend(&text, field.key, " = ", value, "\n");
+  }
+}
+
 }  // namespace
 
 std::string Field::Name() const {
@@ -192,9 +211,7 @@ std::vector<Field> FieldsOf(Config& config) {
   constexpr int kMaxShards = 65536;
   Builder keys;
   keys.Add("name", config.name, Text{1024});
-  keys.Add("dim", config.dim, Integer{1, 65536});
-  keys.Add("dtype", config.dtype, OneOf<DType>{});
-  keys.Add("seed", config.seed, Seed{});
+  AddRowKeys(keys, config);
   keys.Add("read_only", config.read_only, Flag{});
   keys.Add("max_staleness", config.max_staleness, Duration{});
   AddInitializer(keys, config.initializer);
@@ -209,7 +226,23 @@ std::vector<Field> FieldsOf(Config& config) {
   return keys.Take();
 }
 
+std::vector<Field> FieldsOf(TableConfig& table) {
+  Builder keys;
+  AddRowKeys(keys, table);
+  if (table.initializer) AddInitializer(keys, *table.initializer);
+  if (table.optimizer) AddOptimizer(keys, *table.optimizer);
+  return keys.Take();
+}
+
 Config WithEveryTier() { return {.gpu = GpuConfig(), .redis = RedisConfig(), .ssd = SsdConfig()}; }
+
+TableConfig WithEverySection() {
+  return {.initializer = InitializerConfig(), .optimizer = OptimizerConfig()};
+}
+
+std::string InTable(std::string_view name, absl::string_view message) {
+  return absl::StrCat("table \"", Printable(name), "\": ", message);
+}
 
 }  // namespace embertier::settings
 
@@ -218,13 +251,11 @@ namespace embertier {
 std::string FormatConfig(const Config& config) {
   Config copy = config;
   std::string text;
-  std::string_view section;
-  for (const settings::Field& field : settings::FieldsOf(copy)) {
-    if (section != field.section) absl::StrAppend(&text, "\n[", field.section, "]\n");
-    section = field.section;
-    const std::string value = field.write();
-    if (value.empty() || !field.misfit().empty()) continue;
-    absl::StrAppend(&text, field.key, " = ", value, "\n");
+  settings::Write(settings::FieldsOf(copy), "", text);
+  for (TableConfig& table : copy.tables) {
+    const std::string header = "tables." + settings::WriteKey(table.name);
+    absl::StrAppend(&text, "\n[", header, "]\n");
+    settings::Write(settings::FieldsOf(table), header + ".", text);
   }
   return text;
 }

@@ -6,6 +6,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -14,7 +15,7 @@
 
 namespace embertier::settings {
 
-// One key, bound to its member of a Config.
+// One key, bound to its member of a Config or a TableConfig.
 struct Field {
   const char* section = "";  // Empty at the top level.
   const char* key = "";
@@ -34,14 +35,21 @@ struct Field {
 
 // The keys of the sections that `config` has, section by section. They point into `config`.
 std::vector<Field> FieldsOf(Config& config);
+// The same for the keys of [tables.NAME].
+std::vector<Field> FieldsOf(TableConfig& table);
 
-// A Config with every optional section.
+// With every optional section.
 Config WithEveryTier();
+TableConfig WithEverySection();
+
+// "table "NAME": `message`".
+std::string InTable(std::string_view name, absl::string_view message);
 
 struct Fault {
   std::string section;
   std::string key;  // Empty if the section as a whole is at fault.
   std::string message;
+  std::optional<size_t> table = {};  // The one of Config::tables that has the section and key.
 };
 
 // The first thing that is wrong with `config`.

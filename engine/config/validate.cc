@@ -1,10 +1,13 @@
 #include <algorithm>
 #include <limits>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/ascii.h"
 #include "base/status.h"
 #include "embertier/config.h"
 #include "engine/config/schema.h"
+#include "engine/config/tables.h"
+#include "engine/config/values.h"
 #include "kernels/row_spec.h"
 
 namespace embertier::settings {
@@ -90,8 +93,8 @@ MaybeFault CheckTiers(const Config& config) {
     return At("redis", "url", "needs a url, such as url = \"redis://127.0.0.1:6379/0\"");
   }
   if (config.redis && config.name.empty()) {
-    return At("redis", "",
-              "needs the table's name as its namespace; add name = \"...\" above the sections");
+    return At("redis", "", "needs the ", config.tables.empty() ? "table" : "collection",
+              "'s name as its namespace; add name = \"...\" above the sections");
   }
   if (config.redis && config.redis->tls_cert.empty() && !config.redis->tls_key.empty()) {
     return At("redis", "tls_key", "tls_key needs tls_cert beside it");
@@ -102,10 +105,77 @@ MaybeFault CheckTiers(const Config& config) {
   return std::nullopt;
 }
 
+// A table's name is also that of its folder in a snapshot.
+absl::Status CheckTableName(const std::string& name) {
+  constexpr size_t kMostFolderBytes = 255;
+  if (name.empty()) return absl::InvalidArgumentError("must not be empty");
+  const auto escaped = [](char c) { return c == '/' || c == '%' || absl::ascii_iscntrl(c); };
+  const size_t escapes = std::ranges::count_if(name, escaped) + (name.front() == '.' ? 1 : 0);
+  if (name.size() + 2 * escapes > kMostFolderBytes) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "is longer than the ", kMostFolderBytes, " bytes that a folder may have",
+        escapes == 0 ? "" : ", where /, %, a control character and a leading dot take 3 each"));
+  }
+  return Text{kMostFolderBytes}.Check(name);
+}
+
+MaybeFault CheckTable(const Config& config, const TableConfig& table) {
+  if (const absl::Status status = CheckTableName(table.name); !status.ok()) {
+    return Fault{.message = absl::StrCat("its name ", status.message())};
+  }
+  if (table.dim == 0 && config.dim == 0) {
+    return Fault{.message = "dim is required, in the table or above the first section"};
+  }
+  // What it inherits has been checked.
+  const Config own{.dim = table.dim,
+                   .dtype = table.dtype.value_or(DType::kFloat32),
+                   .initializer = table.initializer.value_or(InitializerConfig()),
+                   .optimizer = table.optimizer.value_or(OptimizerConfig())};
+  if (MaybeFault fault = CheckFields(own)) return fault;
+  return CheckRows(own);
+}
+
+MaybeFault CheckRowsCanBeDropped(const Config& config) {
+  const std::vector<Config> tables = ConfigsOfTables(config);
+  const size_t first = RowSpec(tables.front()).layout.row_bytes();
+  for (const Config& table : tables) {
+    const size_t bytes = RowSpec(table).layout.row_bytes();
+    if (bytes == first) continue;
+    return At("host", "when_full", "when_full = \"drop\" needs rows of one size, but table \"",
+              Printable(tables.front().name), "\" has ", first, " bytes and table \"",
+              Printable(table.name), "\" has ", bytes,
+              "; remove it, or make a collection for each size");
+  }
+  return std::nullopt;
+}
+
+MaybeFault CheckCollection(const Config& config) {
+  if (config.seed) {
+    return Fault{"", "seed",
+                 "seed would give all tables the same rows; move it into a [tables.NAME], or "
+                 "remove it, and each table's seed comes from its name"};
+  }
+  absl::flat_hash_set<absl::string_view> names;
+  for (size_t i = 0; i < config.tables.size(); ++i) {
+    const TableConfig& table = config.tables[i];
+    MaybeFault fault;
+    if (i == kMostTables) {
+      fault = Fault{.message = absl::StrCat("a collection has at most ", kMostTables,
+                                            " tables, and this one has ", config.tables.size())};
+    } else if (!names.insert(table.name).second) {
+      fault = Fault{.message = "two tables have this name"};
+    } else {
+      fault = CheckTable(config, table);
+    }
+    if (fault) return Fault{fault->section, fault->key, InTable(table.name, fault->message), i};
+  }
+  return config.host.when_full == WhenFull::kDrop ? CheckRowsCanBeDropped(config) : std::nullopt;
+}
+
 }  // namespace
 
 std::optional<Fault> FindFault(const Config& config) {
-  if (config.dim == 0) {
+  if (config.dim == 0 && config.tables.empty()) {
     return Fault{"", "dim", "dim is required: the floats in a row, from 1 to 65536"};
   }
   if (MaybeFault fault = CheckFields(config)) return fault;
@@ -114,7 +184,8 @@ std::optional<Fault> FindFault(const Config& config) {
     return At("shard", "rank", "rank = ", config.shard.rank,
               " must be less than count = ", config.shard.count);
   }
-  return CheckTiers(config);
+  if (MaybeFault fault = CheckTiers(config)) return fault;
+  return config.tables.empty() ? std::nullopt : CheckCollection(config);
 }
 
 }  // namespace embertier::settings

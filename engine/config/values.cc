@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
@@ -27,6 +28,7 @@ using Type = Value::Type;
 constexpr uint64_t kMaxCapacity = uint64_t{1} << 50;
 constexpr uint64_t kMaxRows = uint64_t{1} << 40;
 constexpr int kMaxDevice = 1023;
+constexpr size_t kMaxTextBytes = size_t{1} << 20;
 constexpr size_t kMaxPathBytes = 4095;
 constexpr std::chrono::milliseconds kMaxDuration = std::chrono::hours(24 * 365);
 
@@ -71,7 +73,7 @@ absl::StatusOr<std::string> Expand(std::string_view text) {
       expanded += text.front();
       text.remove_prefix(1);
     }
-    if (expanded.size() > kMaxConfigBytes) return Refuse("is longer than 1 MiB");
+    if (expanded.size() > kMaxTextBytes) return Refuse("is longer than 1 MiB");
   }
   return expanded;
 }
@@ -131,6 +133,13 @@ std::string Show(const Value& value) {
       return "(a date or time)";
   }
 }
+
+std::string WriteKey(std::string_view key) {
+  const auto bare = [](char c) { return absl::ascii_isalnum(c) || c == '_' || c == '-'; };
+  return !key.empty() && std::ranges::all_of(key, bare) ? std::string(key) : Quote(key);
+}
+
+std::string Printable(std::string_view key) { return absl::Utf8SafeCEscape(Shortened(key, 64)); }
 
 std::optional<size_t> FindSpelling(std::string_view word, std::span<const char* const> names) {
   const std::string folded = Folded(word);

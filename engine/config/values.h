@@ -21,6 +21,11 @@ namespace embertier::settings {
 // As TOML on one line, shortened if long. For messages.
 std::string Show(const Value& value);
 
+// Text as a TOML key, in quotes if it needs them.
+std::string WriteKey(std::string_view key);
+// A key or a name that someone typed, escaped and shortened. For messages.
+std::string Printable(std::string_view key);
+
 // The index of the name that `word` spells, whatever its letter case, hyphens and underscores.
 std::optional<size_t> FindSpelling(std::string_view word, std::span<const char* const> names);
 // "did you mean ...?" for a near miss, and otherwise the names.
@@ -63,7 +68,16 @@ struct Real {
   static std::string Write(double number);
 };
 
-// In a struct, 0 means unset; a file leaves the key out.
+// For these three, 0 in a struct means unset; a file leaves the key out.
+
+struct Dim {
+  static constexpr Integer kRange{1, 65536};
+
+  static absl::StatusOr<int64_t> Read(const Value& value) { return kRange.Read(value); }
+  static absl::Status Check(int64_t dim) { return dim == 0 ? absl::OkStatus() : kRange.Check(dim); }
+  static std::string Write(int64_t dim) { return dim == 0 ? "" : std::to_string(dim); }
+};
+
 struct Capacity {
   static absl::StatusOr<uint64_t> Read(const Value& value);
   static absl::Status Check(uint64_t bytes);

@@ -83,7 +83,8 @@ struct Stats {
 
 EMBERTIER_API std::string ToJson(const Stats& stats);
 
-// The Prometheus text format, with the labels `table`, `shard` and `tier`.
+// The Prometheus text format, with the labels `table`, `shard` and `tier`. A collection counts as
+// one table. Its own tables are in the metrics embertier_table_*, which add the label `collection`.
 EMBERTIER_API std::string ToPrometheus(std::span<const Stats> tables);
 
 // The memory that a table needs, apart from scratch in proportion to a batch.

@@ -155,7 +155,7 @@ TEST(ConfigTest, FileErrorsNameTheFile) {
             "t.toml:4: [host] capacity = \"8\" has no unit; write \"8GiB\", or use rows = 8"));
   EXPECT_TRUE(Fails(LoadConfig(folder / "none.toml"), Code::kNotFound, "none.toml"));
   EXPECT_FALSE(LoadConfig(folder.path()).ok());
-  EXPECT_TRUE(Fails(LoadConfig("/dev/zero"), Code::kInvalidArgument, "at most 1 MiB"));
+  EXPECT_TRUE(Fails(LoadConfig("/dev/zero"), Code::kInvalidArgument, "at most 64 MiB"));
 }
 
 TEST(ConfigTest, MistakesAreRefusedWithLineKeyAndFix) {
