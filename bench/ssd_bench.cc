@@ -195,7 +195,7 @@ class Comparison {
             {"speedup", total(2) / total(0)},
             {"speedup_synced", (total(2) + total(3)) / (total(0) + total(1))},
             {"write_amplification",
-             (1 + (compacted() - before) / rows) * (1 + ssd::kRecordOverhead / row_bytes)},
+             (1 + (compacted() - before) / rows) * (1 + ssd::RecordOverhead(false) / row_bytes)},
             {"directory_over_live", directory_bytes / (static_cast<double>(rows_) * row_bytes)}};
   }
 
@@ -233,18 +233,17 @@ class Comparison {
     CommitAndClose();
     const File data = Must(File::Open(ssd::Directory::PathFor(log().ssd, {}) / "data",
                                       File::Mode::kRead, /*direct=*/true));
-    ssd::RecordReader reader(data, ssd::kBlockBytes, /*direct=*/true, /*io_uring=*/true);
+    ssd::RecordReader reader(data, /*direct=*/true, /*io_uring=*/true);
     // The file's end may be unwritten, and would read faster than the disk.
     const uint64_t blocks = rows_ * spec_.row_bytes / ssd::kBlockBytes;
     std::mt19937_64 random(4);
-    std::vector<uint64_t> offsets(Scaled(50000));
-    const Contender disk = {[&] { Must(reader.Read(offsets, [](size_t, const std::byte*) {})); },
+    std::vector<ssd::RecordReader::Range> reads(Scaled(50000), {0, ssd::kBlockBytes});
+    const Contender disk = {[&] { Must(reader.Read(reads, [](size_t, const std::byte*) {})); },
                             [&] {
-                              std::ranges::generate(
-                                  offsets, [&] { return random() % blocks * ssd::kBlockBytes; });
+                              for (auto& read : reads) read.start = random() % blocks * read.size;
                             }};
     const Timings timings = Interleave(state, {disk});
-    return {{"reads_per_s", static_cast<double>(offsets.size()) / timings.Median(0)}};
+    return {{"reads_per_s", static_cast<double>(reads.size()) / timings.Median(0)}};
   }
 
   Figures Step(State& state, bool direct, int percent) {

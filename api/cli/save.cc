@@ -84,7 +84,7 @@ class Saver {
           ReadStoredCommit(*config_.ssd, shard.spec, commits[rank].id, [](const Damage&) {});
       absl::Status status =
           Within(absl::StrCat("commit ", Describe(commits[rank]), " of ", shard.folder),
-                 stored.ok() ? NotesOfWholeTable(stored->state).status() : stored.status());
+                 stored.ok() ? NotesOfWholeTable((*stored)->state()).status() : stored.status());
       if (status.ok()) continue;
       if (!IsDamage(status)) return status;
       if (!skip_damaged_) {
@@ -102,12 +102,14 @@ class Saver {
   absl::Status SaveShare(const StoredShard& shard, const CommitInfo& commit,
                          const fs::path& folder) {
     const uint64_t lost_before = damage_.lost_rows();
-    StoredCommit stored;
+    std::unique_ptr<StoredCommit> stored;
+    HomeState state;
     Notes notes;
     if (shard.status.ok()) {
       ASSIGN_OR_RETURN(stored,
                        ReadStoredCommit(*config_.ssd, shard.spec, commit.id, damage_.sink()));
-      ASSIGN_OR_RETURN(notes, NotesOfWholeTable(stored.state));
+      state = stored->state();
+      ASSIGN_OR_RETURN(notes, NotesOfWholeTable(state));
     }
     const std::optional<uint64_t> seed = notes.origin ? notes.origin->seed : config_.seed;
     if (seed != config_.seed) {
@@ -123,14 +125,13 @@ class Saver {
                             .step = commit.step,
                             .accumulations = notes.accumulations,
                             .shard_count = shard.spec.shard.count};
-    ASSIGN_OR_RETURN(const auto writer,
-                     snapshot::Writer::Begin(folder, manifest,
-                                             {.rank = shard.spec.shard.rank,
-                                              .run_id = run_id_,
-                                              .expected_rows = stored.state.rows}));
-    if (stored.rows) RETURN_IF_ERROR(CopyRows(shard, stored, *writer));
+    ASSIGN_OR_RETURN(const auto writer, snapshot::Writer::Begin(folder, manifest,
+                                                                {.rank = shard.spec.shard.rank,
+                                                                 .run_id = run_id_,
+                                                                 .expected_rows = state.rows}));
+    if (stored) RETURN_IF_ERROR(CopyRows(shard, *stored, *writer));
     // Without its notes, a commit's count of accumulate calls is not known.
-    if (damage_.lost_rows() > lost_before || stored.state.notes.empty()) {
+    if (damage_.lost_rows() > lost_before || state.notes.empty()) {
       RETURN_IF_ERROR(CheckMayLose());
       writer->MarkIncomplete();
     }
@@ -148,12 +149,13 @@ class Saver {
     const size_t row_bytes = spec_.layout.row_bytes();
     Progress progress(absl::StrCat("saving shard ", place.rank));
     uint64_t done = 0;
-    return VisitRows(*stored.rows, row_bytes, [&](ScannedRows some) {
+    ASSIGN_OR_RETURN(const auto scan, stored.Scan(row_bytes, {{0, stored.state().rows}}));
+    return VisitRows(*scan, row_bytes, [&](ScannedRows some) {
       const std::span<Key> keys = some.keys;
       std::byte* const rows = some.rows;
       RETURN_IF_ERROR(CheckInterrupt());
       if (damage_.lost_rows() > 0) RETURN_IF_ERROR(CheckMayLose());
-      progress.Update(done += keys.size(), stored.state.rows);
+      progress.Update(done += keys.size(), stored.state().rows);
       const auto foreign = [&](Key key) { return ShardOf(key, place.count) != place.rank; };
       for (size_t first = 0; first < keys.size();) {
         const size_t end =

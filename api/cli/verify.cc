@@ -72,7 +72,11 @@ absl::Status VerifyShard(const SsdConfig& ssd, const StoredShard& shard,
     const auto stored =
         ReadStoredCommit(ssd, shard.spec, commit.id, rows_too ? found.damage.sink() : files_only);
     absl::Status status = stored.status();
-    if (status.ok() && rows_too) status = ReadAll(*stored->rows, shard.spec, stored->state, found);
+    if (status.ok() && rows_too) {
+      const HomeState& state = (*stored)->state();
+      ASSIGN_OR_RETURN(const auto scan, (*stored)->Scan(shard.spec.row_bytes, {{0, state.rows}}));
+      status = ReadAll(*scan, shard.spec, state, found);
+    }
     if (status.ok()) continue;
     if (!IsDamage(status)) return status;
     found.damage.Add(shard.folder, Within("commit " + Describe(commit), status));

@@ -92,6 +92,16 @@ absl::Status CheckMatch(const fs::path& folder, const Manifest& manifest, const 
     return refuse(" was written by the engine \"", NameOf(manifest.engine), "\", not \"",
                   NameOf(*config.engine), "\"; leave [ssd] engine out, or go through a snapshot");
   }
+  if (manifest.collection != spec.collection) {
+    const auto kind = [](bool collection, const std::string& layout) {
+      return collection ? kCollectionLayout : absl::StrCat("one table (", layout, ")");
+    };
+    return refuse(" holds ", kind(manifest.collection, manifest.layout),
+                  ", but the config is that of ", kind(spec.collection, spec.layout),
+                  "; use another [ssd] path. To move rows over, save a snapshot with the old "
+                  "config, and load it");
+  }
+  if (manifest.collection) return absl::OkStatus();  // Its notes have the tables' layouts.
   const bool fits =
       spec.read_only
           ? manifest.weights_layout == spec.weights_layout && manifest.row_bytes >= spec.row_bytes
@@ -202,11 +212,12 @@ absl::StatusOr<std::unique_ptr<Directory>> Directory::Open(const SsdConfig& conf
     return directory;
   }
   const SsdEngine engine = config.engine.value_or(SsdEngine::kLog);
-  directory->manifest_ = {.engine = engine,
+  directory->manifest_ = {.collection = spec.collection,
+                          .engine = engine,
                           .shard = spec.shard,
                           .layout = spec.layout,
                           .weights_layout = spec.weights_layout,
-                          .row_bytes = spec.row_bytes,
+                          .row_bytes = spec.collection ? 0 : spec.row_bytes,
                           .segment_bytes = engine == SsdEngine::kLog ? segment_bytes : 0};
   RETURN_IF_ERROR(SyncDirectory(folder.parent_path()));
   RETURN_IF_ERROR(directory->Publish({}));

@@ -29,6 +29,13 @@ inline uint64_t Load64(const void* at) {
 
 inline void Store64(void* at, uint64_t value) { std::memcpy(at, &value, sizeof(value)); }
 
+// The inverse of Mix64.
+inline uint64_t Unmix64(uint64_t x) {
+  x = (x ^ (x >> 31) ^ (x >> 62)) * 0x319642b2d24d8ec3ULL;
+  x = (x ^ (x >> 27) ^ (x >> 54)) * 0x96de1b173f119089ULL;
+  return x ^ (x >> 30) ^ (x >> 60);
+}
+
 // DataLoss, with the command that gets the rest out.
 absl::Status LossOf(std::string_view cause);
 std::string CauseOf(const absl::Status& loss);  // Its message without that advice.

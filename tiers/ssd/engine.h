@@ -14,14 +14,6 @@
 
 namespace embertier::ssd {
 
-class Engine : public Home {
- public:
-  bool versioned() const final { return true; }
-
-  // Returns when no background work is due.
-  virtual absl::Status Settle() = 0;
-};
-
 struct Tuning {
   uint64_t segment_bytes = 0;  // For a new log directory; 0 picks it. A multiple of 4,096.
   bool io_uring = true;
@@ -30,16 +22,32 @@ struct Tuning {
   bool background = true;  // With false the log compacts only when a write must, or in Settle.
 };
 
-absl::StatusOr<std::unique_ptr<Engine>> OpenEngine(const SsdConfig& config, const StoreSpec& spec,
-                                                   const Tuning& tuning = {});
-
 struct EngineOptions {
-  size_t row_bytes = 0;  // Of the caller's rows; at most the stored ones'.
+  size_t row_bytes = 0;  // As in StoreSpec.
   bool read_only = false;
   bool direct_io = false;
   uint64_t capacity_rows = 0;
+  size_t row_overhead = 0;  // What a row counts for beyond its bytes.
   Tuning tuning;
 };
+
+class Engine : public Home {
+ public:
+  explicit Engine(const EngineOptions& options) : options_(options) {}
+
+  bool versioned() const final { return true; }
+  uint64_t capacity_rows() const final { return options_.capacity_rows; }
+  uint64_t CostOfRow(size_t row_bytes) const final { return row_bytes + options_.row_overhead; }
+
+  // Returns when no background work is due.
+  virtual absl::Status Settle() = 0;
+
+ protected:
+  const EngineOptions options_;
+};
+
+absl::StatusOr<std::unique_ptr<Engine>> OpenEngine(const SsdConfig& config, const StoreSpec& spec,
+                                                   const Tuning& tuning = {});
 
 absl::StatusOr<std::unique_ptr<Engine>> OpenLog(std::unique_ptr<Directory> directory,
                                                 const EngineOptions& options);
@@ -51,13 +59,13 @@ absl::Status CheckLog(const Directory& directory, const EngineOptions& options);
 absl::Status CheckRocksDb(const Directory& directory, const EngineOptions& options);
 
 // `directory` is open to rescue commit `id`.
-absl::StatusOr<StoredCommit> RescueLog(std::unique_ptr<Directory> directory, uint64_t id,
-                                       size_t row_bytes);
-absl::StatusOr<StoredCommit> RescueRocksDb(std::unique_ptr<Directory> directory, uint64_t id,
-                                           size_t row_bytes);
+absl::StatusOr<std::unique_ptr<StoredCommit>> RescueLog(std::unique_ptr<Directory> directory,
+                                                        uint64_t id);
+absl::StatusOr<std::unique_ptr<StoredCommit>> RescueRocksDb(std::unique_ptr<Directory> directory,
+                                                            uint64_t id);
 
-// Host memory, apart from the log's index.
-uint64_t LogFixedBytes(size_t row_bytes);
+// Host memory, apart from what the log needs for each key. The arguments are SsdFootprint's.
+uint64_t LogFixedBytes(size_t row_bytes, std::span<const size_t> tables);
 uint64_t RocksDbFixedBytes();
 
 // Warns once in each process, however many tables meet the same limit.

@@ -4,10 +4,12 @@
 #include <atomic>
 #include <chrono>
 
+#include "absl/cleanup/cleanup.h"
 #include "base/guarded.h"
 #include "base/status.h"
 #include "kernels/hash.h"
 #include "kernels/prefetch.h"
+#include "tiers/ssd/encoding.h"
 
 namespace embertier::ssd {
 namespace {
@@ -18,24 +20,13 @@ constexpr uint64_t kFewest = 125;
 constexpr uint64_t kAfterShrinking = 150;
 constexpr uint64_t kAfterGrowing = 175;
 constexpr uint64_t kMost = 190;
-constexpr size_t kSmallPartBytes = size_t{64} << 10;  // Pages come in units of this.
+constexpr uint64_t kSpareSlots = 2;  // One is always empty.
+// Smaller parts come from the heap: a process may have only so many mappings, of whole pages.
+constexpr size_t kLargePartBytes = size_t{256} << 10;
 
 std::atomic<uint64_t> total_probes{0};
 
 }  // namespace
-
-// The tag is the hash shifted left by 4. All zeros is an empty slot.
-struct __attribute__((packed, aligned(4))) KeyIndex::Slot {
-  uint64_t high;  // The tag, over the top 4 bits of location + 1.
-  uint32_t low;
-
-  static Slot Of(uint64_t tag, Location location) {
-    return {tag | (location + 1) >> 32, static_cast<uint32_t>(location + 1)};
-  }
-  bool empty() const { return (high | low) == 0; }
-  uint64_t tag() const { return high & ~uint64_t{kParts - 1}; }
-  Location location() const { return ((high & (kParts - 1)) << 32 | low) - 1; }
-};
 
 inline size_t KeyIndex::Part::Start(uint64_t tag) const {
   return static_cast<size_t>((static_cast<__uint128_t>(tag) * capacity) >> 64);
@@ -43,7 +34,7 @@ inline size_t KeyIndex::Part::Start(uint64_t tag) const {
 
 inline size_t KeyIndex::Part::Probe(uint64_t tag, uint64_t& probes) const {
   size_t index = Start(tag);
-  for (++probes; slots()[index].tag() != tag && !slots()[index].empty(); ++probes) {
+  for (++probes; slots[index].tag() != tag && !slots[index].empty(); ++probes) {
     if (++index == capacity) index = 0;
   }
   return index;
@@ -56,13 +47,13 @@ void KeyIndex::Part::Vacate(size_t index, uint64_t& probes) {
   };
   for (size_t next = index;; ++probes) {
     if (++next == capacity) next = 0;
-    const Slot slot = slots()[next];
+    const Slot slot = slots[next];
     if (slot.empty()) break;
     if (distance(Start(slot.tag()), next) < distance(index, next)) continue;
-    slots()[index] = slot;
+    slots[index] = slot;
     index = next;
   }
-  slots()[index] = {};
+  slots[index] = {};
   --size;
 }
 
@@ -70,12 +61,18 @@ void KeyIndex::Part::Vacate(size_t index, uint64_t& probes) {
 absl::Status KeyIndex::Part::Resize(uint64_t least_slots) {
   static_assert(sizeof(Slot) == 12 && kLocationBits == 32 + kPartBits);
   Part next;
-  ASSIGN_OR_RETURN(next.memory, Pages::Map((least_slots + 1) * sizeof(Slot)));
-  next.capacity = next.memory.size() / sizeof(Slot);
+  next.capacity = least_slots + kSpareSlots;
+  if (next.capacity * sizeof(Slot) < kLargePartBytes) {
+    next.small = std::make_unique<Slot[]>(next.capacity);
+    next.slots = next.small.get();
+  } else {
+    ASSIGN_OR_RETURN(next.large, Pages::Map(next.capacity * sizeof(Slot)));
+    next.slots = reinterpret_cast<Slot*>(next.large.data());
+  }
   next.size = size;
   uint64_t probes = 0;
-  for (const Slot& slot : std::span(slots(), size == 0 ? 0 : capacity)) {
-    if (!slot.empty()) next.slots()[next.Probe(slot.tag(), probes)] = slot;
+  for (const Slot& slot : std::span(slots, size == 0 ? 0 : capacity)) {
+    if (!slot.empty()) next.slots[next.Probe(slot.tag(), probes)] = slot;
   }
   total_probes.fetch_add(probes, std::memory_order_relaxed);
   *this = std::move(next);
@@ -88,85 +85,148 @@ KeyIndex::KeyIndex() : salt_(Mix64(std::chrono::steady_clock::now().time_since_e
 
 inline uint64_t KeyIndex::Hash(Key key) const { return Mix64(static_cast<uint64_t>(key) ^ salt_); }
 
+KeyIndex::Parts& KeyIndex::MakePartsOf(TableId table) {
+  if (table >= tables_.size()) tables_.resize(table + 1);
+  if (!tables_[table]) tables_[table] = std::make_unique<Parts>();
+  return *tables_[table];
+}
+
 template <typename Visit>
-void KeyIndex::ProbeEach(std::span<const Key> keys, Visit visit) const {
+void KeyIndex::ProbeEach(KeySpan keys, Visit visit) const {
   constexpr size_t kAhead = 16;
-  std::array<uint64_t, kAhead> hashes = {};
+  std::array<std::pair<Part*, uint64_t>, kAhead> ahead = {};
   uint64_t probes = 0;
   for (size_t i = 0; i < keys.size() + kAhead; ++i) {
-    uint64_t& hash = hashes[i % kAhead];
-    if (i >= kAhead) visit(i - kAhead, hash >> (64 - kPartBits), hash << kPartBits, probes);
+    auto& [part, tag] = ahead[i % kAhead];
+    if (i >= kAhead) visit(i - kAhead, part, tag, probes);
     if (i >= keys.size()) continue;
-    hash = Hash(keys[i]);
-    const Part& part = parts_[hash >> (64 - kPartBits)];
-    const auto start = reinterpret_cast<uintptr_t>(part.slots() + part.Start(hash << kPartBits));
+    const uint64_t hash = Hash(keys[i]);
+    Parts* const parts = PartsOf(keys.table(i));
+    part = parts != nullptr ? &(*parts)[hash >> (64 - kPartBits)] : nullptr;
+    tag = hash << kPartBits;
+    if (part == nullptr) continue;
+    const auto start = reinterpret_cast<uintptr_t>(part->slots + part->Start(tag));
     PrefetchLine(reinterpret_cast<const void*>(start));
     PrefetchLine(reinterpret_cast<const void*>(start + 64));
   }
   total_probes.fetch_add(probes, std::memory_order_relaxed);
 }
 
-uint64_t KeyIndex::size() const {
+uint64_t KeyIndex::size(TableId table) const {
   uint64_t total = 0;
-  for (const Part& part : parts_) total += part.size;
+  if (const Parts* parts = PartsOf(table)) {
+    for (const Part& part : *parts) total += part.size;
+  }
   return total;
 }
 
 uint64_t KeyIndex::bytes() const {
-  uint64_t total = 0;
-  for (const Part& part : parts_) total += part.memory.size();
+  uint64_t total = tables_.capacity() * sizeof(tables_[0]);
+  for (const auto& parts : tables_) {
+    if (!parts) continue;
+    for (const Part& part : *parts) total += sizeof(part) + part.capacity * sizeof(Slot);
+  }
   return total;
 }
 
-void KeyIndex::Find(std::span<const Key> keys, Location* locations) const {
-  ProbeEach(keys, [&](size_t i, size_t number, uint64_t tag, uint64_t& probes) {
-    const Part& part = parts_[number];
-    locations[i] = part.size == 0 ? kNowhere : part.slots()[part.Probe(tag, probes)].location();
+void KeyIndex::Find(KeySpan keys, Location* locations) const {
+  ProbeEach(keys, [&](size_t i, const Part* part, uint64_t tag, uint64_t& probes) {
+    locations[i] = part == nullptr || part->size == 0
+                       ? kNowhere
+                       : part->slots[part->Probe(tag, probes)].location();
   });
 }
 
-absl::Status KeyIndex::Exchange(std::span<const Key> keys, Location* locations) {
-  // Room is made for each key as if it were new, so that nothing can fail half-way.
-  std::array<uint64_t, kParts> coming = {};
-  for (const Key key : keys) ++coming[Hash(key) >> (64 - kPartBits)];
-  for (size_t number = 0; number < kParts; ++number) {
-    Part& part = parts_[number];
-    const uint64_t most = part.size + coming[number];
-    if (most * kFewest > part.capacity * 100) {
-      RETURN_IF_ERROR(part.Resize(std::max(part.size * kAfterGrowing, most * kFewest) / 100));
-    }
+absl::Status KeyIndex::MakeRoom(KeySpan keys) {
+  std::vector<Part*> touched;
+  touched.reserve(kParts);
+  const absl::Cleanup reset = [&] {
+    for (Part* part : touched) part->coming = 0;
+  };
+  for (size_t i = 0; i < keys.size(); ++i) {
+    Parts* parts = PartsOf(keys.table(i));
+    if (parts == nullptr) parts = &MakePartsOf(keys.table(i));
+    Part& part = (*parts)[Hash(keys[i]) >> (64 - kPartBits)];
+    if (part.coming == 0) touched.push_back(&part);
+    ++part.coming;
   }
-  ProbeEach(keys, [&](size_t i, size_t number, uint64_t tag, uint64_t& probes) {
-    Part& part = parts_[number];
-    Slot& slot = part.slots()[part.Probe(tag, probes)];
-    const Location old = slot.location();
-    part.size += slot.empty() ? 1 : 0;
-    slot = Slot::Of(tag, locations[i]);
-    locations[i] = old;
-  });
+  // Each key is taken to be new, unless that would make a small table too large.
+  const auto needed = [](const Part* part) { return (part->size + part->coming) * kFewest; };
+  if (std::ranges::any_of(touched, [&](const Part* part) {
+        return part->size != 0 &&
+               needed(part) > std::max(part->capacity * 100, part->size * kAfterGrowing);
+      })) {
+    ProbeEach(keys, [](size_t, Part* part, uint64_t tag, uint64_t& probes) {
+      if (part->size != 0 && !part->slots[part->Probe(tag, probes)].empty()) --part->coming;
+    });
+  }
+  for (Part* part : touched) {
+    if (needed(part) <= part->capacity * 100) continue;
+    RETURN_IF_ERROR(part->Resize(std::max(part->size * kAfterGrowing, needed(part)) / 100));
+  }
   return absl::OkStatus();
 }
 
-void KeyIndex::Erase(std::span<const Key> keys, Location* locations) {
-  ProbeEach(keys, [&](size_t i, size_t number, uint64_t tag, uint64_t& probes) {
-    Part& part = parts_[number];
-    locations[i] = kNowhere;
-    if (part.size == 0) return;
-    const size_t index = part.Probe(tag, probes);
-    locations[i] = part.slots()[index].location();
-    if (locations[i] != kNowhere) part.Vacate(index, probes);
+absl::Status KeyIndex::Exchange(KeySpan keys, Location* locations) {
+  RETURN_IF_ERROR(MakeRoom(keys));  // So that nothing can fail half-way.
+  uint64_t added = 0;
+  ProbeEach(keys, [&](size_t i, Part* part, uint64_t tag, uint64_t& probes) {
+    Slot& slot = part->slots[part->Probe(tag, probes)];
+    const Location old = slot.location();
+    const size_t is_new = slot.empty() ? 1 : 0;
+    part->size += is_new;
+    added += is_new;
+    slot = Slot::Of(tag, locations[i]);
+    locations[i] = old;
   });
-  for (Part& part : parts_) {
-    if (part.memory.size() > part.size * kMost / 100 * sizeof(Slot) + kSmallPartBytes) {
-      // Without memory for the smaller part, the larger one serves.
-      Guarded([&] { return part.Resize(part.size * kAfterShrinking / 100); }).IgnoreError();
+  size_ += added;
+  return absl::OkStatus();
+}
+
+void KeyIndex::Erase(KeySpan keys, Location* locations) {
+  ProbeEach(keys, [&](size_t i, Part* part, uint64_t tag, uint64_t& probes) {
+    locations[i] = kNowhere;
+    if (part == nullptr || part->size == 0) return;
+    const size_t index = part->Probe(tag, probes);
+    locations[i] = part->slots[index].location();
+    if (locations[i] == kNowhere) return;
+    part->Vacate(index, probes);
+    --size_;
+  });
+  for (size_t i = 0; i < keys.size(); ++i) {
+    if (locations[i] == kNowhere) continue;
+    Part& part = (*tables_[keys.table(i)])[Hash(keys[i]) >> (64 - kPartBits)];
+    if (part.capacity <= part.size * kMost / 100 + 2 * kSpareSlots) continue;
+    // Without memory for the smaller part, the larger one serves.
+    if (!Guarded([&] { return part.Resize(part.size * kAfterShrinking / 100); }).ok()) return;
+  }
+}
+
+void KeyIndex::ForEach(TableId table, absl::FunctionRef<void(Key, Location)> visit) const {
+  const Parts* const parts = PartsOf(table);
+  for (uint64_t number = 0; parts != nullptr && number < kParts; ++number) {
+    const Part& part = (*parts)[number];
+    for (const Slot& slot : std::span(part.slots, part.capacity)) {
+      if (slot.empty()) continue;
+      const uint64_t hash = number << (64 - kPartBits) | slot.tag() >> kPartBits;
+      visit(static_cast<Key>(Unmix64(hash) ^ salt_), slot.location());
     }
   }
 }
 
-absl::Status KeyIndex::Reserve(uint64_t keys) {
+void KeyIndex::Clear(TableId table) {
+  size_ -= size(table);
+  if (table < tables_.size()) tables_[table].reset();
+}
+
+void KeyIndex::Clear() {
+  tables_.clear();
+  size_ = 0;
+}
+
+absl::Status KeyIndex::Reserve(TableId table, uint64_t keys) {
   const uint64_t slots = keys / kParts * kAfterShrinking / 100;
-  for (Part& part : parts_) {
+  for (Part& part : MakePartsOf(table)) {
     if (slots > part.capacity) RETURN_IF_ERROR(part.Resize(slots));
   }
   return absl::OkStatus();

@@ -24,6 +24,9 @@ std::vector<uint32_t> SegmentsOf(const LoadedCommit& commit) {
 
 absl::Status CheckLog(const Directory& directory, const EngineOptions& options) {
   ASSIGN_OR_RETURN(const Geometry geometry, Geometry::Of(directory));
+  if (!options.read_only && !geometry.For(options.row_bytes)) {
+    return RowsDoNotFit(directory, options.row_bytes);
+  }
   absl::StatusOr<File> data = OpenData(directory, {.read_only = true});
   if (!options.read_only && absl::IsNotFound(data.status())) return absl::OkStatus();
   if (!options.read_only && data.ok())
@@ -34,7 +37,7 @@ absl::Status CheckLog(const Directory& directory, const EngineOptions& options) 
     if (options.read_only && info.id != directory.newest_id()) continue;
     ASSIGN_OR_RETURN(commit, LoadCommit(directory, geometry, *data, info.id));
   }
-  SegmentReader lists(*data, geometry);
+  SegmentReader lists(*data);
   for (const auto& [segment, state] : commit.segments) RETURN_IF_ERROR(lists.Start(segment, state));
   return absl::OkStatus();
 }
@@ -93,10 +96,9 @@ void LogEngine::Stick(const absl::Status& cause, bool stops_reads) {
 
 // Needs `mutex_` too.
 void LogEngine::DropRows() {
-  for (Head* head : {&write_head_, &compaction_head_}) {
-    if (head->segment) segments_.Seal(*head->segment);
-    head->segment.reset();
-    head->keys.clear();
+  for (auto& [row_bytes, shelf] : shelves_) {
+    Abandon(shelf.writing);
+    Abandon(shelf.compacting);
   }
   index_.Clear();
   segments_.Reset({});
@@ -106,28 +108,38 @@ void LogEngine::DropRows() {
 absl::Status LogEngine::Install(LoadedCommit commit) {
   const std::lock_guard lock(mutex_);
   DropRows();
+  sizes_.Forget();
   uint64_t rows = 0;
-  for (const auto& [segment, state] : commit.segments) {
-    for (const uint64_t word : state.live) rows += std::popcount(word);
+  for (const auto& [segment, state] : commit.segments) rows += state.CountLive();
+  if (geometry_.has_tables()) {
+    shelf_of_.clear();
+  } else {
+    RETURN_IF_ERROR(index_.Reserve(0, rows));
   }
-  RETURN_IF_ERROR(index_.Reserve(rows));
-  SegmentReader lists(data_, geometry_);
-  std::vector<Key> keys;
+  const auto damaged = [&](std::string_view what) {
+    return Damaged(directory_->CommitPath(commit.chain.ids.front()), what);
+  };
+  SegmentReader lists(data_);
+  KeyList keys;
   std::vector<Location> places;
   for (const auto& [segment, state] : commit.segments) {
     RETURN_IF_ERROR(lists.Start(segment, state));
+    Shelf* const shelf = &MakeShelf(state.geometry);
+    const KeySpan listed = lists.keys();
     keys.clear();
     places.clear();
     for (uint32_t record = 0; record < state.records; ++record) {
       if (!state.IsLive(record)) continue;
-      keys.push_back(lists.keys()[record]);
-      places.push_back(geometry_.At(segment, record));
+      const TableId table = listed.table(record);
+      if (table >= shelf_of_.size()) shelf_of_.resize(table + 1);
+      if (shelf_of_[table] == nullptr) shelf_of_[table] = shelf;
+      if (shelf_of_[table] != shelf) return damaged("it has a table with rows of two sizes");
+      keys.push_back(listed[record], table);
+      places.push_back(state.geometry.At(segment, record));
     }
     RETURN_IF_ERROR(index_.Exchange(keys, places.data()));
   }
-  if (index_.size() != rows) {
-    return Damaged(directory_->CommitPath(commit.chain.ids.front()), "it has a key twice");
-  }
+  if (index_.size() != rows) return damaged("it has a key twice");
   segments_.Reset(std::move(commit.segments));
   segments_.MarkCommitted();
   notes_ = std::move(commit.notes);
@@ -146,13 +158,16 @@ absl::Status LogEngine::CheckOwned() const {
   return CheckDataIsOwn(data_);
 }
 
-// Enough for a segment of compacted rows, the key lists of both heads, and a few commits in a row.
+// Enough for a segment of compacted rows, the key lists of all heads, and a few commits in a row.
 uint64_t LogEngine::ReserveBytes() const {
   const std::shared_lock lock(mutex_);
   const uint64_t segments = segments_.backed_bytes() / geometry_.segment_bytes;
-  const uint64_t commit_bytes = segments * (32 + geometry_.records / 8) + notes_.size();
-  return std::min(geometry_.segment_bytes, kLargestReservedSegment) +
-         2 * sizeof(Key) * geometry_.records +
+  const uint64_t commit_bytes = segments * segments_.MeanEntryBytes() + notes_.size();
+  uint64_t list_bytes = 0;
+  for (const auto& [row_bytes, shelf] : shelves_) {
+    list_bytes += 2 * (shelf.geometry.ListBytes(shelf.geometry.records) + kBlockBytes);
+  }
+  return std::min(geometry_.segment_bytes, kLargestReservedSegment) + list_bytes +
          4 * RoundUp<uint64_t>(commit_bytes + 2 * kBlockBytes, 4 * kBlockBytes);
 }
 
@@ -199,17 +214,15 @@ absl::Status LogEngine::WriteCommitFile(uint64_t id, std::string_view notes, Kep
     const std::shared_lock lock(mutex_);
     kept.segments = segments_.InUse();
     // A whole list is written once the changes add up to its size, so it at most doubles the cost.
-    const uint64_t whole_bytes = kept.segments.size() * (32 + geometry_.records / 8) + notes.size();
+    const uint64_t whole_bytes = kept.segments.size() * segments_.MeanEntryBytes() + notes.size();
     if (has_parent) {
-      bytes = EncodeCommit(id, parent, notes, segments_.Entries(/*all=*/false),
-                           geometry_.unused_segment());
+      bytes = EncodeCommit(id, parent, notes, segments_.Entries(/*all=*/false), geometry_);
       kept.chain = kept_[parent].chain;
       kept.chain.delta_bytes += bytes.size();
     }
     if (bytes.empty() || kept.chain.delta_bytes >= whole_bytes ||
         kept.chain.ids.size() >= kLongestChain) {
-      bytes =
-          EncodeCommit(id, 0, notes, segments_.Entries(/*all=*/true), geometry_.unused_segment());
+      bytes = EncodeCommit(id, 0, notes, segments_.Entries(/*all=*/true), geometry_);
       kept.chain = {};
     }
   }
@@ -227,8 +240,10 @@ absl::Status LogEngine::TryCommit(const HomeState& state, std::string_view tag) 
     RETURN_IF_ERROR(CheckWritable());
   }
   RETURN_IF_ERROR(CheckDataSize(data_, data_bytes_));
-  RETURN_IF_ERROR(Seal(write_head_));
-  RETURN_IF_ERROR(Seal(compaction_head_));
+  for (auto& [row_bytes, shelf] : shelves_) {
+    RETURN_IF_ERROR(Seal(shelf.writing));
+    RETURN_IF_ERROR(Seal(shelf.compacting));
+  }
   RETURN_IF_ERROR(Sync());
   CrashPoint("log.synced");
   std::string notes = state.notes;

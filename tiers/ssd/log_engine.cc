@@ -1,13 +1,12 @@
-// The log engine's reads, writes and compaction.
+// The log engine's reads and writes.
 #include "tiers/ssd/log_engine.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <numeric>
+#include <set>
 
-#include "absl/cleanup/cleanup.h"
-#include "base/guarded.h"
-#include "base/log.h"
 #include "base/status.h"
 #include "tiers/ssd/encoding.h"
 #include "tiers/ssd/log_data.h"
@@ -16,18 +15,62 @@ namespace embertier::ssd {
 
 LogEngine::LogEngine(std::unique_ptr<Directory> directory, const EngineOptions& options,
                      const Geometry& geometry, File data)
-    : directory_(std::move(directory)),
-      options_(options),
+    : Engine(options),
+      directory_(std::move(directory)),
       geometry_(geometry),
       data_(std::move(data)),
-      reader_(data_, geometry_.record_bytes, options.direct_io, options.tuning.io_uring),
-      victim_reader_(data_, geometry_),
-      segments_(geometry_) {}
+      reader_(data_, options.direct_io, options.tuning.io_uring),
+      sizes_(directory_->manifest(), options.row_bytes),
+      victim_reader_(data_),
+      segments_(geometry_) {
+  if (!geometry_.has_tables()) shelf_of_.push_back(&MakeShelf(geometry_));
+}
 
-uint64_t LogFixedBytes(size_t row_bytes) {
-  // Two heads, and at most as much again for their keys, a compaction and a scan.
-  return 4 * DefaultSegmentBytes(row_bytes) + RecordReader::MaxIdleBytes(row_bytes) +
-         KeyIndex::kFixedBytes;
+uint64_t LogFixedBytes(size_t row_bytes, std::span<const size_t> tables) {
+  // Two images, and at most as much again for two heads' keys, a compaction and a scan.
+  const Geometry file = {DefaultSegmentBytes(row_bytes), sizeof(TableId)};
+  uint64_t bytes = 4 * file.segment_bytes + RecordReader::MaxIdleBytes(row_bytes) +
+                   KeyIndex::kFixedBytes + tables.size() * KeyIndex::kBytesPerTable;
+  for (const size_t size : std::set(tables.begin(), tables.end())) {
+    const uint64_t records = size == row_bytes ? 0 : file.For(size).value_or(file).records;
+    bytes += 2 * (file.ListBytes(records) + kBlockBytes);
+  }
+  return bytes;
+}
+
+absl::Status RowsDoNotFit(const Directory& directory, size_t row_bytes) {
+  return absl::FailedPreconditionError(
+      absl::StrCat(directory.path().native(), " was made for narrower rows: one of ", row_bytes,
+                   " bytes does not fit in its segments of ", directory.manifest().segment_bytes,
+                   "; save a snapshot without that table, and load it into a new directory"));
+}
+
+LogEngine::Shelf& LogEngine::MakeShelf(const Geometry& geometry) {
+  return shelves_.try_emplace(geometry.row_bytes, *this, geometry).first->second;
+}
+
+absl::Status LogEngine::SetTables(std::span<const StoredTable> tables) {
+  const Exclusive exclusive(*this);
+  const std::lock_guard lock(mutex_);
+  RETURN_IF_ERROR(CheckReadable());
+  std::vector<Shelf*> shelf_of = shelf_of_;
+  for (const StoredTable& table : tables) {
+    if (table.id >= shelf_of.size()) shelf_of.resize(table.id + 1);
+    if (index_.size(table.id) != 0) {
+      const uint64_t stored_bytes = GeometryOf(table.id).row_bytes;
+      if (stored_bytes == table.stored_bytes) continue;
+      return absl::FailedPreconditionError(
+          absl::StrCat(directory_->path().native(), " has rows of ", stored_bytes,
+                       " bytes in table number ", table.id, ", not of ", table.stored_bytes));
+    }
+    if (options_.read_only) continue;
+    const std::optional<Geometry> geometry = geometry_.For(table.stored_bytes);
+    if (!geometry) return RowsDoNotFit(*directory_, table.stored_bytes);
+    shelf_of[table.id] = &MakeShelf(*geometry);
+  }
+  RETURN_IF_ERROR(sizes_.Set(tables));
+  shelf_of_ = std::move(shelf_of);
+  return absl::OkStatus();
 }
 
 absl::Status LogEngine::CheckReadable() const {
@@ -39,57 +82,56 @@ absl::Status LogEngine::CheckWritable() const {
   return {fault_.code, fault_.message};
 }
 
-uint64_t LogEngine::OffsetOf(Location location) const {
-  return geometry_.Offset(geometry_.SegmentOf(location), geometry_.RecordOf(location));
-}
-
-uint64_t LogEngine::StampOf(Location location, Key key) const {
-  return Stamp(segments_.state(geometry_.SegmentOf(location)).serial, geometry_.RecordOf(location),
+uint64_t LogEngine::StampOf(const Geometry& geometry, Location location, Key key) const {
+  return Stamp(segments_.state(geometry.SegmentOf(location)).serial, geometry.RecordOf(location),
                key);
 }
 
-absl::Status LogEngine::Read(KeySpan given, std::byte* rows, uint8_t* found) {
-  const std::span<const Key> keys = given.keys;
+absl::Status LogEngine::Read(KeySpan keys, std::byte* rows, uint8_t* found) {
   std::vector<size_t> wanted(keys.size());  // Indices of `keys`.
   std::iota(wanted.begin(), wanted.end(), 0);
-  std::vector<uint64_t> stamps(keys.size());  // By index of `keys`.
-  std::vector<uint64_t> offsets;              // Beside `wanted`; locations at first.
+  std::vector<uint64_t> stamps(keys.size());     // By index of `keys`.
+  std::vector<Location> locations(keys.size());  // Beside `wanted`.
+  std::vector<RecordReader::Range> ranges;
+  ranges.reserve(keys.size());
   std::vector<size_t> failed;
-  std::vector<Key> failed_keys;
+  KeyList failed_keys;
   std::vector<size_t> damaged;
   absl::Status damage;
   for (bool again = false; !wanted.empty(); again = true) {
-    offsets.resize(wanted.size());
-    size_t count = 0;
-    {
-      const std::shared_lock lock(mutex_);
-      RETURN_IF_ERROR(CheckReadable());
-      index_.Find(again ? std::span<const Key>(failed_keys) : keys, offsets.data());
-      for (size_t j = 0; j < wanted.size(); ++j) {
-        const size_t i = wanted[j];
-        const Location location = offsets[j];
-        found[i] = location != kNowhere ? 1 : 0;
-        if (location == kNowhere) continue;
-        const uint64_t stamp = StampOf(location, keys[i]);
-        if (again && stamp == stamps[i]) {
-          if (damage.ok()) damage = DamagedRecord(data_, OffsetOf(location), keys[i]);
-          damaged.push_back(i);
-          continue;
+    ranges.clear();
+    std::shared_lock lock(mutex_);
+    RETURN_IF_ERROR(CheckReadable());
+    ASSIGN_OR_RETURN(const size_t row_bytes, sizes_.RowBytesOf(keys));
+    index_.Find(again ? failed_keys.span() : keys, locations.data());
+    for (size_t j = 0; j < wanted.size(); ++j) {
+      const size_t i = wanted[j];
+      found[i] = locations[j] != kNowhere ? 1 : 0;
+      if (locations[j] == kNowhere) continue;
+      const Geometry& geometry = GeometryOf(keys.table(i));
+      const RecordReader::Range range = RangeOf(geometry, locations[j]);
+      const uint64_t stamp = StampOf(geometry, locations[j], keys[i]);
+      if (again && stamp == stamps[i]) {
+        if (damage.ok()) {
+          damage = DamagedRecord(data_, geometry, range.start, keys[i], keys.table(i));
         }
-        stamps[i] = stamp;
-        wanted[count] = i;
-        offsets[count++] = OffsetOf(location);
+        damaged.push_back(i);
+        continue;
       }
+      stamps[i] = stamp;
+      wanted[ranges.size()] = i;
+      ranges.push_back(range);
     }
+    lock.unlock();
     failed.clear();
     failed_keys.clear();
-    RETURN_IF_ERROR(reader_.Read({offsets.data(), count}, [&](size_t j, const std::byte* record) {
+    RETURN_IF_ERROR(reader_.Read(ranges, [&](size_t j, const std::byte* record) {
       const size_t i = wanted[j];
-      if (record != nullptr && RecordIsIntact(geometry_, record, stamps[i])) {
-        std::memcpy(rows + i * options_.row_bytes, record, options_.row_bytes);
+      if (record != nullptr && RecordIsIntact(GeometryOf(keys.table(i)), record, stamps[i])) {
+        std::memcpy(rows + i * row_bytes, record, row_bytes);
       } else {
         failed.push_back(i);
-        failed_keys.push_back(keys[i]);
+        failed_keys.push_back(keys[i], keys.table(i));
       }
     }));
     wanted.swap(failed);
@@ -100,15 +142,14 @@ absl::Status LogEngine::Read(KeySpan given, std::byte* rows, uint8_t* found) {
 
 // Leaves the head with a segment that is not full.
 absl::Status LogEngine::MakeRoom(Head& head) {
-  if (head.keys.size() == geometry_.records) RETURN_IF_ERROR(Seal(head));
+  if (head.keys.size() == head.geometry.records) RETURN_IF_ERROR(Seal(head));
   if (head.segment) return absl::OkStatus();
-  if (&head == &write_head_) RETURN_IF_ERROR(CompactWhile(Need::kUrgent));
+  if (&head.image == &write_image_) RETURN_IF_ERROR(CompactWhile(Need::kUrgent));
   if (head.image.size() == 0) {
-    head.keys.reserve(geometry_.records);  // Append must not fail once it has changed the index.
     ASSIGN_OR_RETURN(head.image, Pages::Map(geometry_.segment_bytes));
   }
   const std::lock_guard lock(mutex_);
-  head.segment = segments_.Allocate();
+  head.segment = segments_.Allocate(head.geometry);
   if (!head.segment) {
     return absl::ResourceExhaustedError(absl::StrCat(
         data_.path().native(), " has reached the log engine's largest size; use more shards"));
@@ -117,20 +158,20 @@ absl::Status LogEngine::MakeRoom(Head& head) {
   return absl::OkStatus();
 }
 
-// The image starts with what the segment's last block already holds, so that small writes use the
-// same few cache lines over and over.
-std::byte* LogEngine::NextRecord(Head& head) const {
-  return head.image.data() + head.keys.size() * geometry_.record_bytes % kBlockBytes;
+// Gives the place of the head's next record. The image starts with what the segment's last block
+// already holds, so that small writes use the same few cache lines over and over.
+std::byte* LogEngine::StartImage(Head& head) {
+  return std::ranges::copy(head.tail, head.image.data()).out;
 }
 
-// Writes `bytes` from NextRecord on. Whole blocks suit direct I/O, and spare buffered I/O from
-// reading a reused block only to replace it. A block written again keeps its earlier bytes, and no
-// commit has it yet.
+// Writes `bytes` from where StartImage said. Whole blocks suit direct I/O, and spare buffered I/O
+// from reading a reused block only to replace it. A block written again keeps its earlier bytes,
+// and no commit has it yet.
 absl::Status LogEngine::WriteImage(Head& head, size_t bytes) {
-  const size_t lead = NextRecord(head) - head.image.data();
+  const size_t lead = head.tail.size();
   const size_t length = RoundUp(lead + bytes, kBlockBytes);
   std::memset(head.image.data() + lead + bytes, 0, length - lead - bytes);
-  const uint64_t offset = geometry_.Offset(head.segment.value_or(0), head.keys.size()) - lead;
+  const uint64_t offset = head.geometry.Offset(head.segment.value_or(0), head.keys.size()) - lead;
   // Writing past a cut would hide it.
   uint64_t size = data_bytes_.load();
   RETURN_IF_ERROR(CheckDataSize(data_, size));
@@ -143,81 +184,98 @@ absl::Status LogEngine::WriteImage(Head& head, size_t bytes) {
 absl::Status LogEngine::Seal(Head& head) {
   if (!head.segment) return absl::OkStatus();
   if (!head.keys.empty()) {
-    RETURN_IF_ERROR(WriteImage(head, EncodeKeyList(head.keys, head.serial, NextRecord(head))));
+    RETURN_IF_ERROR(
+        WriteImage(head, EncodeKeyList(head.geometry, head.keys, head.serial, StartImage(head))));
   }
   CrashPoint("log.sealed");
   const std::lock_guard lock(mutex_);
-  segments_.Seal(*head.segment);
-  head.segment.reset();
-  head.keys.clear();
+  Abandon(head);
   return absl::OkStatus();
 }
 
-// Writes the records of `keys`, which are in the image from NextRecord on, and points the index at
-// them. For copies, `from` has the originals' places. An error leaves the head as it was.
-absl::Status LogEngine::Append(Head& head, std::span<const Key> keys,
-                               std::span<const Location> from) {
-  const size_t bytes = keys.size() * geometry_.record_bytes;
+// Needs `mutex_` too.
+void LogEngine::Abandon(Head& head) {
+  if (head.segment) segments_.Seal(*head.segment);
+  head.segment.reset();
+  head.keys.clear();
+  head.tail.clear();
+}
+
+// Writes the records of `keys`, which are in the image, and points the index at them. For copies,
+// `from` has the originals' places. An error leaves the head as it was.
+absl::Status LogEngine::Append(Head& head, KeySpan keys, std::span<const Location> from) {
+  const Geometry& geometry = head.geometry;
+  const size_t bytes = keys.size() * geometry.record_bytes;
+  const size_t records = head.keys.size() + keys.size();
+  // Nothing may fail once the index has changed.
+  head.keys.reserve(std::min<size_t>(std::bit_ceil(records), geometry.records));
+  head.tail.reserve(kBlockBytes);
   RETURN_IF_ERROR(WriteImage(head, bytes));
   CrashPoint("log.appended");
   const uint32_t segment = head.segment.value_or(0);
-  const Location first = geometry_.At(segment, head.keys.size());
+  const Location first = geometry.At(segment, head.keys.size());
   std::vector<Location> places(keys.size());
   std::iota(places.begin(), places.end(), first);
-  std::vector<Key> current;
+  KeyList current;
+  current.reserve(from.size());
   {
     const std::lock_guard lock(mutex_);
     for (size_t i = 0; i < from.size(); ++i) {
-      const SegmentState& victim = segments_.state(geometry_.SegmentOf(from[i]));
-      if (victim.live.empty() || !victim.IsLive(geometry_.RecordOf(from[i]))) continue;
+      const SegmentState& victim = segments_.state(geometry.SegmentOf(from[i]));
+      if (victim.live.empty() || !victim.IsLive(geometry.RecordOf(from[i]))) continue;
       places[current.size()] = first + i;
-      current.push_back(keys[i]);
+      current.push_back(keys[i], keys.table(i));
     }
     if (!from.empty()) places.resize(current.size());
     std::vector<Location> old = places;
-    RETURN_IF_ERROR(index_.Exchange(from.empty() ? keys : current, old.data()));
-    segments_.Appended(segment, head.keys.size() + keys.size());
-    for (const Location place : places) segments_.Revive(place);
+    RETURN_IF_ERROR(index_.Exchange(from.empty() ? keys : current.span(), old.data()));
+    segments_.Appended(segment, records);
+    for (const Location place : places) segments_.Revive(geometry, place);
     for (const Location place : old) {
-      if (place != kNowhere) segments_.Kill(place);
+      if (place != kNowhere) segments_.Kill(geometry, place);
     }
     if (!from.empty()) compaction_bytes_ += bytes;
   }
-  const std::byte* end = NextRecord(head) + bytes;
-  head.keys.insert(head.keys.end(), keys.begin(), keys.end());
-  const size_t lead = NextRecord(head) - head.image.data();
-  std::memmove(head.image.data(), end - lead, lead);
+  const std::byte* end = head.image.data() + head.tail.size() + bytes;
+  head.keys.append(keys);
+  head.tail.assign(end - records * geometry.record_bytes % kBlockBytes, end);
   return absl::OkStatus();
 }
 
-absl::Status LogEngine::Write(KeySpan given, const std::byte* rows) {
-  const std::span<const Key> keys = given.keys;
+absl::Status LogEngine::Write(KeySpan keys, const std::byte* rows) {
   const std::lock_guard writing(write_mutex_);
   {
     const std::shared_lock lock(mutex_);
     RETURN_IF_ERROR(CheckWritable());
   }
-  RETURN_IF_ERROR(WithRoomAdvice(AppendRows(keys, rows)));
+  RETURN_IF_ERROR(sizes_.WholeRowBytesOf(keys).status());
+  if (!keys.empty()) {
+    RETURN_IF_ERROR(WithRoomAdvice(AppendRows(shelf_of_[keys.table(0)]->writing, keys, rows)));
+  }
   TidyAfterChange();
   return absl::OkStatus();
 }
 
-absl::Status LogEngine::AppendRows(std::span<const Key> keys, const std::byte* rows) {
+absl::Status LogEngine::AppendRows(Head& head, KeySpan keys, const std::byte* rows) {
   // A buffered piece should still be in the processor's cache when the kernel copies it.
   constexpr uint64_t kBufferedPieceBytes = uint64_t{512} << 10;
+  const Geometry geometry = head.geometry;
   const size_t piece = options_.direct_io
-                           ? geometry_.records
-                           : DivideRoundingUp(kBufferedPieceBytes, geometry_.record_bytes);
-  const size_t row_bytes = geometry_.row_bytes;
-  Head& head = write_head_;
+                           ? geometry.records
+                           : DivideRoundingUp(kBufferedPieceBytes, geometry.record_bytes);
+  const size_t row_bytes = geometry.row_bytes;
+  const size_t checked = geometry.checked_bytes();
   while (!keys.empty()) {
     RETURN_IF_ERROR(MakeRoom(head));
-    const size_t count = std::min({keys.size(), piece, geometry_.records - head.keys.size()});
-    std::byte* record = NextRecord(head);
-    for (size_t i = 0; i < count; ++i, rows += row_bytes, record += geometry_.record_bytes) {
+    const size_t count = std::min({keys.size(), piece, geometry.records - head.keys.size()});
+    std::byte* record = StartImage(head);
+    for (size_t i = 0; i < count; ++i, rows += row_bytes, record += geometry.record_bytes) {
       std::memcpy(record, rows, row_bytes);
-      Store64(record + row_bytes,
-              Checksum(rows, row_bytes) ^ Stamp(head.serial, head.keys.size() + i, keys[i]));
+      const TableId table = keys.table(i);
+      if (geometry.has_tables()) std::memcpy(record + row_bytes, &table, sizeof(table));
+      // Bytes that were only just stored are slower to read.
+      const uint64_t checksum = Checksum(geometry.has_tables() ? record : rows, checked);
+      Store64(record + checked, checksum ^ Stamp(head.serial, head.keys.size() + i, keys[i]));
     }
     RETURN_IF_ERROR(Append(head, keys.first(count)));
     keys = keys.subspan(count);
@@ -225,21 +283,34 @@ absl::Status LogEngine::AppendRows(std::span<const Key> keys, const std::byte* r
   return absl::OkStatus();
 }
 
-absl::Status LogEngine::Erase(KeySpan given) {
-  const std::span<const Key> keys = given.keys;
+absl::Status LogEngine::Erase(KeySpan keys) {
   std::vector<Location> old(keys.size());
   const std::lock_guard writing(write_mutex_);
   {
     const std::lock_guard lock(mutex_);
     RETURN_IF_ERROR(CheckWritable());
+    RETURN_IF_ERROR(sizes_.RowBytesOf(keys).status());
     index_.Erase(keys, old.data());
-    for (const Location place : old) {
-      if (place != kNowhere) segments_.Kill(place);
+    for (size_t i = 0; i < keys.size(); ++i) {
+      if (old[i] != kNowhere) segments_.Kill(GeometryOf(keys.table(i)), old[i]);
     }
   }
-  // The keys are gone even on a full disk. The next write that needs room meets the same error.
-  Guarded([&] { return CompactWhile(Need::kUrgent); }).IgnoreError();
-  TidyAfterChange();
+  TidyAfterErasing();
+  return absl::OkStatus();
+}
+
+absl::Status LogEngine::ClearTables(std::span<const TableId> tables) {
+  const std::lock_guard writing(write_mutex_);
+  {
+    const std::lock_guard lock(mutex_);
+    RETURN_IF_ERROR(CheckWritable());
+    RETURN_IF_ERROR(sizes_.CheckCollection());
+    for (const TableId table : tables) {
+      index_.ForEach(table, [&](Key, Location place) { segments_.Kill(GeometryOf(table), place); });
+      index_.Clear(table);
+    }
+  }
+  TidyAfterErasing();
   return absl::OkStatus();
 }
 
@@ -263,129 +334,6 @@ void LogEngine::Describe(TierStats& stats) {
   stats.bytes = segments_.backed_bytes();
   stats.compactions = compactions_;
   stats.compaction_bytes = compaction_bytes_;
-}
-
-std::unique_lock<std::mutex> LogEngine::LockCompaction() {
-  ++awaiting_compaction_lock_;
-  std::unique_lock lock(compaction_mutex_);
-  --awaiting_compaction_lock_;
-  return lock;
-}
-
-bool LogEngine::Needs(Need need) const {
-  const std::shared_lock lock(mutex_);
-  return segments_.Needs(need) && fault_.code == absl::StatusCode::kOk && !options_.read_only;
-}
-
-absl::Status LogEngine::CompactOne() {
-  uint32_t victim = 0;
-  SegmentState state;
-  {
-    const std::lock_guard lock(mutex_);
-    const std::optional<uint32_t> picked = segments_.PickVictim();
-    if (!picked) return absl::InternalError("the log is over its bound with nothing to compact");
-    victim = *picked;
-    state = segments_.state(victim);
-    segments_.Pin({&victim, 1});
-  }
-  const absl::Cleanup unpin = [&] {
-    const std::lock_guard lock(mutex_);
-    if (segments_.state(victim).live.empty()) ++compactions_;
-    segments_.Unpin({&victim, 1});
-  };
-  absl::Status status = MoveRows(victim, state);
-  CrashPoint("log.compacted");
-  return status;
-}
-
-absl::Status LogEngine::MoveRows(uint32_t victim, const SegmentState& state) {
-  // The rows stay where they are, and whoever reads them learns of any damage.
-  const auto set_aside = [&](const absl::Status& cause) {
-    const std::lock_guard lock(mutex_);
-    if (!absl::IsResourceExhausted(cause)) segments_.SetAside(victim);
-    return absl::IsDataLoss(cause) ? absl::OkStatus() : cause;
-  };
-  const absl::StatusOr<SegmentReader::List> list = victim_reader_.StartMending(victim, state);
-  if (!list.ok() || *list == SegmentReader::List::kInDoubt) return set_aside(list.status());
-  Head& head = compaction_head_;
-  std::vector<Key> keys;
-  std::vector<Location> from;
-  for (;;) {
-    const absl::StatusOr<const std::byte*> record = victim_reader_.Next();
-    if (!record.ok()) return set_aside(record.status());
-    if (*record == nullptr) break;
-    if (keys.empty()) RETURN_IF_ERROR(MakeRoom(head));
-    const uint32_t number = victim_reader_.record();
-    const Key key = victim_reader_.keys()[number];
-    // Only the stamp is exchanged, so a damaged record stays damaged and stops nothing.
-    std::byte* copy = NextRecord(head) + keys.size() * geometry_.record_bytes;
-    std::memcpy(copy, *record, geometry_.row_bytes);
-    Store64(copy + geometry_.row_bytes,
-            Load64(*record + geometry_.row_bytes) ^ Stamp(state.serial, number, key) ^
-                Stamp(head.serial, head.keys.size() + keys.size(), key));
-    keys.push_back(key);
-    from.push_back(geometry_.At(victim, number));
-    if (head.keys.size() + keys.size() < geometry_.records) continue;
-    RETURN_IF_ERROR(Append(head, keys, from));
-    keys.clear();
-    from.clear();
-  }
-  return keys.empty() ? absl::OkStatus() : Append(head, keys, from);
-}
-
-absl::Status LogEngine::CompactWhile(Need need) {
-  if (!Needs(need)) return absl::OkStatus();
-  const std::unique_lock compacting = LockCompaction();
-  while (Needs(need)) RETURN_IF_ERROR(CompactOne());
-  return absl::OkStatus();
-}
-
-// Whoever takes the lock from it wakes it again, through TidyAfterChange.
-void LogEngine::CompactInBackground() try {
-  absl::Status status;
-  {
-    const std::lock_guard lock(compaction_mutex_);
-    if (!Needs(Need::kDue)) return;
-    status = CompactOne();
-    if (std::exchange(warned_of_compaction_, !status.ok()) && !status.ok()) return;
-  }
-  if (!status.ok()) {
-    LogWarning(absl::StrCat("compaction failed, and will be tried again: ", status.message()));
-  } else if (awaiting_compaction_lock_.load() == 0) {
-    compactor_.Wake();
-  }
-} catch (const std::bad_alloc&) {
-  return;  // Even a warning needs memory. The next write tries again.
-}
-
-absl::Status LogEngine::Settle() {
-  RETURN_IF_ERROR(CompactWhile(Need::kDue));
-  const std::lock_guard writing(write_mutex_);
-  if (!options_.read_only) ReleaseExcess();
-  return absl::OkStatus();
-}
-
-// Needs `write_mutex_`.
-void LogEngine::ReleaseExcess(size_t at_least) {
-  if (const std::shared_lock lock(mutex_); at_least == 0 && !segments_.HasExcess()) return;
-  std::unique_lock lock(mutex_);
-  const std::vector<uint32_t> excess = segments_.TakeExcess(at_least);
-  lock.unlock();
-  const absl::Cleanup give_back = [&] {
-    lock.lock();
-    for (const uint32_t segment : excess) segments_.AddHole(segment);
-  };
-  for (size_t i = 0, run = 1; i < excess.size(); ++i, ++run) {
-    if (i + 1 < excess.size() && excess[i + 1] + 1 == excess[i]) continue;
-    // Where the file system makes no holes, the space waits in the file to be used again.
-    data_.Discard(geometry_.Offset(excess[i]), run * geometry_.segment_bytes).IgnoreError();
-    run = 0;
-  }
-}
-
-void LogEngine::TidyAfterChange() {
-  ReleaseExcess();
-  if (options_.tuning.background && Needs(Need::kDue)) compactor_.Wake();
 }
 
 }  // namespace embertier::ssd

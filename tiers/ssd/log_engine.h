@@ -25,8 +25,11 @@
 #include "tiers/ssd/record_reader.h"
 #include "tiers/ssd/reserve.h"
 #include "tiers/ssd/segment_table.h"
+#include "tiers/ssd/table_sizes.h"
 
 namespace embertier::ssd {
+
+absl::Status RowsDoNotFit(const Directory& directory, size_t row_bytes);
 
 class LogEngine final : public Engine {
  public:
@@ -36,26 +39,15 @@ class LogEngine final : public Engine {
   // Loads the newest commit.
   absl::Status Recover();
 
+  absl::Status SetTables(std::span<const StoredTable> tables) override;
   absl::Status Read(KeySpan keys, std::byte* rows, uint8_t* found) override;
   absl::Status Write(KeySpan keys, const std::byte* rows) override;
   absl::Status Erase(KeySpan keys) override;
   absl::Status Clear() override;
   void Describe(TierStats& stats) override;
-  uint64_t capacity_rows() const override { return options_.capacity_rows; }
-  absl::Status SetTables(std::span<const StoredTable>) override {
-    return absl::UnimplementedError("TODO");
-  }
-  absl::Status ClearTables(std::span<const TableId>) override {
-    return absl::UnimplementedError("TODO");
-  }
-  uint64_t CostOfRow(size_t row_bytes) const override { return row_bytes; }  // TODO
-  absl::StatusOr<std::unique_ptr<RowScan>> Scan(std::vector<TableId>) override {
-    return OldScan(std::nullopt);
-  }
-  absl::StatusOr<std::unique_ptr<RowScan>> ScanOnly(KeyList keys) override {
-    return OldScan(std::move(keys.keys));
-  }
-  absl::StatusOr<std::unique_ptr<RowScan>> OldScan(std::optional<std::vector<Key>> only);
+  absl::Status ClearTables(std::span<const TableId> tables) override;
+  absl::StatusOr<std::unique_ptr<RowScan>> Scan(std::vector<TableId> tables) override;
+  absl::StatusOr<std::unique_ptr<RowScan>> ScanOnly(KeyList keys) override;
   absl::StatusOr<HomeState> State() override;
   absl::Status Sync() override;
   absl::StatusOr<uint64_t> Commit(const HomeState& state, std::string_view tag) override;
@@ -65,18 +57,33 @@ class LogEngine final : public Engine {
   absl::Status Settle() override;
 
  private:
-  class FullScan;
+  class Sweep;
   class KeyScan;
   class Pins;
+  struct Place;
   using Need = SegmentTable::Need;
 
-  // A segment that is being filled. Rows that outlive a compaction have one of their own, since
-  // they are likely to outlive the next.
+  // A segment that is being filled.
   struct Head {
+    const Geometry& geometry;
+    Pages& image;  // Where a write is put together. The heads under one mutex share it.
     std::optional<uint32_t> segment;
     uint64_t serial = 0;
-    std::vector<Key> keys;  // Of the records written.
-    Pages image;            // The segment's bytes, from the last block written on.
+    KeyList keys;                 // Of the records written.
+    std::vector<std::byte> tail;  // What they have in their last block.
+  };
+
+  // For rows of one size. Those that outlive a compaction have a head of their own, since they are
+  // likely to outlive the next.
+  struct Shelf {
+    Shelf(LogEngine& log, const Geometry& own)
+        : geometry(own),
+          writing{geometry, log.write_image_},
+          compacting{geometry, log.compaction_image_} {}
+
+    const Geometry geometry;
+    Head writing;
+    Head compacting;
   };
 
   // A commit whose segments are pinned: one that the manifest lists or may list, or that a reader
@@ -105,19 +112,26 @@ class LogEngine final : public Engine {
   // These need `mutex_`.
   absl::Status CheckReadable() const;
   absl::Status CheckWritable() const;
-  uint64_t OffsetOf(Location location) const;
-  uint64_t StampOf(Location location, Key key) const;
+  uint64_t StampOf(const Geometry& geometry, Location location, Key key) const;
+
+  // Of a table that has rows, or that a writer has named.
+  const Geometry& GeometryOf(TableId table) const { return shelf_of_[table]->geometry; }
+  static RecordReader::Range RangeOf(const Geometry& geometry, Location location) {
+    return {geometry.Offset(geometry.SegmentOf(location), geometry.RecordOf(location)),
+            static_cast<uint32_t>(geometry.record_bytes)};
+  }
 
   // These need the head's mutex.
   absl::Status MakeRoom(Head& head);
-  std::byte* NextRecord(Head& head) const;
+  static std::byte* StartImage(Head& head);
   absl::Status WriteImage(Head& head, size_t bytes);
   absl::Status Seal(Head& head);
-  absl::Status AppendRows(std::span<const Key> keys, const std::byte* rows);
-  absl::Status Append(Head& head, std::span<const Key> keys, std::span<const Location> from = {});
+  void Abandon(Head& head);
+  absl::Status AppendRows(Head& head, KeySpan keys, const std::byte* rows);
+  absl::Status Append(Head& head, KeySpan keys, std::span<const Location> from = {});
 
-  std::unique_lock<std::mutex>
-  LockCompaction();  // Locks `compaction_mutex_` ahead of the background.
+  // Locks `compaction_mutex_` ahead of the background.
+  std::unique_lock<std::mutex> LockCompaction();
   bool Needs(Need need) const;
   // These two need `compaction_mutex_`.
   absl::Status CompactOne();
@@ -126,10 +140,13 @@ class LogEngine final : public Engine {
   void CompactInBackground();
   void ReleaseExcess(size_t at_least = 0);
   void TidyAfterChange();
+  void TidyAfterErasing();
 
   void Stick(const absl::Status& cause, bool stops_reads);
 
   // These need an Exclusive.
+  Shelf& MakeShelf(const Geometry& geometry);
+  absl::Status PrepareToScan();
   void DropRows();
   absl::Status Install(LoadedCommit commit);
   absl::Status CheckOwned() const;
@@ -141,19 +158,23 @@ class LogEngine final : public Engine {
   void ForgetUnlisted();
 
   const std::unique_ptr<Directory> directory_;
-  const EngineOptions options_;
-  const Geometry geometry_;
+  const Geometry geometry_;  // The file's; each shelf has its own.
   const File data_;
   std::atomic<uint64_t> data_bytes_{0};  // The size that we gave it.
   RecordReader reader_;
 
+  // These change only under an Exclusive, with no read in flight.
+  TableSizes sizes_;
+  std::map<uint64_t, Shelf> shelves_;  // By the bytes of a row.
+  std::vector<Shelf*> shelf_of_;       // By table.
+
   // The mutexes are locked in this order.
   std::mutex write_mutex_;
-  Head write_head_;
+  Pages write_image_;
 
   std::mutex compaction_mutex_;
   std::atomic<int> awaiting_compaction_lock_{0};
-  Head compaction_head_;
+  Pages compaction_image_;
   SegmentReader victim_reader_;
   bool warned_of_compaction_ = false;
 

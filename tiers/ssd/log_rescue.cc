@@ -1,5 +1,5 @@
 // Reads a commit of the log without an index, past any damage.
-#include <bit>
+#include <algorithm>
 #include <cstring>
 
 #include "base/status.h"
@@ -16,18 +16,19 @@ bool IsDamage(const absl::Status& status) {
   return absl::IsDataLoss(status) || absl::IsUnavailable(status);
 }
 
+using Segments = std::map<uint32_t, SegmentState>;
+
 class RescueScan final : public RowScan {
  public:
-  RescueScan(std::unique_ptr<Directory> directory, const Geometry& geometry, File data,
-             std::map<uint32_t, SegmentState> segments, size_t row_bytes)
-      : directory_(std::move(directory)),
-        geometry_(geometry),
-        data_(std::move(data)),
+  RescueScan(const Directory& directory, const File& data, Segments segments, size_t row_bytes,
+             std::vector<TableId> tables)
+      : directory_(directory),
+        data_(data),
         segments_(std::move(segments)),
-        row_bytes_(row_bytes) {}
+        row_bytes_(row_bytes),
+        tables_(std::move(tables)) {}
 
   absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows, TableId* tables) override {
-    if (tables != nullptr) std::fill_n(tables, keys.size(), 0);
     RETURN_IF_ERROR(status_);
     size_t count = 0;
     while (count < keys.size() && !segments_.empty()) {
@@ -37,7 +38,10 @@ class RescueScan final : public RowScan {
         FinishSegment();
         continue;
       }
+      const TableId table = reader_.keys().table(reader_.record());
+      if (list_ == List::kInDoubt && !Wants(table)) continue;
       std::memcpy(rows + count * row_bytes_, *record, row_bytes_);
+      if (tables != nullptr) tables[count] = table;
       keys[count++] = reader_.keys()[reader_.record()];
     }
     return count;
@@ -46,21 +50,25 @@ class RescueScan final : public RowScan {
  private:
   using List = SegmentReader::List;
 
+  bool Wants(TableId table) const { return std::ranges::binary_search(tables_, table); }
+
   // Null at the end of the first segment.
   absl::StatusOr<const std::byte*> NextIntact() {
-    const auto& [segment, state] = *segments_.begin();
+    auto& [segment, state] = *segments_.begin();
+    const Geometry& geometry = state.geometry;
     if (!list_) {
       const absl::StatusOr<List> list = reader_.StartMending(segment, state);
       if (IsDamage(list.status())) {
-        lost_.what = CauseOf(list.status());
-        for (const uint64_t word : state.live) lost_.unnamed_rows += std::popcount(word);
+        lost_[std::nullopt] = {.what = CauseOf(list.status()), .unnamed_rows = state.CountLive()};
         return nullptr;
       }
       ASSIGN_OR_RETURN(list_, list);
+      // A record in doubt may be of any table.
+      if (list_ != List::kInDoubt) reader_.KeepOnly(tables_, state);
       if (list_ != List::kSound) {
-        directory_->Report(
+        directory_.Report(
             {.file = data_.path(),
-             .what = absl::StrCat("the key list at byte ", geometry_.Offset(segment, state.records),
+             .what = absl::StrCat("the key list at byte ", geometry.Offset(segment, state.records),
                                   " fails its checksum; the records give the keys")});
       }
     }
@@ -70,50 +78,78 @@ class RescueScan final : public RowScan {
       if (record.ok() ? *record == nullptr : !IsDamage(record.status())) return record;
       const uint32_t number = reader_.record();
       const Key key = reader_.keys()[number];
-      if (record.ok() && RecordIsIntact(geometry_, *record, Stamp(state.serial, number, key))) {
+      if (record.ok() && RecordIsIntact(geometry, *record, Stamp(state.serial, number, key))) {
         return record;
       }
-      if (lost_.what.empty()) {
-        lost_.what = absl::StrCat("the record at byte ", geometry_.Offset(segment, number),
-                                  record.ok() ? " fails its checksum" : " cannot be read");
+      const bool named = list_ != List::kInDoubt;
+      Damage& lost = lost_[named ? std::optional(reader_.keys().table(number)) : std::nullopt];
+      if (lost.what.empty()) {
+        lost.what = absl::StrCat("the record at byte ", geometry.Offset(segment, number),
+                                 record.ok() ? " fails its checksum" : " cannot be read");
       }
-      if (list_ == List::kInDoubt) {
-        ++lost_.unnamed_rows;
+      if (named) {
+        lost.keys.push_back(key);
       } else {
-        lost_.keys.push_back(key);
+        ++lost.unnamed_rows;
       }
     }
   }
 
   void FinishSegment() {
-    lost_.file = data_.path();
-    if (!lost_.what.empty()) directory_->Report(std::exchange(lost_, {}));
+    for (auto& [table, lost] : std::exchange(lost_, {})) {
+      lost.file = data_.path();
+      lost.table = table;
+      directory_.Report(lost);
+    }
     list_.reset();
     segments_.erase(segments_.begin());
   }
 
-  const std::unique_ptr<Directory> directory_;
-  const Geometry geometry_;
-  const File data_;
-  std::map<uint32_t, SegmentState> segments_;  // Those still to read.
+  const Directory& directory_;
+  const File& data_;
+  Segments segments_;  // Those still to read.
   const size_t row_bytes_;
-  SegmentReader reader_{data_, geometry_};
-  std::optional<List> list_;  // Of the first segment, once it is started.
-  Damage lost_;               // In that segment.
+  const std::vector<TableId> tables_;
+  SegmentReader reader_{data_};
+  std::optional<List> list_;                       // Of the first segment, once it is started.
+  std::map<std::optional<TableId>, Damage> lost_;  // In that segment.
   absl::Status status_;
+};
+
+class LogCommit final : public StoredCommit {
+ public:
+  LogCommit(std::unique_ptr<Directory> directory, File data, uint64_t id, LoadedCommit commit)
+      : directory_(std::move(directory)), data_(std::move(data)) {
+    state_ = directory_->StateOf(id, std::move(commit.notes));
+    for (auto& entry : commit.segments) {
+      by_size_[entry.second.geometry.row_bytes].insert(std::move(entry));
+    }
+  }
+
+  absl::StatusOr<std::unique_ptr<RowScan>> Scan(size_t row_bytes,
+                                                std::vector<CountedTable> tables) override {
+    const Manifest& manifest = directory_->manifest();
+    std::vector<TableId> ids(tables.size());
+    std::ranges::transform(tables, ids.begin(), &CountedTable::id);
+    return std::make_unique<RescueScan>(
+        *directory_, data_, by_size_[manifest.collection ? row_bytes : manifest.row_bytes],
+        row_bytes, std::move(ids));
+  }
+
+ private:
+  const std::unique_ptr<Directory> directory_;
+  const File data_;
+  std::map<uint64_t, Segments> by_size_;
 };
 
 }  // namespace
 
-absl::StatusOr<StoredCommit> RescueLog(std::unique_ptr<Directory> directory, uint64_t id,
-                                       size_t row_bytes) {
+absl::StatusOr<std::unique_ptr<StoredCommit>> RescueLog(std::unique_ptr<Directory> directory,
+                                                        uint64_t id) {
   ASSIGN_OR_RETURN(const Geometry geometry, Geometry::Of(*directory));
   ASSIGN_OR_RETURN(File data, OpenData(*directory, {.read_only = true}));
   ASSIGN_OR_RETURN(LoadedCommit commit, LoadCommit(*directory, geometry, data, id));
-  HomeState state = directory->StateOf(id, std::move(commit.notes));
-  return StoredCommit{std::move(state),
-                      std::make_unique<RescueScan>(std::move(directory), geometry, std::move(data),
-                                                   std::move(commit.segments), row_bytes)};
+  return std::make_unique<LogCommit>(std::move(directory), std::move(data), id, std::move(commit));
 }
 
 }  // namespace embertier::ssd

@@ -10,20 +10,23 @@ namespace embertier::ssd {
 namespace {
 
 constexpr char kFormatPrefix[] = "embertier ssd format ";
-constexpr uint64_t kFormatVersion = 1;
-constexpr uint64_t kMaxRowBytes = uint64_t{1} << 28;
+constexpr uint64_t kPlainFormat = 1;
+constexpr uint64_t kCollectionFormat = 2;
 constexpr uint64_t kMaxCommitId = uint64_t{1} << 62;
 
 }  // namespace
 
 std::string EncodeManifest(const Manifest& manifest) {
-  Encoder out(absl::StrCat(kFormatPrefix, kFormatVersion, "\n"));
+  Encoder out(
+      absl::StrCat(kFormatPrefix, manifest.collection ? kCollectionFormat : kPlainFormat, "\n"));
   out.Text(NameOf(manifest.engine));
   out.Number(manifest.shard.rank);
   out.Number(manifest.shard.count);
-  out.Text(manifest.layout);
-  out.Text(manifest.weights_layout);
-  out.Number(manifest.row_bytes);
+  if (!manifest.collection) {
+    out.Text(manifest.layout);
+    out.Text(manifest.weights_layout);
+    out.Number(manifest.row_bytes);
+  }
   out.Number(manifest.segment_bytes);
   out.Number(manifest.next_id);
   for (const CommitRecord& commit : manifest.commits) {
@@ -43,22 +46,24 @@ absl::StatusOr<Manifest> DecodeManifest(std::string bytes, const std::filesystem
       !absl::SimpleAtoi(line, &version) || version == 0) {
     return Damaged(path, "it does not start with a format version");
   }
-  if (version > kFormatVersion) {
+  if (version > kCollectionFormat) {
     if (MendSealed(bytes)) return Damaged(path, "its checksum is wrong");
-    return absl::FailedPreconditionError(absl::StrCat(path.native(), " has format version ",
-                                                      version, ", and this release reads up to ",
-                                                      kFormatVersion, "; use a newer Embertier"));
+    return absl::FailedPreconditionError(absl::StrCat(
+        path.native(), " has format version ", version, ", and this release reads up to ",
+        kCollectionFormat, "; use a newer Embertier"));
   }
   ASSIGN_OR_RETURN(Decoder in, Decoder::Unseal(bytes, path, line_end + 1));
-  Manifest manifest;
+  Manifest manifest = {.collection = version == kCollectionFormat};
   const std::optional<SsdEngine> engine = FromName<SsdEngine>(in.Text());
   if (!engine) return Damaged(path, "it names an unknown engine");
   manifest.engine = *engine;
   manifest.shard.rank = static_cast<int>(in.Number());
   manifest.shard.count = static_cast<int>(in.Number());
-  manifest.layout = in.Text();
-  manifest.weights_layout = in.Text();
-  manifest.row_bytes = in.Number();
+  if (!manifest.collection) {
+    manifest.layout = in.Text();
+    manifest.weights_layout = in.Text();
+    manifest.row_bytes = in.Number();
+  }
   manifest.segment_bytes = in.Number();
   manifest.next_id = in.Number();
   for (uint64_t last_id = 0; in.more();) {
@@ -72,8 +77,9 @@ absl::StatusOr<Manifest> DecodeManifest(std::string bytes, const std::filesystem
     }
     last_id = commit.info.id;
   }
-  if (!in.ok() || manifest.row_bytes == 0 || manifest.row_bytes > kMaxRowBytes ||
-      manifest.next_id == 0 || manifest.next_id > kMaxCommitId) {
+  if (!in.ok() || (manifest.row_bytes == 0 && !manifest.collection) ||
+      manifest.row_bytes > kMaxRowBytes || manifest.next_id == 0 ||
+      manifest.next_id > kMaxCommitId) {
     return Damaged(path, "a field is missing or out of range");
   }
   return manifest;

@@ -13,6 +13,7 @@ namespace embertier::ssd {
 
 inline constexpr char kManifestName[] = "MANIFEST";
 inline constexpr uint64_t kMaxManifestBytes = uint64_t{1} << 30;
+inline constexpr uint64_t kMaxRowBytes = uint64_t{1} << 28;
 
 struct CommitRecord {
   CommitInfo info;
@@ -20,8 +21,10 @@ struct CommitRecord {
 };
 
 struct Manifest {
+  bool collection = false;  // Format 2; a plain table has format 1.
   SsdEngine engine = SsdEngine::kLog;
   ShardConfig shard;
+  // These three are a plain table's.
   std::string layout;
   std::string weights_layout;
   uint64_t row_bytes = 0;

@@ -5,20 +5,21 @@
 #include "base/status.h"
 
 namespace embertier::ssd {
-namespace {
 
-class FilteredScan final : public RowScan {
+class PendingErases::FilteredScan final : public RowScan {
  public:
-  FilteredScan(std::unique_ptr<RowScan> rows, size_t row_bytes, std::unordered_set<Key> hidden)
+  FilteredScan(std::unique_ptr<RowScan> rows, size_t row_bytes, KeySet hidden)
       : rows_(std::move(rows)), row_bytes_(row_bytes), hidden_(std::move(hidden)) {}
 
   absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows, TableId* tables) override {
-    if (tables != nullptr) std::fill_n(tables, keys.size(), 0);
+    std::vector<TableId> unwanted(tables == nullptr ? keys.size() : 0);
+    if (tables == nullptr) tables = unwanted.data();
     for (size_t kept = 0;;) {
-      ASSIGN_OR_RETURN(const size_t count, rows_->Next(keys, rows));
+      ASSIGN_OR_RETURN(const size_t count, rows_->Next(keys, rows, tables));
       for (size_t i = 0; i < count; ++i) {
-        if (hidden_.contains(keys[i])) continue;
+        if (hidden_.contains({keys[i], tables[i]})) continue;
         std::memmove(rows + kept * row_bytes_, rows + i * row_bytes_, row_bytes_);
+        tables[kept] = tables[i];
         keys[kept++] = keys[i];
       }
       if (kept != 0 || count == 0) return kept;
@@ -28,38 +29,53 @@ class FilteredScan final : public RowScan {
  private:
   const std::unique_ptr<RowScan> rows_;
   const size_t row_bytes_;
-  const std::unordered_set<Key> hidden_;
+  const KeySet hidden_;
 };
 
-}  // namespace
-
-std::vector<Key> PendingErases::keys() const {
+KeyList PendingErases::keys() const {
   const std::lock_guard lock(mutex_);
-  return {keys_.begin(), keys_.end()};
+  KeyList keys;
+  for (const auto& [key, table] : keys_) keys.push_back(key, table);
+  return keys;
 }
 
-void PendingErases::Add(std::span<const Key> keys) {
+std::vector<TableId> PendingErases::tables() const {
+  const std::lock_guard lock(mutex_);
+  return {tables_.begin(), tables_.end()};
+}
+
+void PendingErases::Add(KeySpan keys) {
   const std::lock_guard lock(mutex_);
   any_ = true;
-  if (!all()) keys_.insert(keys.begin(), keys.end());
+  for (size_t i = 0; !all() && i < keys.size(); ++i) keys_.emplace(keys[i], keys.table(i));
+}
+
+void PendingErases::AddTables(std::span<const TableId> tables) {
+  const std::lock_guard lock(mutex_);
+  any_ = true;
+  if (!all()) tables_.insert(tables.begin(), tables.end());
 }
 
 void PendingErases::AddAll() {
   const std::lock_guard lock(mutex_);
   any_ = all_ = true;
-  keys_ = std::unordered_set<Key>();
+  keys_ = KeySet();
+  tables_.clear();
 }
 
 void PendingErases::Forget() {
   const std::lock_guard lock(mutex_);
   any_ = all_ = false;
-  keys_ = std::unordered_set<Key>();
+  keys_ = KeySet();
+  tables_.clear();
 }
 
-std::vector<uint8_t> PendingErases::Hidden(std::span<const Key> keys) const {
+std::vector<uint8_t> PendingErases::Hidden(KeySpan keys) const {
   std::vector<uint8_t> hidden(keys.size());
   const std::lock_guard lock(mutex_);
-  for (size_t i = 0; i < keys.size(); ++i) hidden[i] = keys_.contains(keys[i]) ? 1 : 0;
+  for (size_t i = 0; i < keys.size(); ++i) {
+    hidden[i] = tables_.contains(keys.table(i)) || keys_.contains({keys[i], keys.table(i)}) ? 1 : 0;
+  }
   return hidden;
 }
 

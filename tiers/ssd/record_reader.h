@@ -21,37 +21,35 @@ class RecordReader {
   // Gets a record's index in the call, and its bytes: null if the file ends before they do.
   using Deliver = absl::FunctionRef<void(size_t, const std::byte*)>;
 
-  RecordReader(const File& file, size_t record_bytes, bool direct, bool io_uring);
+  struct Range {
+    uint64_t start;
+    uint32_t size;
+  };
+
+  RecordReader(const File& file, bool direct, bool io_uring);
   ~RecordReader();
 
   static uint64_t MaxIdleBytes(size_t record_bytes);
   bool uses_io_uring() const { return io_uring_.load(std::memory_order_relaxed); }
 
   // Delivers each record once, in any order.
-  absl::Status Read(std::span<const uint64_t> offsets, Deliver deliver);
+  absl::Status Read(std::span<const Range> records, Deliver deliver);
 
  private:
   struct Workspace;
-  struct Range {
-    uint64_t start;
-    uint32_t size;
-  };
 
-  Range Cover(uint64_t offset) const;
-  absl::StatusOr<std::unique_ptr<Workspace>> TakeWorkspace();
+  Range Cover(Range record) const;
+  absl::StatusOr<std::unique_ptr<Workspace>> TakeWorkspace(size_t record_bytes);
   void GiveUpRings(int error);
   // Each lists in `left` the records that it did not get.
-  void ReadByRing(Workspace& workspace, std::span<const uint64_t> offsets, Deliver deliver,
+  void ReadByRing(Workspace& workspace, std::span<const Range> records, Deliver deliver,
                   std::vector<size_t>& left);
-  void ReadCached(Workspace& workspace, std::span<const uint64_t> offsets, Deliver deliver,
+  void ReadCached(Workspace& workspace, std::span<const Range> records, Deliver deliver,
                   std::vector<size_t>& left);
 
   const File& file_;
-  const size_t record_bytes_;
   const bool direct_;
   const size_t alignment_;
-  const size_t slot_bytes_;
-  const uint32_t depth_;
   std::atomic<bool> io_uring_;
   std::mutex mutex_;
   std::vector<std::unique_ptr<Workspace>> idle_;

@@ -38,7 +38,8 @@ bool Mend(const fs::path& path, uint64_t checksum, Mender& mender) {
 
 }  // namespace
 
-absl::Status SealCheckpoint(const fs::path& folder, std::string_view notes) {
+absl::Status SealCheckpoint(const Directory& directory, uint64_t id, std::string_view notes) {
+  const fs::path folder = directory.CommitPath(id);
   ASSIGN_OR_RETURN(const std::vector<std::string> names, ListDirectory(folder));
   Encoder out;
   out.Text(notes);
@@ -49,6 +50,11 @@ absl::Status SealCheckpoint(const fs::path& folder, std::string_view notes) {
     out.Text(name);
     out.Number(print.size);
     out.Number(print.checksum);
+  }
+  // Without a collection's notes no row has a name, so they can be mended at any size.
+  if (directory.manifest().collection) {
+    out.Text("");
+    out.Locator();
   }
   return WriteFileAtomically(folder / kNotesName, std::move(out).Seal());
 }
@@ -61,7 +67,9 @@ absl::StatusOr<std::string> CheckCheckpoint(const Directory& directory, uint64_t
   ASSIGN_OR_RETURN(Decoder in, Decoder::Unseal(bytes, list));
   const std::string_view notes = in.Text();
   do {
-    const fs::path path = folder / in.Text();
+    const std::string_view name = in.Text();
+    if (name.empty() && in.ok() && directory.manifest().collection) break;
+    const fs::path path = folder / name;
     const uint64_t size = in.Number();
     const uint64_t checksum = in.Number();
     if (!in.ok()) return Damaged(list, "a field is missing");

@@ -18,7 +18,7 @@ inline bool IsTable(std::string_view name) { return name.ends_with(".sst"); }
 
 // Stores `notes` beside what RocksDB wrote, with a list of its files. RocksDB takes a manifest that
 // is cut short for one that a crash interrupted, and opens older rows without a word.
-absl::Status SealCheckpoint(const std::filesystem::path& folder, std::string_view notes);
+absl::Status SealCheckpoint(const Directory& directory, uint64_t id, std::string_view notes);
 // Compares the files with that list, and gives the notes. A rescue gives a `mender`, for the bits
 // that flipped in RocksDB's own small files.
 absl::StatusOr<std::string> CheckCheckpoint(const Directory& directory, uint64_t id,

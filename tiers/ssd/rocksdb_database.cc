@@ -17,14 +17,8 @@ namespace {
 
 constexpr size_t kPieceBytes = size_t{4} << 20;  // Of one write batch or one MultiGet.
 
-// Keys are stored big-endian, so that RocksDB's order is that of unsigned numbers.
-uint64_t Stored(Key key) { return __builtin_bswap64(static_cast<uint64_t>(key)); }
-rocksdb::Slice SliceOf(const uint64_t& stored) {
-  return {reinterpret_cast<const char*>(&stored), sizeof(stored)};
-}
-
-Key KeyOf(const rocksdb::Slice& name) {
-  return static_cast<Key>(__builtin_bswap64(Load64(name.data())));
+size_t PieceRows(size_t stored_bytes) {
+  return std::max<size_t>(1, kPieceBytes / std::max<size_t>(stored_bytes, 1024));
 }
 
 rocksdb::Status OpenDatabase(const rocksdb::Options& options, const std::string& path,
@@ -40,13 +34,30 @@ rocksdb::Status OpenDatabase(const rocksdb::Options& options, const std::string&
   return status;
 }
 
-// The stored keys in RocksDB's order, which makes both reads and writes faster, with each one's
-// index.
-std::vector<std::pair<uint64_t, size_t>> Sorted(std::span<const Key> keys) {
-  std::vector<std::pair<uint64_t, size_t>> sorted(keys.size());
-  for (size_t i = 0; i < keys.size(); ++i) sorted[i] = {keys[i], i};
-  std::ranges::sort(sorted);
-  for (auto& entry : sorted) entry.first = Stored(static_cast<Key>(entry.first));
+absl::Status NoRow(const Mender& mender) {
+  return Damaged(mender.folder(), "it has an entry that is not a row");
+}
+
+bool Has(KeySpan keys, FullKey key) {
+  for (size_t i = 0; i < keys.size(); ++i) {
+    if (FullKeyOf(keys[i], keys.table(i)) == key) return true;
+  }
+  return false;
+}
+
+struct Indexed {
+  FullKey full() const { return FullKeyOf(key, table); }
+
+  Key key;
+  uint64_t table : 16;
+  uint64_t index : 48;
+};
+
+// In RocksDB's order, which makes both reads and writes faster.
+std::vector<Indexed> Sorted(KeySpan keys) {
+  std::vector<Indexed> sorted(keys.size());
+  for (size_t i = 0; i < keys.size(); ++i) sorted[i] = {keys[i], keys.table(i), i};
+  std::ranges::sort(sorted, [](const Indexed& a, const Indexed& b) { return a.full() < b.full(); });
   return sorted;
 }
 
@@ -64,29 +75,40 @@ class Database::RangeScan final : public RowScan {
  public:
   RangeScan(const Database& database, KeyRange range, std::set<uint64_t> without)
       : database_(database.shared_from_this()),
-        last_(range.last),
         without_(std::move(without)),
         sequence_(database.db_->GetLatestSequenceNumber()),
         iterator_(NewIterator()) {
-    iterator_->Seek(SliceOf(Stored(static_cast<Key>(range.first))));
+    MoveTo(range);
+  }
+
+  void MoveTo(KeyRange range) {
+    start_ = range.first;
+    last_ = range.last;
   }
 
   // Reads again, as of the same instant. A snapshot would do, but its release sets off compactions.
-  void RestartAt(uint64_t key) {
+  void Restart(KeyRange range) {
     std::unique_ptr<rocksdb::Iterator> fresh = NewIterator();
     if (database_->db_->GetLatestSequenceNumber() == sequence_) iterator_ = std::move(fresh);
-    iterator_->Seek(std::string(9, '\xff'));  // Drops the blocks that it holds.
-    iterator_->Seek(SliceOf(Stored(static_cast<Key>(key))));
+    iterator_->Seek(std::string(database_->key_bytes() + 1, '\xff'));  // Drops its blocks.
+    MoveTo(range);
   }
 
+  FullKey reached() const { return reached_; }  // The last key that Next gave.
+
   absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows, TableId* tables) override {
-    if (tables != nullptr) std::fill_n(tables, keys.size(), 0);
+    if (start_) iterator_->Seek(database_->Stored(*start_).bytes());
+    start_.reset();
     size_t count = 0;
     for (; count < keys.size() && iterator_->Valid(); iterator_->Next(), ++count) {
-      const bool is_key = iterator_->key().size() == sizeof(Key);
-      RETURN_IF_ERROR(database_->CopyRow(is_key ? iterator_->value() : "", rows, count));
-      keys[count] = KeyOf(iterator_->key());
-      if (static_cast<uint64_t>(keys[count]) > last_) break;
+      if (iterator_->key().size() != database_->key_bytes())
+        return NoRow(*database_->setup_.mender);
+      const FullKey key = StoredKey::Parse(iterator_->key().ToStringView());
+      if (key > last_) break;
+      RETURN_IF_ERROR(database_->CopyRow(iterator_->value(), TableOf(key), rows, count));
+      keys[count] = KeyOf(key);
+      if (tables != nullptr) tables[count] = TableOf(key);
+      reached_ = key;
     }
     if (count == 0) RETURN_IF_ERROR(database_->Check(iterator_->status()));
     return count;
@@ -105,29 +127,37 @@ class Database::RangeScan final : public RowScan {
   }
 
   const std::shared_ptr<const Database> database_;
-  const uint64_t last_;
   const std::set<uint64_t> without_;
   const rocksdb::SequenceNumber sequence_;
   std::unique_ptr<rocksdb::Iterator> iterator_;
+  std::optional<FullKey> start_;  // Until it has been sought.
+  FullKey last_ = 0;
+  FullKey reached_ = 0;
 };
 
-class Database::FullScan final : public RowScan {
+class Database::TableScan final : public RowScan {
  public:
-  explicit FullScan(const Database& database) : database_(database), scan_(database, {}, {}) {}
+  TableScan(const Database& database, std::vector<TableId> tables)
+      : database_(database),
+        tables_(std::move(tables)),
+        rest_(tables_),
+        scan_(database, rest_.empty() ? KeyRange() : rest_.front(), {}) {}
 
   absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows, TableId* tables) override {
-    if (tables != nullptr) std::fill_n(tables, keys.size(), 0);
-    while (rest_) {
+    while (!rest_.empty() && !keys.empty()) {
       // An error or an exception may have dropped rows.
-      if (std::exchange(interrupted_, true)) scan_.RestartAt(rest_->first);
+      if (std::exchange(interrupted_, true)) scan_.Restart(rest_.front());
       const absl::StatusOr<size_t> count = scan_.Next(keys, rows, tables);
       if (!count.ok()) {
         RETURN_IF_ERROR(GetPast(count.status()));
         continue;
       }
       interrupted_ = false;
-      if (*count != 0) rest_ = rest_->After(keys[*count - 1]);
-      return *count;
+      const FullKey last = rest_.front().last;
+      const FullKey reached = *count != 0 ? scan_.reached() : last;
+      rest_.DropThrough(reached);
+      if (reached == last && !rest_.empty()) scan_.MoveTo(rest_.front());
+      if (*count != 0) return *count;
     }
     return 0;
   }
@@ -136,45 +166,51 @@ class Database::FullScan final : public RowScan {
   absl::Status GetPast(const absl::Status& error) {
     const std::optional<Patch> patch = database_.setup_.mender->Diagnose(error);
     if (!patch || passed_.contains({patch->file, patch->offset})) return error;
-    std::vector<std::byte> rows(patch->keys.size() * database_.setup_.options.row_bytes);
-    std::vector<uint8_t> found(patch->keys.size());
-    RETURN_IF_ERROR(database_.Read(patch->keys, rows.data(), found.data()));
+    KeyList own;
+    patch->keys.span().ForRuns([&](TableId table, std::span<const Key> run, size_t) {
+      if (std::ranges::binary_search(tables_, table)) own.append(run, table);
+    });
+    std::vector<std::byte> rows(own.size() * database_.setup_.sizes->row_bytes(tables_.front()));
+    std::vector<uint8_t> found(own.size());
+    RETURN_IF_ERROR(database_.Read(own, rows.data(), found.data()));
     database_.setup_.mender->Add(*patch);
     passed_.emplace(patch->file, patch->offset);
     return absl::OkStatus();
   }
 
   const Database& database_;
+  const std::vector<TableId> tables_;
+  KeyRanges rest_;
   RangeScan scan_;
-  std::optional<KeyRange> rest_ = KeyRange();
   bool interrupted_ = false;
   std::set<std::pair<std::string, uint64_t>> passed_;
 };
 
 class Database::KeyScan final : public RowScan {
  public:
-  KeyScan(const Database& database, std::vector<Key> keys)
-      : database_(database.shared_from_this()),
-        keys_(std::move(keys)),
-        snapshot_(database.setup_.options.read_only ? nullptr : database.db_->GetSnapshot()) {
-    std::ranges::sort(keys_, std::less<uint64_t>());
+  KeyScan(const Database& database, KeyList keys)
+      : database_(database.shared_from_this()), keys_(std::move(keys)) {
+    const std::vector<Indexed> sorted = Sorted(keys_);
+    keys_.clear();
+    for (const Indexed& entry : sorted) keys_.push_back(entry.key, entry.table);
+    if (!database.setup_.options.read_only) snapshot_ = database.db_->GetSnapshot();
   }
   ~KeyScan() override {
     if (snapshot_ != nullptr) database_->db_->ReleaseSnapshot(snapshot_);
   }
 
   absl::StatusOr<size_t> Next(std::span<Key> keys, std::byte* rows, TableId* tables) override {
-    if (tables != nullptr) std::fill_n(tables, keys.size(), 0);
-    const size_t row_bytes = database_->setup_.options.row_bytes;
     size_t count = 0;
     while (count == 0 && next_ < keys_.size() && !keys.empty()) {
-      const auto asked =
-          std::span(keys_).subspan(next_, std::min(keys.size(), keys_.size() - next_));
+      const KeySpan asked =
+          keys_.span().subspan(next_, std::min(keys.size(), keys_.size() - next_));
+      const size_t row_bytes = database_->setup_.sizes->row_bytes(asked.table(0));
       std::vector<uint8_t> found(asked.size());
       RETURN_IF_ERROR(database_->Read(asked, rows, found.data(), snapshot_));
       for (size_t i = 0; i < asked.size(); ++i) {
         if (found[i] == 0) continue;
         std::memmove(rows + count * row_bytes, rows + i * row_bytes, row_bytes);
+        if (tables != nullptr) tables[count] = asked.table(i);
         keys[count++] = asked[i];
       }
       next_ += asked.size();
@@ -184,8 +220,8 @@ class Database::KeyScan final : public RowScan {
 
  private:
   const std::shared_ptr<const Database> database_;
-  std::vector<Key> keys_;
-  const rocksdb::Snapshot* const snapshot_;
+  KeyList keys_;
+  const rocksdb::Snapshot* snapshot_ = nullptr;
   size_t next_ = 0;
 };
 
@@ -203,15 +239,11 @@ absl::StatusOr<std::shared_ptr<Database>> Database::Open(Setup setup) {
   return database;
 }
 
-size_t Database::PieceRows() const {
-  return std::max<size_t>(1, kPieceBytes / std::max<size_t>(setup_.stored_bytes, 1024));
-}
-
-absl::Status Database::CopyRow(const rocksdb::Slice& value, std::byte* rows, size_t i) const {
-  if (value.size() != setup_.stored_bytes) {
-    return Damaged(setup_.mender->folder(), "it has an entry that is not a row");
-  }
-  std::memcpy(rows + i * setup_.options.row_bytes, value.data(), setup_.options.row_bytes);
+absl::Status Database::CopyRow(const rocksdb::Slice& value, TableId table, std::byte* rows,
+                               size_t i) const {
+  if (value.size() != setup_.sizes->stored_bytes(table)) return NoRow(*setup_.mender);
+  const size_t row_bytes = setup_.sizes->row_bytes(table);
+  std::memcpy(rows + i * row_bytes, value.data(), row_bytes);
   return absl::OkStatus();
 }
 
@@ -226,19 +258,24 @@ rocksdb::Status Database::ReadAlone(const rocksdb::ReadOptions& options, const r
     const auto [entry, first] = seen.try_emplace(status.ToString());
     if (first) entry->second = setup_.mender->Diagnose(Check(status));
     std::optional<Patch>& patch = entry->second;
-    if (!patch || std::ranges::count(patch->keys, KeyOf(name)) != 0) return status;
+    if (!patch || Has(patch->keys, StoredKey::Parse(name.ToStringView()))) return status;
     setup_.mender->Add(*patch);
     patch.reset();
   }
 }
 
-absl::Status Database::Read(std::span<const Key> keys, std::byte* rows, uint8_t* found,
+absl::Status Database::Read(KeySpan keys, std::byte* rows, uint8_t* found,
                             const rocksdb::Snapshot* snapshot) const {
   std::fill_n(found, keys.size(), 0);
   rocksdb::ReadOptions options;
   options.snapshot = snapshot;
   const auto sorted = Sorted(keys);
-  const size_t piece = std::min({keys.size(), PieceRows(), size_t{256}});
+  size_t widest = 0;
+  for (const Indexed& entry : sorted) {
+    widest = std::max(widest, setup_.sizes->stored_bytes(entry.table));
+  }
+  const size_t piece = std::min({keys.size(), PieceRows(widest), size_t{256}});
+  std::vector<StoredKey> stored(piece);
   std::vector<rocksdb::Slice> names(piece);
   std::vector<rocksdb::PinnableSlice> values(piece);
   std::vector<rocksdb::Status> statuses(piece);
@@ -247,15 +284,19 @@ absl::Status Database::Read(std::span<const Key> keys, std::byte* rows, uint8_t*
   absl::Status damage;
   for (size_t first = 0; first < keys.size(); first += piece) {
     const size_t count = std::min(piece, keys.size() - first);
-    for (size_t j = 0; j < count; ++j) names[j] = SliceOf(sorted[first + j].first);
+    for (size_t j = 0; j < count; ++j) {
+      stored[j] = Stored(sorted[first + j].full());
+      names[j] = stored[j].bytes();
+    }
     db_->MultiGet(options, db_->DefaultColumnFamily(), count, names.data(), values.data(),
                   statuses.data(), /*sorted_input=*/true);
     for (size_t j = 0; j < count; values[j++].Reset()) {
       // In a batch, one key's error may be given to others.
       if (statuses[j].IsCorruption()) statuses[j] = ReadAlone(options, names[j], values[j], seen);
       if (statuses[j].IsNotFound()) continue;
-      const size_t i = sorted[first + j].second;
-      absl::Status status = statuses[j].ok() ? CopyRow(values[j], rows, i) : Check(statuses[j]);
+      const size_t i = sorted[first + j].index;
+      absl::Status status =
+          statuses[j].ok() ? CopyRow(values[j], keys.table(i), rows, i) : Check(statuses[j]);
       found[i] = 1;
       if (status.ok()) continue;
       if (!absl::IsDataLoss(status)) return status;
@@ -267,16 +308,18 @@ absl::Status Database::Read(std::span<const Key> keys, std::byte* rows, uint8_t*
   return damage;
 }
 
-absl::Status Database::Write(std::span<const Key> keys, const std::byte* rows) const {
+absl::Status Database::Write(KeySpan keys, const std::byte* rows) const {
+  if (keys.empty()) return absl::OkStatus();
   rocksdb::WriteOptions unlogged;
   unlogged.disableWAL = true;
-  const size_t row_bytes = setup_.stored_bytes;
-  const size_t piece = PieceRows();
+  const size_t row_bytes = rows != nullptr ? setup_.sizes->stored_bytes(keys.table(0)) : 0;
+  const size_t piece = PieceRows(row_bytes);
   const auto sorted = Sorted(keys);
   rocksdb::WriteBatch batch;
   for (size_t j = 0; j < sorted.size(); ++j) {
-    const rocksdb::Slice name = SliceOf(sorted[j].first);
-    const size_t start = sorted[j].second * row_bytes;
+    const StoredKey stored = Stored(sorted[j].full());
+    const rocksdb::Slice name = stored.bytes();
+    const size_t start = sorted[j].index * row_bytes;
     RETURN_IF_ERROR(
         Check(rows == nullptr
                   ? batch.Delete(name)
@@ -289,9 +332,40 @@ absl::Status Database::Write(std::span<const Key> keys, const std::byte* rows) c
   return absl::OkStatus();
 }
 
-std::unique_ptr<RowScan> Database::ScanAll() const { return std::make_unique<FullScan>(*this); }
+absl::Status Database::Erase(KeyRanges ranges) const {
+  if (ranges.empty()) return absl::OkStatus();
+  const StoredKey begin = Stored(ranges.front().first);
+  StoredKey end;
+  rocksdb::WriteBatch batch;
+  uint64_t erased_bytes = 0;
+  for (; !ranges.empty(); ranges.DropThrough(ranges.front().last)) {
+    const StoredKey first = Stored(ranges.front().first);
+    end = Stored(ranges.front().last);
+    const rocksdb::Range range(first.bytes(), end.successor());
+    RETURN_IF_ERROR(Check(batch.DeleteRange(range.start, range.limit)));
+    uint64_t bytes = 0;
+    db_->GetApproximateSizes(&range, 1, &bytes).PermitUncheckedError();
+    erased_bytes += bytes;
+  }
+  rocksdb::WriteOptions unlogged;
+  unlogged.disableWAL = true;
+  RETURN_IF_ERROR(Check(db_->Write(unlogged, &batch)));
+  // The rows are gone either way. This frees their space and keeps reads fast, but may rewrite all
+  // the others.
+  uint64_t all_bytes = 0;
+  db_->GetIntProperty("rocksdb.live-sst-files-size", &all_bytes);
+  if (erased_bytes != 0 && erased_bytes >= all_bytes / 4) {
+    const rocksdb::Range all(begin.bytes(), end.successor());
+    db_->CompactRange({}, &all.start, &all.limit).PermitUncheckedError();
+  }
+  return absl::OkStatus();
+}
 
-std::unique_ptr<RowScan> Database::ScanKeys(std::vector<Key> keys) const {
+std::unique_ptr<RowScan> Database::ScanTables(std::vector<TableId> tables) const {
+  return std::make_unique<TableScan>(*this, std::move(tables));
+}
+
+std::unique_ptr<RowScan> Database::ScanKeys(KeyList keys) const {
   return std::make_unique<KeyScan>(*this, std::move(keys));
 }
 

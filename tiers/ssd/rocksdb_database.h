@@ -4,7 +4,6 @@
 
 #include <rocksdb/db.h>
 
-#include <limits>
 #include <map>
 #include <memory>
 #include <optional>
@@ -14,30 +13,22 @@
 #include <vector>
 
 #include "tiers/ssd/engine.h"
+#include "tiers/ssd/rocksdb_keys.h"
 #include "tiers/ssd/rocksdb_mender.h"
+#include "tiers/ssd/table_sizes.h"
 
 namespace embertier::ssd {
 
 absl::Status FromRocksDb(const rocksdb::Status& status, const std::filesystem::path& folder);
 
-// In RocksDB's order, which is that of unsigned numbers. Both ends belong to it.
-struct KeyRange {
-  std::optional<KeyRange> After(Key key) const {
-    if (static_cast<uint64_t>(key) >= last) return std::nullopt;
-    return KeyRange{static_cast<uint64_t>(key) + 1, last};
-  }
-
-  uint64_t first = 0;
-  uint64_t last = std::numeric_limits<uint64_t>::max();
-};
-
-// A scan shows the instant at which it was made, and keeps the database open.
+// A scan shows the instant at which it was made, and keeps the database open. Calls name only
+// tables that `sizes` knows, with one size of row.
 class Database : public std::enable_shared_from_this<Database> {
  public:
   struct Setup {
     std::shared_ptr<Mender> mender;  // It knows the folder.
     EngineOptions options;
-    size_t stored_bytes = 0;  // Of a row.
+    const TableSizes* sizes = nullptr;
     bool create = false;
     std::shared_ptr<rocksdb::EventListener> listener;
   };
@@ -50,29 +41,31 @@ class Database : public std::enable_shared_from_this<Database> {
   }
 
   // As Store::Read.
-  absl::Status Read(std::span<const Key> keys, std::byte* rows, uint8_t* found,
+  absl::Status Read(KeySpan keys, std::byte* rows, uint8_t* found,
                     const rocksdb::Snapshot* snapshot = nullptr) const;
   // Erases if `rows` is null.
-  absl::Status Write(std::span<const Key> keys, const std::byte* rows) const;
+  absl::Status Write(KeySpan keys, const std::byte* rows) const;
+  absl::Status Erase(KeyRanges ranges) const;
 
   // Gets past a flipped bit once no key depends on its block any more.
-  std::unique_ptr<RowScan> ScanAll() const;
-  std::unique_ptr<RowScan> ScanKeys(std::vector<Key> keys) const;
+  std::unique_ptr<RowScan> ScanTables(std::vector<TableId> tables) const;
+  std::unique_ptr<RowScan> ScanKeys(KeyList keys) const;
   // Yields every row before a damaged block, and then fails. Rows that the table files numbered
   // `without` replaced or erased come back.
   std::unique_ptr<RowScan> ScanRange(KeyRange range, std::set<uint64_t> without = {}) const;
 
  private:
   class RangeScan;
-  class FullScan;
+  class TableScan;
   class KeyScan;
   using Diagnoses = std::map<std::string, std::optional<Patch>>;  // By RocksDB's error.
 
   explicit Database(Setup setup);
   rocksdb::Status ReadAlone(const rocksdb::ReadOptions& options, const rocksdb::Slice& name,
                             rocksdb::PinnableSlice& value, Diagnoses& seen) const;
-  size_t PieceRows() const;
-  absl::Status CopyRow(const rocksdb::Slice& value, std::byte* rows, size_t i) const;
+  size_t key_bytes() const { return StoredKeyBytes(setup_.sizes->collection()); }
+  StoredKey Stored(FullKey key) const { return {key, key_bytes()}; }
+  absl::Status CopyRow(const rocksdb::Slice& value, TableId table, std::byte* rows, size_t i) const;
 
   const Setup setup_;
   const std::unique_ptr<rocksdb::Env> env_;

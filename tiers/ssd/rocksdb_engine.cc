@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <numeric>
 #include <shared_mutex>
 #include <thread>
 
@@ -81,7 +82,7 @@ class NoRows final : public RowScan {
 class RocksDbEngine final : public Engine {
  public:
   RocksDbEngine(std::unique_ptr<Directory> directory, const EngineOptions& options)
-      : directory_(std::move(directory)), options_(options) {
+      : Engine(options), directory_(std::move(directory)) {
     listener_ = std::make_shared<Listener>(compaction_stopper_);
   }
   ~RocksDbEngine() override {
@@ -97,9 +98,14 @@ class RocksDbEngine final : public Engine {
     return FillReserve();
   }
 
-  absl::Status Read(KeySpan given, std::byte* rows, uint8_t* found) override {
-    const std::span<const Key> keys = given.keys;
+  absl::Status SetTables(std::span<const StoredTable> tables) override {
     RETURN_IF_ERROR(CheckOpen());
+    return sizes_.Set(tables);
+  }
+
+  absl::Status Read(KeySpan keys, std::byte* rows, uint8_t* found) override {
+    RETURN_IF_ERROR(CheckOpen());
+    RETURN_IF_ERROR(sizes_.RowBytesOf(keys).status());
     if (IsEmpty()) {
       std::fill_n(found, keys.size(), 0);
       return absl::OkStatus();
@@ -113,14 +119,16 @@ class RocksDbEngine final : public Engine {
     return absl::IsDataLoss(status) && !damaged ? absl::OkStatus() : status;
   }
 
-  absl::Status Write(KeySpan given, const std::byte* rows) override {
-    const std::span<const Key> keys = given.keys;
+  absl::Status Write(KeySpan keys, const std::byte* rows) override {
+    RETURN_IF_ERROR(directory_->CheckWritable());
+    RETURN_IF_ERROR(CheckOpen());
+    RETURN_IF_ERROR(sizes_.WholeRowBytesOf(keys).status());
     return WithRoomAdvice(Apply(keys, rows));
   }
 
-  absl::Status Erase(KeySpan given) override {
-    const std::span<const Key> keys = given.keys;
+  absl::Status Erase(KeySpan keys) override {
     RETURN_IF_ERROR(CheckOpen());
+    RETURN_IF_ERROR(sizes_.RowBytesOf(keys).status());
     // Each attempt to resume is a whole flush, so only the first erase makes one.
     if (!pending_.any()) {
       if (absl::Status status = Apply(keys, nullptr); !DiskIsFull(status)) return status;
@@ -139,6 +147,18 @@ class RocksDbEngine final : public Engine {
     return absl::OkStatus();
   }
 
+  absl::Status ClearTables(std::span<const TableId> tables) override {
+    RETURN_IF_ERROR(directory_->CheckWritable());
+    RETURN_IF_ERROR(CheckOpen());
+    RETURN_IF_ERROR(sizes_.CheckCollection());
+    {
+      const std::lock_guard lock(resume_mutex_);
+      pending_.AddTables(tables);
+    }
+    PrepareToWrite().IgnoreError();  // As in Clear.
+    return absl::OkStatus();
+  }
+
   void Describe(TierStats& stats) override {
     stats.detail = options_.direct_io ? "rocksdb, direct" : "rocksdb, buffered";
     stats.capacity_rows = options_.capacity_rows;
@@ -149,27 +169,28 @@ class RocksDbEngine final : public Engine {
     stats.bytes = Property("rocksdb.total-sst-files-size");
   }
 
-  uint64_t capacity_rows() const override { return options_.capacity_rows; }
-
-  absl::Status SetTables(std::span<const StoredTable>) override {
-    return absl::UnimplementedError("TODO");
-  }
-  absl::Status ClearTables(std::span<const TableId>) override {
-    return absl::UnimplementedError("TODO");
-  }
-  uint64_t CostOfRow(size_t row_bytes) const override { return row_bytes; }  // TODO
-  absl::StatusOr<std::unique_ptr<RowScan>> Scan(std::vector<TableId>) override {
-    return OldScan(std::nullopt);
-  }
-  absl::StatusOr<std::unique_ptr<RowScan>> ScanOnly(KeyList keys) override {
-    return OldScan(std::move(keys.keys));
-  }
-  absl::StatusOr<std::unique_ptr<RowScan>> OldScan(std::optional<std::vector<Key>> only) {
+  absl::StatusOr<std::unique_ptr<RowScan>> Scan(std::vector<TableId> tables) override {
     RETURN_IF_ERROR(CheckOpen());
+    ASSIGN_OR_RETURN(const size_t row_bytes, sizes_.RowBytesOf(std::span<const TableId>(tables)));
     const std::lock_guard lock(resume_mutex_);
     if (IsEmpty()) return std::make_unique<NoRows>();
-    return pending_.Filter(only ? database_->ScanKeys(*std::move(only)) : database_->ScanAll(),
-                           options_.row_bytes);
+    const std::vector<TableId> cleared = pending_.tables();
+    std::erase_if(tables, [&](TableId id) { return std::ranges::binary_search(cleared, id); });
+    return pending_.Filter(database_->ScanTables(std::move(tables)), row_bytes);
+  }
+
+  absl::StatusOr<std::unique_ptr<RowScan>> ScanOnly(KeyList keys) override {
+    RETURN_IF_ERROR(CheckOpen());
+    RETURN_IF_ERROR(sizes_.RowBytesOf(keys.span()).status());
+    const std::lock_guard lock(resume_mutex_);
+    if (IsEmpty()) return std::make_unique<NoRows>();
+    if (!pending_.any()) return database_->ScanKeys(std::move(keys));
+    const std::vector<uint8_t> hidden = pending_.Hidden(keys);
+    KeyList shown;
+    for (size_t i = 0; i < keys.size(); ++i) {
+      if (hidden[i] == 0) shown.push_back(keys.keys[i], keys.tables[i]);
+    }
+    return database_->ScanKeys(std::move(shown));
   }
 
   absl::StatusOr<HomeState> State() override {
@@ -199,6 +220,7 @@ class RocksDbEngine final : public Engine {
     const std::lock_guard lock(reopen_mutex_);
     rollback_failed_ = true;
     pending_.Forget();
+    sizes_.Forget();
     const auto go_back = [&] {
       RETURN_IF_ERROR(Load(commit_id));
       return directory_->DropCommitsAfter(commit_id);
@@ -263,17 +285,16 @@ class RocksDbEngine final : public Engine {
     rocksdb::DB& db = database_->db();
     // After a full disk RocksDB writes its files anew; after other errors it refuses.
     if (listener_->stopped.exchange(false)) RETURN_IF_ERROR(Watch(db.Resume()));
-    if (!pending_.all()) return Watch(database_->Write(pending_.keys(), nullptr));
-    rocksdb::WriteOptions unlogged;
-    unlogged.disableWAL = true;
-    RETURN_IF_ERROR(
-        Watch(db.DeleteRange(unlogged, db.DefaultColumnFamily(), "", std::string(9, '\xff'))));
-    // The rows are gone either way; this frees their space, and keeps reads fast.
-    db.CompactRange({}, nullptr, nullptr).PermitUncheckedError();
-    return absl::OkStatus();
+    RETURN_IF_ERROR(Watch(database_->Write(pending_.keys(), nullptr)));
+    std::vector<TableId> tables = pending_.tables();
+    if (pending_.all()) {
+      tables.resize(sizes_.collection() ? size_t{1} << 16 : 1);
+      std::iota(tables.begin(), tables.end(), 0);
+    }
+    return Watch(database_->Erase(KeyRanges(tables)));
   }
 
-  absl::Status Apply(std::span<const Key> keys, const std::byte* rows) {
+  absl::Status Apply(KeySpan keys, const std::byte* rows) {
     RETURN_IF_ERROR(PrepareToWrite());
     return Watch(database_->Write(keys, rows));
   }
@@ -319,10 +340,9 @@ class RocksDbEngine final : public Engine {
       RETURN_IF_ERROR(id == 0 ? MakeDirectories(folder) : CloneCheckpoint(commit, folder));
       CrashPoint("rocksdb.cloned");
     }
-    const size_t stored_bytes = directory_->manifest().row_bytes;
-    listener_->mender = std::make_shared<Mender>(folder, stored_bytes);
+    listener_->mender = std::make_shared<Mender>(folder, sizes_.collection());
     listener_->stopped = listener_->cannot_compact = false;
-    ASSIGN_OR_RETURN(database_, Database::Open({listener_->mender, options_, stored_bytes,
+    ASSIGN_OR_RETURN(database_, Database::Open({listener_->mender, options_, &sizes_,
                                                 /*create=*/id == 0, listener_}));
     return absl::OkStatus();
   }
@@ -363,7 +383,7 @@ class RocksDbEngine final : public Engine {
       return Damaged(fs::path(table.directory) / table.relative_filename,
                      absl::StrCat("it has ", size, " bytes, not ", table.size));
     }
-    RETURN_IF_ERROR(SealCheckpoint(folder, notes));
+    RETURN_IF_ERROR(SealCheckpoint(*directory_, id, notes));
     return SyncDirectory(directory_->path());
   }
 
@@ -376,7 +396,7 @@ class RocksDbEngine final : public Engine {
   }
 
   const std::unique_ptr<Directory> directory_;
-  const EngineOptions options_;
+  TableSizes sizes_{directory_->manifest(), options_.row_bytes};
   Reserve reserve_{directory_->path()};
   PendingErases pending_;
   // The two mutexes are locked in this order.
@@ -395,10 +415,10 @@ absl::Status CheckRocksDb(const Directory& directory, const EngineOptions& optio
   const uint64_t id = directory.newest_id();
   if (id == 0) return absl::OkStatus();
   RETURN_IF_ERROR(CheckCheckpoint(directory, id).status());
-  const size_t stored_bytes = directory.manifest().row_bytes;
-  return Database::Open({std::make_shared<Mender>(directory.CommitPath(id), stored_bytes),
-                         {.row_bytes = options.row_bytes, .read_only = true},
-                         stored_bytes})
+  const TableSizes sizes(directory.manifest(), options.row_bytes);
+  return Database::Open({std::make_shared<Mender>(directory.CommitPath(id), sizes.collection()),
+                         {.read_only = true},
+                         &sizes})
       .status();
 }
 

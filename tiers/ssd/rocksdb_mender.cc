@@ -6,6 +6,7 @@
 #include "base/file.h"
 #include "base/status.h"
 #include "tiers/ssd/encoding.h"
+#include "tiers/ssd/rocksdb_keys.h"
 
 namespace embertier::ssd {
 namespace {
@@ -33,23 +34,24 @@ uint64_t TakeVarint(std::string_view& bytes) {
 
 // A block of rows has entries, then 4-byte offsets and their count. An entry has three lengths: of
 // what its name shares with the last one, of the rest, and of its value. A name is the key and 8
-// bytes of RocksDB's own. An erase has no value. Other blocks give no keys.
-std::vector<Key> KeysIn(std::string_view block, size_t row_bytes) {
+// bytes of RocksDB's own, of which the first tells a row from an erase. Other blocks give no keys.
+KeyList KeysIn(std::string_view block, size_t key_bytes) {
+  constexpr char kErase = 0;
+  constexpr char kRow = 1;
   if (block.size() < 4) return {};
   const uint64_t tail = 4 * (uint64_t{Load32(&block[block.size() - 4])} + 1);
   if (tail > block.size()) return {};
   block.remove_suffix(tail);
-  std::vector<Key> keys;
-  for (char name[16] = {}; !block.empty();) {
+  KeyList keys;
+  for (std::string name(key_bytes + 8, '\0'); !block.empty();) {
     const uint64_t shared = TakeVarint(block);
     const uint64_t own = TakeVarint(block);
     const uint64_t value = TakeVarint(block);
-    if (shared + own != sizeof(name) || own + value > block.size() ||
-        (value != 0 && value != row_bytes)) {
-      return {};
-    }
-    std::memcpy(name + shared, block.data(), own);
-    if (value != 0) keys.push_back(static_cast<Key>(__builtin_bswap64(Load64(name))));
+    if (shared + own != name.size() || own + value > block.size()) return {};
+    block.copy(&name[shared], own);
+    if (name[key_bytes] != (value != 0 ? kRow : kErase)) return {};
+    const FullKey key = StoredKey::Parse({name.data(), key_bytes});
+    if (value != 0) keys.push_back(KeyOf(key), TableOf(key));
     block.remove_prefix(own + value);
   }
   return keys;
@@ -169,7 +171,7 @@ std::optional<Patch> Mender::Diagnose(const absl::Status& error) const {
   const absl::StatusOr<File> file = File::Open(*path, File::Mode::kRead);
   absl::StatusOr<Block> block = file.ok() ? ReadBlock(*file, offset, size) : file.status();
   std::optional<Patch> patch = block.ok() ? MendBlock(*file, *block) : std::nullopt;
-  if (patch) patch->keys = KeysIn(block->contents(), row_bytes_);
+  if (patch) patch->keys = KeysIn(block->contents(), StoredKeyBytes(collection_));
   return patch;
 }
 

@@ -14,7 +14,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "embertier/types.h"
+#include "kernels/keys.h"
 
 namespace embertier::ssd {
 
@@ -23,7 +23,7 @@ struct Patch {
   std::filesystem::path file;
   uint64_t offset = 0;
   char byte = 0;
-  std::vector<Key> keys;  // Of the rows in its block.
+  KeyList keys;  // Of the rows in its block.
 };
 
 // The table file in `folder` that one of RocksDB's errors names.
@@ -37,8 +37,8 @@ absl::StatusOr<std::vector<Patch>> CheckTableEnd(const std::filesystem::path& pa
 // Safe to call from many threads.
 class Mender {
  public:
-  Mender(std::filesystem::path folder, size_t row_bytes)
-      : folder_(std::move(folder)), row_bytes_(row_bytes) {}
+  Mender(std::filesystem::path folder, bool collection)
+      : folder_(std::move(folder)), collection_(collection) {}
 
   const std::filesystem::path& folder() const { return folder_; }
 
@@ -53,7 +53,7 @@ class Mender {
 
  private:
   const std::filesystem::path folder_;
-  const size_t row_bytes_;
+  const bool collection_;
   std::atomic<bool> any_{false};
   mutable std::mutex mutex_;
   std::map<std::pair<std::string, uint64_t>, char> bytes_;  // By file name and offset.

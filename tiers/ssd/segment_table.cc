@@ -3,9 +3,10 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <bit>
 #include <chrono>
 #include <utility>
+
+#include "kernels/portable.h"
 
 namespace embertier::ssd {
 
@@ -21,6 +22,18 @@ std::vector<uint32_t> SegmentTable::InUse() const {
     if (segments_[segment].live != 0) in_use.push_back(segment);
   }
   return in_use;
+}
+
+uint64_t SegmentTable::LiveRecords(uint64_t row_bytes) const {
+  const auto size = sizes_.find(row_bytes);
+  return size != sizes_.end() ? size->second.live : 0;
+}
+
+uint64_t SegmentTable::MeanEntryBytes() const {
+  if (in_use_ == 0) return geometry_.entry_bytes();
+  uint64_t total = 0;
+  for (const auto& [row_bytes, size] : sizes_) total += size.in_use * size.entry_bytes;
+  return DivideRoundingUp(total, in_use_);
 }
 
 uint64_t SegmentTable::backed_bytes() const {
@@ -51,15 +64,16 @@ void SegmentTable::Reset(std::map<uint32_t, SegmentState>&& states) {
     segments_[segment].changed = true;
     Emptied(segment);
   }
-  live_ = 0;
-  in_use_ = states.size();
+  for (auto& [row_bytes, size] : sizes_) size.live = size.in_use = 0;
+  allowance_ = {};
+  in_use_ = sizes_in_use_ = 0;
   victims_.clear();
   for (auto& [number, loaded] : states) {
     Claim(number);
     Segment& segment = segments_[number];
+    segment.size = &SizeOf(loaded.geometry);
     segment.state = std::move(loaded);
-    for (const uint64_t word : segment.state.live) segment.live += std::popcount(word);
-    live_ += segment.live;
+    AddLive(segment, segment.state.CountLive());
   }
 }
 
@@ -70,15 +84,17 @@ void SegmentTable::Emptied(uint32_t segment) {
   if (std::exchange(segments_[segment].set_aside, false)) --set_aside_;
 }
 
-std::optional<uint32_t> SegmentTable::Allocate() {
+std::optional<uint32_t> SegmentTable::Allocate(const Geometry& geometry) {
   const uint32_t number = !spare_.empty()   ? *spare_.begin()
                           : !holes_.empty() ? *holes_.begin()
                                             : static_cast<uint32_t>(segments_.size());
-  if (number >= geometry_.unused_segment()) return std::nullopt;
-  std::vector<uint64_t> live((geometry_.records + 63) / 64);
+  if (number >= geometry.unused_segment()) return std::nullopt;
+  std::vector<uint64_t> live((geometry.records + 63) / 64);
+  Size& size = SizeOf(geometry);
   Pin({&number, 1});
   Segment& segment = segments_[number];
-  segment.state = {next_serial_++, 0, std::move(live)};
+  segment.size = &size;
+  segment.state = {geometry, next_serial_++, 0, std::move(live)};
   segment.filling = true;
   return number;
 }
@@ -117,21 +133,29 @@ void SegmentTable::MarkCommitted() {
   set_aside_ = 0;
 }
 
-// The limit is just under twice the rows' bytes. For the narrowest rows, whose overhead nearly uses
-// that up, it is what leaves compaction something to gain.
+// A record may take just under twice its row's bytes. The narrowest rows, whose overhead nearly
+// uses that up, get what leaves compaction something to gain.
+SegmentTable::Size& SegmentTable::SizeOf(const Geometry& geometry) {
+  const auto allow = [&](uint64_t of_row, uint64_t of_place) {
+    return std::max(
+        of_row * geometry.row_bytes,
+        DivideRoundingUp<uint64_t>(of_place * geometry.segment_bytes, geometry.records));
+  };
+  const Size size = {{allow(187, 120), allow(195, 125)}, geometry.entry_bytes()};
+  return sizes_.try_emplace(geometry.row_bytes, size).first->second;
+}
+
+// Each size has two heads, which are no victims.
 uint64_t SegmentTable::Limit(Need need) const {
-  const bool urgent = need == Need::kUrgent;
-  const uint64_t by_bytes =
-      live_ * geometry_.row_bytes * (urgent ? 195 : 187) / 100 / geometry_.segment_bytes;
-  const uint64_t by_records = live_ * (urgent ? 125 : 120) / 100 / geometry_.records;
-  return std::max(by_bytes, by_records) + (urgent ? 4 : 3);
+  return allowance_[static_cast<size_t>(need)] / 100 / geometry_.segment_bytes +
+         2 * std::max<uint64_t>(sizes_in_use_, 1) + (need == Need::kUrgent ? 2 : 1);
 }
 
 std::optional<uint32_t> SegmentTable::PickVictim() {
   const auto eligible = [&](uint32_t number) {
     const Segment& segment = segments_[number];
     return !segment.filling && !segment.set_aside && segment.live != 0 &&
-           segment.live < geometry_.records;
+           segment.live < segment.state.geometry.records;
   };
   for (; !victims_.empty(); victims_.pop_back()) {
     const auto [number, serial] = victims_.back();
@@ -144,8 +168,10 @@ std::optional<uint32_t> SegmentTable::PickVictim() {
   std::erase_if(all, [&](uint32_t number) { return !eligible(number); });
   if (all.empty()) return std::nullopt;
   const size_t count = 1 + all.size() / 128;
-  std::partial_sort(all.begin(), all.begin() + count, all.end(),
-                    [&](uint32_t a, uint32_t b) { return segments_[a].live < segments_[b].live; });
+  std::partial_sort(all.begin(), all.begin() + count, all.end(), [&](uint32_t a, uint32_t b) {
+    return uint64_t{segments_[a].live} * state(b).geometry.records <
+           uint64_t{segments_[b].live} * state(a).geometry.records;
+  });
   for (size_t i = count; i-- > 0;) victims_.emplace_back(all[i], state(all[i]).serial);
   return all.front();
 }

@@ -2,7 +2,9 @@
 #ifndef EMBERTIER_TIERS_SSD_SEGMENT_TABLE_H_
 #define EMBERTIER_TIERS_SSD_SEGMENT_TABLE_H_
 
+#include <array>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <set>
 #include <span>
@@ -23,7 +25,9 @@ class SegmentTable {
 
   const SegmentState& state(uint32_t segment) const { return segments_[segment].state; }
   std::vector<uint32_t> InUse() const;  // Those with a live record.
+  uint64_t LiveRecords(uint64_t row_bytes) const;
   uint64_t backed_bytes() const;
+  uint64_t MeanEntryBytes() const;  // What one in use takes in a commit's file.
 
   // Takes note of a file of that many segments; the new ones are spare.
   void Extend(uint32_t count);
@@ -31,11 +35,11 @@ class SegmentTable {
   void Reset(std::map<uint32_t, SegmentState>&& states);
 
   // An empty segment with a new serial, pinned until Seal. Nothing if the file can grow no more.
-  std::optional<uint32_t> Allocate();
+  std::optional<uint32_t> Allocate(const Geometry& geometry);
   void Appended(uint32_t segment, uint32_t records) { segments_[segment].state.records = records; }
   void Seal(uint32_t segment);
-  void Revive(Location location);
-  void Kill(Location location);
+  void Revive(const Geometry& geometry, Location location);
+  void Kill(const Geometry& geometry, Location location);
   void Pin(std::span<const uint32_t> segments);
   void Unpin(std::span<const uint32_t> segments);
 
@@ -46,7 +50,7 @@ class SegmentTable {
   // Compaction is due a little before it is urgent; writers wait while it is urgent.
   enum class Need { kDue, kUrgent };
   bool Needs(Need need) const { return in_use_ > Limit(need) + set_aside_; }
-  // A sealed segment with about the fewest live records, unless all are full.
+  // A sealed segment with about the smallest share of live records, unless all are full.
   std::optional<uint32_t> PickVictim();
   // Compaction passes over a segment that it could not read, until the next commit.
   void SetAside(uint32_t segment);
@@ -59,8 +63,20 @@ class SegmentTable {
   std::optional<uint32_t> TrimEnd();
 
  private:
+  // For each Need, the part of the file that live records may take, in hundredths of a byte.
+  using Allowance = std::array<uint64_t, 2>;
+
+  // The segments with rows of one size.
+  struct Size {
+    Allowance for_a_record = {};
+    uint64_t entry_bytes = 0;
+    uint64_t live = 0;
+    uint64_t in_use = 0;
+  };
+
   struct Segment {
     SegmentState state;
+    Size* size = nullptr;  // Set while it may have live records.
     uint32_t live = 0;
     uint32_t pins = 0;
     bool filling = false;
@@ -69,41 +85,56 @@ class SegmentTable {
     std::set<uint32_t>::node_type entry;  // For `spare_` or `holes_`, while it is in neither.
   };
 
+  Size& SizeOf(const Geometry& geometry);
   uint64_t Limit(Need need) const;
   size_t Excess() const;
+  void AddLive(Segment& segment, uint32_t records);
   void Emptied(uint32_t segment);
   void Claim(uint32_t segment);
 
   const Geometry& geometry_;
+  std::map<uint64_t, Size> sizes_;  // By the bytes of a row.
   std::vector<Segment> segments_;
   std::set<uint32_t> spare_;
   std::set<uint32_t> holes_;
   std::vector<std::pair<uint32_t, uint64_t>> victims_;  // With their serials; the best is last.
   uint64_t next_serial_;
-  uint64_t live_ = 0;
+  Allowance allowance_ = {};
   uint64_t in_use_ = 0;
+  uint64_t sizes_in_use_ = 0;
   uint64_t pinned_ = 0;
   uint64_t set_aside_ = 0;
 };
 
-inline void SegmentTable::Revive(Location location) {
-  Segment& segment = segments_[geometry_.SegmentOf(location)];
-  const uint32_t record = geometry_.RecordOf(location);
-  segment.state.live[record / 64] |= uint64_t{1} << (record % 64);
-  segment.changed = true;
-  ++live_;
-  if (segment.live++ == 0) ++in_use_;
+inline void SegmentTable::AddLive(Segment& segment, uint32_t records) {
+  Size& size = *segment.size;
+  if (segment.live == 0) {
+    ++in_use_;
+    if (size.in_use++ == 0) ++sizes_in_use_;
+  }
+  segment.live += records;
+  size.live += records;
+  for (size_t i = 0; i < allowance_.size(); ++i) allowance_[i] += records * size.for_a_record[i];
 }
 
-inline void SegmentTable::Kill(Location location) {
-  Segment& segment = segments_[geometry_.SegmentOf(location)];
-  const uint32_t record = geometry_.RecordOf(location);
-  segment.state.live[record / 64] &= ~(uint64_t{1} << (record % 64));
+inline void SegmentTable::Revive(const Geometry& geometry, Location location) {
+  Segment& segment = segments_[geometry.SegmentOf(location)];
+  segment.state.Revive(geometry.RecordOf(location));
   segment.changed = true;
-  --live_;
+  AddLive(segment, 1);
+}
+
+inline void SegmentTable::Kill(const Geometry& geometry, Location location) {
+  Segment& segment = segments_[geometry.SegmentOf(location)];
+  Size& size = *segment.size;
+  segment.state.Kill(geometry.RecordOf(location));
+  segment.changed = true;
+  --size.live;
+  for (size_t i = 0; i < allowance_.size(); ++i) allowance_[i] -= size.for_a_record[i];
   if (--segment.live != 0) return;
   --in_use_;
-  Emptied(geometry_.SegmentOf(location));
+  if (--size.in_use == 0) --sizes_in_use_;
+  Emptied(geometry.SegmentOf(location));
 }
 
 }  // namespace embertier::ssd

@@ -19,9 +19,9 @@ namespace ssd {
 namespace {
 
 // Half of a capacity is for rows that were replaced and wait for compaction.
-uint64_t CapacityRows(const SsdConfig& config, size_t row_bytes) {
+uint64_t CapacityRows(const SsdConfig& config, size_t row_bytes, bool collection) {
   if (config.capacity == 0) return config.rows;
-  return std::max<uint64_t>(1, config.capacity / (2 * (row_bytes + kRecordOverhead)));
+  return std::max<uint64_t>(1, config.capacity / (2 * (row_bytes + RecordOverhead(collection))));
 }
 
 absl::StatusOr<bool> DirectIoWorks(const Directory& directory) {
@@ -60,9 +60,11 @@ absl::StatusOr<std::unique_ptr<Engine>> OpenEngine(const SsdConfig& config, cons
   const uint64_t segment_bytes =
       tuning.segment_bytes != 0 ? tuning.segment_bytes : DefaultSegmentBytes(spec.row_bytes);
   ASSIGN_OR_RETURN(auto directory, Directory::Open(config, spec, segment_bytes));
+  const size_t widest = spec.collection ? spec.row_bytes : directory->manifest().row_bytes;
   EngineOptions options = {.row_bytes = spec.row_bytes,
                            .read_only = spec.read_only,
-                           .capacity_rows = CapacityRows(config, directory->manifest().row_bytes),
+                           .capacity_rows = CapacityRows(config, widest, spec.collection),
+                           .row_overhead = RecordOverhead(spec.collection),
                            .tuning = tuning};
   if (config.direct_io) {
     ASSIGN_OR_RETURN(options.direct_io, DirectIoWorks(*directory));
@@ -79,13 +81,15 @@ absl::StatusOr<std::unique_ptr<Home>> OpenSsd(const SsdConfig& config, const Sto
   return *std::move(engine);
 }
 
-Footprint::Tier SsdFootprint(const SsdConfig& config, size_t row_bytes) {
-  Footprint::Tier tier = {.name = "ssd", .rows = ssd::CapacityRows(config, row_bytes)};
+Footprint::Tier SsdFootprint(const SsdConfig& config, size_t row_bytes,
+                             std::span<const size_t> tables) {
+  Footprint::Tier tier = {.name = "ssd",
+                          .rows = ssd::CapacityRows(config, row_bytes, !tables.empty())};
   const SsdEngine engine = config.engine ? *config.engine : ssd::Directory::EngineOf(config);
   if (engine == SsdEngine::kRocksDb) {
     tier.host_bytes = ssd::RocksDbFixedBytes();
   } else {
-    tier.host_bytes = ssd::LogFixedBytes(row_bytes);
+    tier.host_bytes = ssd::LogFixedBytes(row_bytes, tables);
     // Beside the index, each segment has a few hundred bytes of bookkeeping.
     tier.host_bytes_per_key = ssd::KeyIndex::kMaxBytesPerKey + row_bytes / 2048;
   }
@@ -120,13 +124,15 @@ absl::StatusOr<std::vector<CommitInfo>> StoredCommits(const SsdConfig& config,
                          "put a sound one back, or load a snapshot into a new directory");
 }
 
-absl::StatusOr<StoredCommit> ReadStoredCommit(const SsdConfig& config, const StoreSpec& spec,
-                                              uint64_t commit_id, DamageSink report) {
+absl::StatusOr<std::unique_ptr<StoredCommit>> ReadStoredCommit(const SsdConfig& config,
+                                                               const StoreSpec& spec,
+                                                               uint64_t commit_id,
+                                                               DamageSink report) {
   ASSIGN_OR_RETURN(auto directory,
                    ssd::Directory::OpenToRescue(config, spec, commit_id, std::move(report)));
   const bool log = directory->manifest().engine == SsdEngine::kLog;
-  absl::StatusOr<StoredCommit> commit =
-      (log ? ssd::RescueLog : ssd::RescueRocksDb)(std::move(directory), commit_id, spec.row_bytes);
+  absl::StatusOr<std::unique_ptr<StoredCommit>> commit =
+      (log ? ssd::RescueLog : ssd::RescueRocksDb)(std::move(directory), commit_id);
   if (commit.ok()) return commit;
   return ssd::PastRescue(commit.status(),
                          "another commit may be sound: name it with `embertier save CONFIG "

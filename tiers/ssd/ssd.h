@@ -1,10 +1,13 @@
-// The SSD tier: a directory that holds a table's rows and commits, through one of two engines.
+// The SSD tier: a directory that holds the rows and commits of a table or a collection, through one
+// of two engines.
 #ifndef EMBERTIER_TIERS_SSD_SSD_H_
 #define EMBERTIER_TIERS_SSD_SSD_H_
 
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -19,7 +22,9 @@ namespace embertier {
 // directory's lock until the home is destroyed.
 absl::StatusOr<std::unique_ptr<Home>> OpenSsd(const SsdConfig& config, const StoreSpec& spec);
 
-Footprint::Tier SsdFootprint(const SsdConfig& config, size_t row_bytes);
+// `row_bytes` is as in StoreSpec. For a collection, `tables` has the size of each one's rows.
+Footprint::Tier SsdFootprint(const SsdConfig& config, size_t row_bytes,
+                             std::span<const size_t> tables = {});
 
 // Says what OpenSsd would find, or gives the error that it would. Changes nothing.
 absl::StatusOr<std::string> ProbeSsd(const SsdConfig& config, const StoreSpec& spec);
@@ -33,6 +38,7 @@ struct Damage {
   std::string what;       // For people.
   std::vector<Key> keys;  // The rows that are lost, as far as they can be named.
   uint64_t unnamed_rows = 0;
+  std::optional<TableId> table;  // Of the lost rows, if it is known; it is for named ones.
 };
 using DamageSink = std::function<void(const Damage&)>;
 
@@ -44,15 +50,33 @@ absl::StatusOr<std::vector<CommitInfo>> StoredCommits(const SsdConfig& config,
                                                       const StoreSpec& spec,
                                                       const DamageSink& report);
 
-struct StoredCommit {
-  HomeState state;
-  std::unique_ptr<RowScan> rows;  // Every intact row.
+// A table of a commit, and how many rows it should have.
+struct CountedTable {
+  TableId id = 0;
+  uint64_t rows = 0;
 };
 
-// Damage goes to `report`, here or during the scan, and reading goes on past it. DataLoss if there
-// is no telling which rows the commit has.
-absl::StatusOr<StoredCommit> ReadStoredCommit(const SsdConfig& config, const StoreSpec& spec,
-                                              uint64_t commit_id, DamageSink report);
+class StoredCommit {
+ public:
+  virtual ~StoredCommit() = default;
+
+  const HomeState& state() const { return state_; }
+  // Every intact row of `tables`, which are sorted. Those of a collection are all stored in
+  // `row_bytes`; a plain table gives the first so many bytes of its own. One scan is open at a
+  // time.
+  virtual absl::StatusOr<std::unique_ptr<RowScan>> Scan(size_t row_bytes,
+                                                        std::vector<CountedTable> tables) = 0;
+
+ protected:
+  HomeState state_;
+};
+
+// Damage goes to `report`, here or during a scan, and reading goes on past it. DataLoss if there is
+// no telling which rows the commit has.
+absl::StatusOr<std::unique_ptr<StoredCommit>> ReadStoredCommit(const SsdConfig& config,
+                                                               const StoreSpec& spec,
+                                                               uint64_t commit_id,
+                                                               DamageSink report);
 
 }  // namespace embertier
 

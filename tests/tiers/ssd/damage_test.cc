@@ -59,14 +59,15 @@ class DamagePlace : public SsdPlace {
 
   absl::StatusOr<Rescued> Rescue(uint64_t id = 2) const {
     Rescued got;
-    ASSIGN_OR_RETURN(const StoredCommit commit,
+    ASSIGN_OR_RETURN(const auto commit,
                      ReadStoredCommit(config, spec, id, [&](const Damage& damage) {
                        got.files.insert(damage.file);
                        got.lost.insert(damage.keys.begin(), damage.keys.end());
                        got.unnamed += damage.unnamed_rows;
                      }));
-    got.state = commit.state;
-    ASSIGN_OR_RETURN(got.rows, ScanVersions(*commit.rows));
+    got.state = commit->state();
+    ASSIGN_OR_RETURN(const auto scan, commit->Scan(spec.row_bytes, {{0, got.state.rows}}));
+    ASSIGN_OR_RETURN(got.rows, ScanVersions(*scan));
     return got;
   }
 

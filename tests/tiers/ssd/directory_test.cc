@@ -167,9 +167,9 @@ TEST_P(SsdDirectoryTest, RefusesANewerOrDamagedOrMissingManifest) {
   std::string bytes = ReadText(manifest);
   FlipBit(manifest, bytes.size() - 20);
   ExpectRefusal(Code::kDataLoss, manifest);
-  bytes[bytes.find('\n') - 1] = '2';
+  bytes[bytes.find('\n') - 1] = '4';
   WriteText(manifest, bytes);
-  ExpectRefusal(Code::kFailedPrecondition, "format version 2");
+  ExpectRefusal(Code::kFailedPrecondition, "format version 4");
   fs::remove(manifest);
   ExpectRefusal(Code::kDataLoss, "no MANIFEST");
 }

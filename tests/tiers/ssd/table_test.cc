@@ -159,7 +159,7 @@ TEST(SsdFormatTest, ARemovedSegmentIsAnEntryOfZeros) {
   ssd::Encoder fields;
   // Id, parent, the notes' length; segment, serial, record count, the bitmap's length.
   for (const uint64_t number : {9, 8, 0, 7, 0, 0, 0}) fields.Number(number);
-  EXPECT_EQ(ssd::EncodeCommit(9, 8, "", {{7, nullptr}}, 99), std::move(fields).Seal());
+  EXPECT_EQ(ssd::EncodeCommit(9, 8, "", {{7, nullptr}}, {}), std::move(fields).Seal());
 }
 
 }  // namespace
