@@ -4,42 +4,39 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
-#include <vector>
 
 #include "absl/status/status.h"
-#include "embertier/stats.h"
-#include "embertier/types.h"
+#include "kernels/keys.h"
 
 namespace embertier {
 
-// A cache tier together with all that lies below it. Safe to call from many threads. Keys and rows
-// are in host memory; rows are whole, [n, row_bytes], and aligned to 16 bytes.
+// One size class of a cache tier, together with all that lies below it. Safe to call from many
+// threads. Keys and rows are in host memory; rows are whole, [n, row_bytes], and aligned to 16
+// bytes. A table is named by its TableState::number.
 class CacheStack {
  public:
   virtual ~CacheStack() = default;
 
-  // Brings rows up, where they stay until used, room allowing.
-  virtual absl::Status Prefetch(std::span<const Key> keys) = 0;
+  // Brings rows up, where they stay until used, room allowing. Keys may repeat, and those of one
+  // table are best side by side.
+  virtual absl::Status Prefetch(KeySpan keys) = 0;
 
   // Returns when the home has every earlier write.
   virtual absl::Status Flush() = 0;
-  // Forgets every cached row, dirty or not. No other call is in flight, and no background write is
-  // once it returns.
-  virtual absl::Status Drop() = 0;
+  // Forgets every cached row of `tables`, dirty or not. They are sorted, and may be all of the size
+  // class. No other call is in flight, and no background write of theirs is once it returns.
+  virtual absl::Status Drop(std::span<const TableId> tables) = 0;
 
   // These three need no room in any tier, so they work while the home takes no rows. The keys of a
   // call are distinct.
 
   // Appends the keys whose last write or erase the home may lack, some of them twice.
-  virtual absl::Status ListUnwritten(std::vector<Key>& keys) = 0;
+  virtual absl::Status ListUnwritten(KeyList& keys) = 0;
   // Gives current rows, and leaves the caches as they are. `found` may have kDamagedRow.
-  virtual absl::Status Peek(std::span<const Key> keys, std::byte* rows, uint8_t* found) = 0;
+  virtual absl::Status Peek(KeySpan keys, std::byte* rows, uint8_t* found) = 0;
   // Erases in the home, and if that works in the caches. It leaves RowCount alone. No other call is
   // in flight but Peek.
-  virtual absl::Status EraseThrough(std::span<const Key> keys) = 0;
-
-  // Appends this tier and those below it.
-  virtual void Describe(std::vector<TierStats>& tiers) = 0;
+  virtual absl::Status EraseThrough(KeySpan keys) = 0;
 };
 
 // The host tier and all below it, as the GPU tier sees them. The keys of a call are distinct, and
@@ -47,10 +44,10 @@ class CacheStack {
 class LowerTiers : public CacheStack {
  public:
   // Sets all of `found`, and the rows that were found.
-  virtual absl::Status ReadRows(std::span<const Key> keys, std::byte* rows, uint8_t* found) = 0;
+  virtual absl::Status ReadRows(KeySpan keys, std::byte* rows, uint8_t* found) = 0;
   // After an error each key holds its old or its new row, and the call may be repeated.
-  virtual absl::Status WriteRows(std::span<const Key> keys, const std::byte* rows) = 0;
-  virtual absl::Status EraseRows(std::span<const Key> keys) = 0;
+  virtual absl::Status WriteRows(KeySpan keys, const std::byte* rows) = 0;
+  virtual absl::Status EraseRows(KeySpan keys) = 0;
 };
 
 }  // namespace embertier

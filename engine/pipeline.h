@@ -1,4 +1,4 @@
-// A table's operations on batches, as its top tier does them.
+// The operations on batches, as the top tier does them for one size class.
 #ifndef EMBERTIER_ENGINE_PIPELINE_H_
 #define EMBERTIER_ENGINE_PIPELINE_H_
 
@@ -8,35 +8,58 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "embertier/table.h"
+#include "engine/table_state.h"
 #include "kernels/optimizer.h"
 
 namespace embertier {
 
-// Gradients or deltas. Without `bags.offsets`, `terms` is [n, dim]; with them, [bags, dim].
-struct UpdateBatch {
-  Bags bags;
-  std::span<const float> terms;
-  std::span<const uint8_t> skip;  // [n] in host memory, or empty: keys to leave alone.
-  UpdateParams params;
-  Placement placement;
+// One feature of a batch. A call of a Table has one.
+struct Part {
+  TableState* table = nullptr;
+  size_t first_key = 0;
+  size_t keys = 0;
+  size_t first_bag = 0;
+  size_t first_float = 0;    // Of its first row, in the call's rows or gradients.
+  UpdateParams params = {};  // For an update; the same in all parts of a table.
 };
 
-// Table has checked all lengths, and offsets that are in host memory; has set the floating-point
-// mode; and passes no batch without keys, except to LookupPooled. A failed write gives
-// WithApplied(...). Any number of threads may call at once.
+struct Batch {
+  bool pooled() const { return !bags.offsets.empty(); }
+  // The floats from one of a part's rows to the next.
+  size_t stride(const Part& part) const {
+    return pooled() ? pooled_dim : part.table->spec.layout.dim;
+  }
+
+  Bags bags;  // Of the whole call, with no offsets unless it is pooled.
+  // For a pipeline, those of its size class: by table, and then in the order of the call.
+  std::span<Part> parts;
+  size_t samples = 0;     // The bags of each part.
+  size_t pooled_dim = 0;  // The sum of the dims of all the call's parts.
+  Placement placement = {};
+};
+
+// The caller has checked all lengths, and offsets that are in host memory; has set the
+// floating-point mode; and passes no batch without keys, except to LookupPooled. A failed write
+// gives WithApplied(...), over the keys of the parts in their order here. Any number of threads may
+// call at once.
 class Pipeline {
  public:
   virtual ~Pipeline() = default;
 
-  // `rows` is empty for Contains. `step` is for the rows that `options.insert` creates.
-  virtual absl::Status Lookup(std::span<const Key> keys, std::span<float> rows,
-                              const LookupOptions& options, int64_t step) = 0;
-  virtual absl::Status LookupPooled(const Bags& bags, std::span<float> pooled,
-                                    Placement placement) = 0;
-  virtual absl::Status Upsert(std::span<const Key> keys, std::span<const float> rows,
-                              const UpsertOptions& options, int64_t step) = 0;
-  virtual absl::Status Update(const UpdateBatch& batch) = 0;
-  virtual absl::Status Erase(std::span<const Key> keys, Placement placement) = 0;
+  // Only a batch with one part, which then has all keys, may have `options`, or no `rows`.
+  virtual absl::Status Lookup(const Batch& batch, std::span<float> rows,
+                              const LookupOptions& options) = 0;
+  // Sets all of its parts' columns, and no others.
+  virtual absl::Status LookupPooled(const Batch& batch, std::span<float> pooled) = 0;
+  // `terms` are gradients or deltas. `skip` is empty, or marks in host memory those of the call's
+  // keys to leave alone.
+  virtual absl::Status Update(const Batch& batch, std::span<const float> terms,
+                              std::span<const uint8_t> skip) = 0;
+
+  virtual absl::Status Upsert(TableState& table, std::span<const Key> keys,
+                              std::span<const float> rows, const UpsertOptions& options,
+                              int64_t step) = 0;
+  virtual absl::Status Erase(TableState& table, std::span<const Key> keys, Placement placement) = 0;
 };
 
 // Attaches the mask that AppliedMask reads. Where no memory is left for it, the error says so.

@@ -30,13 +30,18 @@ const char* WayOutOf(Unfinished unfinished) {
 
 }  // namespace
 
+absl::Status TableState::Named(absl::Status status) const {
+  if (status.ok() || !in_collection) return status;
+  return Within(absl::StrCat("table \"", config.name, "\""), status);
+}
+
 absl::Status TableState::Check(Wholeness needed) const {
   const Unfinished left = unfinished;
   const Wholeness met = left == Unfinished::kNothing     ? Wholeness::kWhole
                         : left == Unfinished::kDeltaLoad ? Wholeness::kReadable
                                                          : Wholeness::kAny;
   if (needed <= met && left != Unfinished::kRollback) return absl::OkStatus();
-  return absl::FailedPreconditionError(WayOutOf(left));
+  return Named(absl::FailedPreconditionError(WayOutOf(left)));
 }
 
 HomeState TableState::Stored() const {

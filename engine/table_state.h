@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <span>
 #include <utility>
 
 #include "base/log.h"
@@ -26,8 +27,16 @@ inline bool FollowsHome(const Config& config) {
 }
 
 struct TableState {
-  // `full_config` is valid and has its defaults.
-  explicit TableState(Config full_config) : config(std::move(full_config)) {}
+  // `full_config` would open the table alone, and has its defaults. `among` counts the tables of
+  // its collection, and is 0 for a plain table.
+  explicit TableState(Config full_config, TableId own_number = 0, size_t among = 0)
+      : config(std::move(full_config)),
+        number(own_number),
+        in_collection(among > 0),
+        changes(count, among) {}
+
+  // In a collection, puts the table's name before an error.
+  absl::Status Named(absl::Status status) const;
 
   absl::Status Check(Wholeness needed) const;
 
@@ -44,17 +53,25 @@ struct TableState {
 
   const Config config;
   const RowSpec spec{config};
+  const TableId number;  // Its place in Config::tables.
+  const bool in_collection;
+  size_t size_class = 0;  // From the narrowest rows up.
   RowCount count;
-  ChangeLog changes{count};
+  ChangeLog changes;
   std::atomic<int64_t> step{0};
   // Accumulate calls so far. It varies their 16-bit rounding, so it is saved with the step.
   std::atomic<uint64_t> accumulations{0};
   std::atomic<uint64_t> nonfinite_gradients{0};
+  std::atomic<uint64_t> keys_looked_up{0};
+  std::atomic<uint64_t> store_reads{0};
   // Written with Core::maintenance, and kFreeze or kExclusive. Such a table is never committed.
   std::atomic<Unfinished> unfinished{Unfinished::kNothing};
   LastCheckpoint last_save;
   Exports exports;
 };
+
+// In the order of their numbers.
+using Tables = std::span<TableState* const>;
 
 }  // namespace embertier
 

@@ -30,8 +30,8 @@ EMBERTIER_HD constexpr uint32_t WorkerOf(int64_t key, uint32_t workers) {
 }
 
 // For tables in memory; nothing stored depends on it.
-EMBERTIER_HD constexpr uint64_t IndexHash(int64_t key) {
-  return Mix64(static_cast<uint64_t>(key) ^ 0x5851f42d4c957f2dULL);
+EMBERTIER_HD constexpr uint64_t IndexHash(int64_t key, uint64_t table = 0) {
+  return Mix64((static_cast<uint64_t>(key) + table * kGoldenRatio) ^ 0x5851f42d4c957f2dULL);
 }
 
 }  // namespace embertier

@@ -1,9 +1,11 @@
-// The GPU tier as the top of a table.
+// The GPU tier as the top of a table or a collection.
 #ifndef EMBERTIER_ENGINE_GPU_GPU_PIPELINE_H_
 #define EMBERTIER_ENGINE_GPU_GPU_PIPELINE_H_
 
 #include <memory>
+#include <span>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "base/timing.h"
@@ -15,16 +17,30 @@
 
 namespace embertier {
 
-// The GPU tier and all below it. Its slots have one row layout, so it is its table's pipeline too.
+// One size class of the GPU tier, and all below it.
 class GpuTiers : public CacheStack, public Pipeline {};
 
-// `config.gpu` is set, and the referents outlive the result. Unavailable if there is no usable GPU:
-// no driver, no such device or too little memory on it.
-absl::StatusOr<std::unique_ptr<GpuTiers>> OpenGpuTiers(const Config& config, TableState& table,
-                                                       LowerTiers& lower, Stalls& stalls);
+// The device, and its budget, which the size classes share.
+class GpuBudget {
+ public:
+  virtual ~GpuBudget() = default;
 
-// Touches no device.
-absl::StatusOr<Footprint::Tier> GpuFootprint(const GpuConfig& config, const RowLayout& layout);
+  virtual GpuTiers& size_class(size_t number) = 0;
+  // Every `stride`th of `offsets`, which are in device memory, from the first on.
+  virtual absl::StatusOr<std::vector<int64_t>> ReadOffsets(std::span<const int64_t> offsets,
+                                                           size_t stride, Placement placement) = 0;
+  virtual TierStats Describe() = 0;
+};
+
+// `config.gpu` is set. `lower` has each size class, and the referents outlive the result.
+// Unavailable if there is no usable GPU: no driver, no such device or too little memory on it.
+absl::StatusOr<std::unique_ptr<GpuBudget>> OpenGpu(const Config& config, Tables tables,
+                                                   std::span<LowerTiers* const> lower,
+                                                   Stalls& stalls);
+
+// `row_bytes` has each size class's, rising. Touches no device.
+absl::StatusOr<Footprint::Tier> GpuFootprint(const GpuConfig& config,
+                                             std::span<const size_t> row_bytes);
 
 // Names the device, or gives Unavailable.
 absl::StatusOr<std::string> ProbeGpu(const GpuConfig& config);
