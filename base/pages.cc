@@ -1,6 +1,7 @@
 #include "base/pages.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <cstdint>
@@ -12,9 +13,20 @@
 
 namespace embertier {
 
+namespace {
+
+constexpr size_t kLargestBasePage = size_t{64} << 10;
+
+}  // namespace
+
+void AskForHugePages(void* first, size_t bytes) {
+  const size_t lead = -reinterpret_cast<uintptr_t>(first) % kHugePage;
+  if (bytes < lead + kHugePage) return;
+  madvise(static_cast<std::byte*>(first) + lead, (bytes - lead) / kHugePage * kHugePage,
+          MADV_HUGEPAGE);
+}
+
 absl::StatusOr<Pages> Pages::Map(size_t bytes) {
-  constexpr size_t kHugePage = size_t{2} << 20;
-  constexpr size_t kLargestBasePage = size_t{64} << 10;
   Pages pages;
   if (bytes == 0) return pages;
   const size_t size = RoundUp(bytes, kLargestBasePage);
@@ -44,9 +56,12 @@ Pages::~Pages() {
   if (data_ != nullptr) munmap(data_, size_);
 }
 
-void Pages::Zero() {
+void Pages::Zero(size_t offset) {
+  if (offset >= size_) return;
+  const size_t whole = RoundUp<size_t>(offset, sysconf(_SC_PAGE_SIZE));
   // Locked memory cannot be given back.
-  if (data_ != nullptr && madvise(data_, size_, MADV_DONTNEED) != 0) std::memset(data_, 0, size_);
+  const bool given = madvise(data_ + whole, size_ - whole, MADV_DONTNEED) == 0;
+  std::memset(data_ + offset, 0, (given ? whole : size_) - offset);
 }
 
 }  // namespace embertier

@@ -8,6 +8,11 @@
 
 namespace embertier {
 
+inline constexpr size_t kHugePage = size_t{2} << 20;
+
+// For those that lie wholly in the range.
+void AskForHugePages(void* first, size_t bytes);
+
 // Zeroed, page-aligned memory that costs nothing until touched. Large ranges ask for huge pages.
 class Pages {
  public:
@@ -26,8 +31,8 @@ class Pages {
   std::byte* data() const { return data_; }
   size_t size() const { return size_; }
 
-  // Gives the memory back to the system; it reads as zeros again.
-  void Zero();
+  // Gives the memory from `offset` on back to the system; it reads as zeros again.
+  void Zero(size_t offset = 0);
 
  private:
   std::byte* data_ = nullptr;

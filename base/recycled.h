@@ -19,6 +19,7 @@ class Recycled {
     if (keep_) Spare() = std::move(own_);
   }
 
+  Memory& operator*() const { return *own_; }
   Memory* operator->() const { return own_.get(); }
 
  private:

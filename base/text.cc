@@ -53,4 +53,11 @@ std::string Shortened(std::string_view text, size_t bytes) {
   return std::string(text.substr(0, bytes)) + "...";
 }
 
+std::string SomeNames(std::span<const std::string> names) {
+  const size_t shown = std::min<size_t>(names.size(), 8);
+  return absl::StrCat(
+      "\"", absl::StrJoin(names.first(shown), "\", \""), "\"",
+      shown < names.size() ? absl::StrCat(" and ", names.size() - shown, " more") : "");
+}
+
 }  // namespace embertier

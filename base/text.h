@@ -3,6 +3,7 @@
 #define EMBERTIER_BASE_TEXT_H_
 
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -18,6 +19,9 @@ bool IsUtf8(std::string_view text);
 
 // Cut between characters after about `bytes`, and marked "..." if cut.
 std::string Shortened(std::string_view text, size_t bytes);
+
+// For a message: the first few, quoted, and how many more there are.
+std::string SomeNames(std::span<const std::string> names);
 
 }  // namespace embertier
 

@@ -2,130 +2,213 @@
 
 #include <algorithm>
 #include <chrono>
+#include <map>
 #include <utility>
 
+#include "base/guarded.h"
 #include "base/log.h"
 #include "base/status.h"
+#include "engine/config/tables.h"
 #include "engine/gpu/gpu_pipeline.h"
 #include "engine/host/host_pipeline.h"
 #include "engine/probe.h"
 #include "engine/sizing.h"
+#include "engine/whole_table.h"
 #include "tiers/redis/redis.h"
+#include "tiers/scans.h"
 #include "tiers/ssd/ssd.h"
 
 namespace embertier {
 
-Core::Core(TableState& table) : table_(table) {}
-Core::~Core() = default;
+Core::Core(const Config& valid_config) : config(Completed(valid_config)) {
+  const std::vector<size_t> sizes = SizeClassesOf(config);
+  for (Config& own : ConfigsOfTables(config)) {
+    states_.push_back(
+        std::make_unique<TableState>(std::move(own), states_.size(), config.tables.size()));
+    TableState& table = *tables_.emplace_back(states_.back().get());
+    table.size_class =
+        std::ranges::lower_bound(sizes, table.spec.layout.row_bytes()) - sizes.begin();
+  }
+  roster_ = std::make_unique<Roster>(config, tables_);
+}
+
+// An export's scan must not outlive the tier that it reads.
+Core::~Core() {
+  for (TableState* table : tables_) table->exports.EndAll("closed");
+}
 
 absl::Status Core::Open(const HomeWrapper& wrap) {
   // What can be refused without touching a store comes first.
-  RETURN_IF_ERROR(HostOptionsOf(config_).status());
-  if (config_.gpu && !config_.gpu->optional) RETURN_IF_ERROR(ProbeGpu(*config_.gpu).status());
+  RETURN_IF_ERROR(HostPlanOf(config).status());
+  if (config.gpu && !config.gpu->optional) RETURN_IF_ERROR(ProbeGpu(*config.gpu).status());
   RETURN_IF_ERROR(OpenStores(wrap));
   absl::Status status = OpenCaches();
-  if (status.ok() && stores_) {
-    const absl::StatusOr<Notes> notes = AdoptHomeState();
-    status = notes.status();
-    if (notes.ok()) table_.WarnOfOrigin(*notes);
-  }
+  if (status.ok() && stores_) status = AdoptHomeState(/*opening=*/true);
   if (!status.ok() && stores_) home()->Close().IgnoreError();
   return status;
 }
 
 absl::Status Core::OpenStores(const HomeWrapper& wrap) {
-  const StoreSpec store_spec = StoreSpecOf(config_);
+  const StoreSpec store_spec = StoreSpecOf(config);
   std::unique_ptr<Home> last;
   std::unique_ptr<CopyStore> copies;
-  if (config_.ssd) {
+  if (config.ssd) {
     // The directory's lock comes first: a refused writer must not disturb the other's copies.
-    if (config_.redis) RETURN_IF_ERROR(ProbeRedis(*config_.redis, /*as_home=*/false).status());
-    ASSIGN_OR_RETURN(last, OpenSsd(*config_.ssd, store_spec));
-    if (config_.redis) {
-      ASSIGN_OR_RETURN(copies, OpenRedisCopies(*config_.redis, store_spec));
+    if (config.redis) RETURN_IF_ERROR(ProbeRedis(*config.redis, /*as_home=*/false).status());
+    ASSIGN_OR_RETURN(last, OpenSsd(*config.ssd, store_spec));
+    if (config.redis) {
+      ASSIGN_OR_RETURN(copies, OpenRedisCopies(*config.redis, store_spec));
     }
-  } else if (config_.redis) {
-    ASSIGN_OR_RETURN(last, OpenRedisHome(*config_.redis, store_spec));
+  } else if (config.redis) {
+    ASSIGN_OR_RETURN(last, OpenRedisHome(*config.redis, store_spec));
   } else {
     return absl::OkStatus();
   }
   if (wrap) last = wrap(std::move(last));
-  if (last->capacity_rows() != 0)
-    table_.count.SetLimit(last->capacity_rows(), config_.ssd ? "ssd" : "redis");
-  stores_ = std::make_unique<Stores>(std::move(copies), std::move(last), store_spec.row_bytes,
-                                     table_.changes);
+  stores_ = std::make_unique<Stores>(std::move(copies), std::move(last), tables_);
+  room_.limit = home()->capacity_rows() * CostAtHome(store_spec.row_bytes);
+  room_.section = config.ssd ? "ssd" : "redis";
+  if (room_.limit == 0) return absl::OkStatus();
+  for (TableState* table : tables_)
+    table->count.Bound(room_, CostAtHome(table->spec.layout.row_bytes()));
   return absl::OkStatus();
+}
+
+uint64_t Core::CostAtHome(size_t row_bytes) {
+  return is_collection() ? home()->CostOfRow(row_bytes) : 1;
 }
 
 absl::Status Core::OpenCaches() {
   // A row ages in each of two caches in turn.
-  Config caches = config_;
-  if (config_.gpu) caches.max_staleness /= 2;
+  Config caches = config;
+  if (config.gpu) caches.max_staleness /= 2;
 
-  ASSIGN_OR_RETURN(const HostCache::Options options, HostOptionsOf(caches));
-  ASSIGN_OR_RETURN(std::unique_ptr<HostCache> cache, HostCache::Create(options));
-  if (options.role == HostCache::Role::kHome) table_.count.SetLimit(options.rows, "host");
-  host_ = std::make_unique<HostTiers>(std::move(cache), stores_.get(), config_.eviction.threads,
-                                      table_, stalls);
-  host_pipeline_ = MakeHostPipeline(*host_, table_);
-  tiers_ = host_.get();
-  pipeline_ = host_pipeline_.get();
-  if (!config_.gpu) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const HostPlan plan, HostPlanOf(caches));
+  ASSIGN_OR_RETURN(host_,
+                   HostBudget::Open(plan, tables_, stores_.get(), config.eviction.threads, stalls));
+  if (plan.size_classes[0].role == HostCache::Role::kHome) {
+    room_.limit = plan.room;
+    room_.section = "host";
+    for (TableState* table : tables_) table->count.Bound(room_, plan.CostOfRow(table->size_class));
+  }
+  std::vector<LowerTiers*> lower;
+  for (size_t i = 0; i < plan.size_classes.size(); ++i) {
+    lower.push_back(&host_->size_class(i));
+    host_pipelines_.push_back(MakeHostPipeline(host_->size_class(i)));
+    tops_.push_back({lower.back(), host_pipelines_.back().get()});
+  }
+  if (!config.gpu) return absl::OkStatus();
 
-  absl::StatusOr<std::unique_ptr<GpuTiers>> gpu = OpenGpuTiers(caches, table_, *host_, stalls);
-  if (config_.gpu->optional && absl::IsUnavailable(gpu.status())) {
+  absl::StatusOr<std::unique_ptr<GpuBudget>> gpu = OpenGpu(caches, tables_, lower, stalls);
+  if (config.gpu->optional && absl::IsUnavailable(gpu.status())) {
     LogWarning(absl::StrCat("going on without the optional GPU tier: ", gpu.status().message()));
     return absl::OkStatus();
   }
   ASSIGN_OR_RETURN(gpu_, std::move(gpu));
-  tiers_ = gpu_.get();
-  pipeline_ = gpu_.get();
+  for (size_t i = 0; i < tops_.size(); ++i) tops_[i] = {&gpu_->size_class(i), &gpu_->size_class(i)};
   return absl::OkStatus();
 }
 
-absl::StatusOr<Notes> Core::AdoptHomeState() {
+absl::Status Core::AdoptHomeState(bool opening) {
   ASSIGN_OR_RETURN(const HomeState state, home()->State());
-  ASSIGN_OR_RETURN(Notes notes, table_.Adopt(state));
+  RETURN_IF_ERROR(roster_->Adopt(state, opening));
   uncommitted = false;
   if (versioned() && state.time) last_commit_.Set(state.step, *state.time);
-  return notes;
+  if (!is_collection()) return absl::OkStatus();
+
+  RETURN_IF_ERROR(stores_->SetTables(roster_->stored_tables()));
+  if (!state.clean && !config.read_only) RETURN_IF_ERROR(Recount());
+  CountOthers();
+  // Redis keeps rows without a commit, so it must know their table first.
+  return roster_->has_new_tables() ? PublishState() : absl::OkStatus();
+}
+
+void Core::CountOthers() {
+  uint64_t used = 0;
+  for (const Catalog::Entry& other : roster_->others())
+    used += other.state.rows * CostAtHome(other.row_bytes);
+  room_.used += used - std::exchange(room_of_others_, used);
+}
+
+// After an unclean stop a Redis home knows only the sum of its tables' sizes.
+absl::Status Core::Recount() {
+  const std::vector<StoredTable> stored = roster_->stored_tables();
+  std::map<size_t, std::vector<TableId>> by_size;
+  for (const StoredTable& table : stored) by_size[table.row_bytes].push_back(table.id);
+  std::vector<uint64_t> rows(kLastingIds);
+  for (auto& [row_bytes, ids] : by_size) {
+    std::ranges::sort(ids);
+    ASSIGN_OR_RETURN(const std::unique_ptr<RowScan> scan, home()->Scan(ids));
+    absl::Status status = VisitRows(*scan, row_bytes, [&](ScannedRows some) {
+      for (size_t i = 0; i < some.size(); ++i) ++rows[some.tables[i]];
+      return CheckInterrupt(config);
+    });
+    if (!absl::IsDataLoss(status)) {
+      RETURN_IF_ERROR(status);
+      continue;
+    }
+    // The collection must open, for the damaged rows to be erased.
+    LogWarning(absl::StrCat(title(), " keeps the sizes of its last flush: ", status.message()));
+    return absl::OkStatus();
+  }
+  for (TableState* table : tables_)
+    table->count.Reset(rows[stored[table->number].id], table->count.most());
+  for (Catalog::Entry& other : roster_->others()) other.state.rows = rows[other.id];
+  return absl::OkStatus();
 }
 
 absl::Status Core::RefreshNotes() {
-  return FollowsHome(config_) ? AdoptHomeState().status() : absl::OkStatus();
+  if (!FollowsHome(config)) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const HomeState state, home()->State());
+  return roster_->Follow(state, /*notes=*/true);
 }
 
-absl::Status Core::Check(Wholeness needed) const {
-  return closed ? absl::FailedPreconditionError("the table is closed") : table_.Check(needed);
+absl::Status Core::Refresh() {
+  if (!FollowsHome(config)) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const HomeState state, is_collection() ? home()->State() : home()->Poll());
+  return roster_->Follow(state, /*notes=*/false);
 }
 
-Stats Core::Describe() {
+absl::Status Core::Check(Tables some, Wholeness needed) const {
+  if (closed) return absl::FailedPreconditionError(absl::StrCat("the ", kind(), " is closed"));
+  for (const TableState* table : some) RETURN_IF_ERROR(table->Check(needed));
+  return absl::OkStatus();
+}
+
+Stats Core::Describe(Tables some) {
   Refresh().IgnoreError();  // Stats are wanted most when Redis is away.
-  Stats stats{.name = config_.name,
-              .shard = config_.shard.rank,
-              .rows = table_.count.rows(),
-              .step = table_.step,
+  Stats stats{.name = config.name,
+              .shard = config.shard.rank,
               .stall_seconds = {{"read", stalls.read.seconds()},
                                 {"room", stalls.room.seconds()},
                                 {"fill", stalls.fill.seconds()},
                                 {"barrier", stalls.barrier.seconds()}},
               .last_commit = last_commit_.Describe(),
-              .last_save = table_.last_save.Describe(),
-              .nonfinite_gradients = table_.nonfinite_gradients};
-  tiers_->Describe(stats.tiers);
+              .last_save = CheckpointStats()};
+  for (const TableState* table : some) {
+    stats.rows += table->count.rows();
+    stats.step = std::max<int64_t>(stats.step, table->step);
+    stats.nonfinite_gradients += table->nonfinite_gradients;
+    // Only as fresh as the oldest.
+    const std::optional<CheckpointStats> save = table->last_save.Describe();
+    if (!save) stats.last_save.reset();
+    if (!stats.last_save) continue;
+    stats.last_save = {std::max(stats.last_save->step, save->step),
+                       std::max(stats.last_save->age_seconds, save->age_seconds)};
+  }
+  if (gpu_) stats.tiers.push_back(gpu_->Describe());
+  stats.tiers.push_back(host_->Describe());
+  if (stores_) stores_->Describe(stats.tiers);
   return stats;
 }
 
-absl::Status Core::Refresh() {
-  if (!FollowsHome(config_)) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const HomeState state, home()->Poll());
-  table_.step = state.step;
-  table_.count.Reset(state.rows);
+absl::Status Core::Flush() {
+  for (const Top& top : tops_) RETURN_IF_ERROR(top.tiers->Flush());
   return absl::OkStatus();
 }
 
 absl::StatusOr<bool> Core::TryFlush() {
-  const absl::Status status = tiers_->Flush();
+  const absl::Status status = Flush();
   // Any other error of Redis says that it is away, or that it is no longer ours.
   if (!versioned() && !absl::IsResourceExhausted(status)) RETURN_IF_ERROR(status);
   return status.ok();
@@ -138,28 +221,50 @@ absl::Status Core::FlushAhead(bool sync) {
   // Each round writes what was dirtied during the last, for as long as that gains on the writers.
   for (Clock::duration last = Clock::duration::max();;) {
     const Clock::time_point start = Clock::now();
-    RETURN_IF_ERROR(tiers_->Flush());
+    RETURN_IF_ERROR(Flush());
     if (sync) RETURN_IF_ERROR(home()->Sync());
     const Clock::duration took = Clock::now() - start;
     if (took < kBriefPause || took > std::exchange(last, took) / 2) return absl::OkStatus();
   }
 }
 
-absl::Status Core::ClearTiers() {
-  table_.exports.EndAll("cleared or loaded");
-  uncommitted = true;
-  RETURN_IF_ERROR(tiers_->Drop());
-  if (stores_) {
-    stores_->ForgetCopies();
-    RETURN_IF_ERROR(home()->Clear());
-  }
-  table_.count.Reset(0);
+absl::Status Core::DropCachedRows(Tables some) {
+  for (const TableGroup& group : BySizeClass(some))
+    RETURN_IF_ERROR(tiers(group.size_class).Drop(group.numbers));
   return absl::OkStatus();
 }
 
+absl::Status Core::ClearTiers(Tables some) {
+  for (TableState* table : some) table->exports.EndAll("cleared or loaded");
+  uncommitted = true;
+  RETURN_IF_ERROR(DropCachedRows(some));
+  if (stores_) RETURN_IF_ERROR(host_->WhilePaused([&] { return stores_->Clear(some); }));
+  for (TableState* table : some) table->count.Reset(0);
+  return absl::OkStatus();
+}
+
+absl::Status Core::Drop(std::string_view name) {
+  std::vector<Catalog::Entry>& others = roster_->others();
+  const auto table = std::ranges::find(others, name, &Catalog::Entry::name);
+  if (table == others.end()) {
+    return absl::NotFoundError(absl::StrCat(title(), " stores no table \"", Absl(name), "\""));
+  }
+  // If this stops part-way, a config that has the table again must not find it whole.
+  ASSIGN_OR_RETURN(Notes notes, ReadNotes(table->state.notes));
+  notes.unfinished = Unfinished::kClear;
+  table->state.notes = WriteNotes(notes);
+  if (absl::Status reached = PublishState(); !reached.ok() && !absl::IsResourceExhausted(reached))
+    return reached;
+  uncommitted = true;
+  RETURN_IF_ERROR(host_->WhilePaused([&] { return home()->ClearTables({&table->id, 1}); }));
+  others.erase(table);
+  CountOthers();
+  return PublishState();
+}
+
 absl::StatusOr<uint64_t> Core::Commit(std::string_view tag) {
-  RETURN_IF_ERROR(tiers_->Flush());
-  const HomeState state = table_.Stored();
+  RETURN_IF_ERROR(Flush());
+  const HomeState state = roster_->Stored();
   ASSIGN_OR_RETURN(const uint64_t id, home()->Commit(state, tag));
   uncommitted = false;
   if (versioned()) last_commit_.Set(state.step);
@@ -167,7 +272,7 @@ absl::StatusOr<uint64_t> Core::Commit(std::string_view tag) {
 }
 
 absl::Status Core::PublishState() {
-  if (!stores_ || versioned() || config_.read_only) return absl::OkStatus();
+  if (!stores_ || versioned() || config.read_only) return absl::OkStatus();
   return Commit({}).status();
 }
 
@@ -176,38 +281,44 @@ absl::Status Core::Rollback(uint64_t commit_id) {
   if (std::ranges::find(kept, commit_id, &CommitInfo::id) == kept.end()) {
     std::string ids;
     for (const CommitInfo& commit : kept) absl::StrAppend(&ids, " ", commit.id);
-    return absl::NotFoundError(absl::StrCat("there is no commit ", commit_id, "; the table has",
-                                            kept.empty() ? " none" : ids));
+    return absl::NotFoundError(absl::StrCat("there is no commit ", commit_id, "; the ", kind(),
+                                            " has", kept.empty() ? " none" : ids));
   }
-  table_.exports.EndAll("rolled back");
-  // Once the dirty rows are gone, what is left is no step of the training.
-  table_.unfinished = Unfinished::kRollback;
-  RETURN_IF_ERROR(tiers_->Drop());
+  for (TableState* table : tables_) {
+    table->exports.EndAll("rolled back");
+    // Once the dirty rows are gone, what is left is no step of the training.
+    table->unfinished = Unfinished::kRollback;
+  }
+  RETURN_IF_ERROR(DropCachedRows(tables_));
   stores_->ForgetCopies();
   RETURN_IF_ERROR(home()->Rollback(commit_id));
-  return AdoptHomeState().status();
+  absl::Status status = Guarded([&] { return AdoptHomeState(/*opening=*/false); });
+  for (TableState* table : tables_) {
+    if (!status.ok()) table->unfinished = Unfinished::kRollback;
+  }
+  return status;
 }
 
 absl::Status Core::Close(bool commit) {
-  const bool pending = stores_ && !config_.read_only && uncommitted;
-  if (versioned() && table_.unfinished != Unfinished::kNothing) {
-    table_.Warn(
-        "is not whole, because a load, clear or rollback stopped part-way; "
-        "it will reopen at its last commit");
+  const bool pending = stores_ && !config.read_only && uncommitted;
+  if (versioned() && !Check(tables_, Wholeness::kWhole).ok()) {
+    LogWarning(absl::StrCat(title(),
+                            " is not whole, because a load, clear or rollback stopped part-way; "
+                            "it will reopen at its last commit"));
   } else if (pending && commit) {
     RETURN_IF_ERROR(Commit({}).status());
   } else if (pending && !versioned()) {
     // Redis cannot go back, so it had better have all of the writes than some.
     if (const absl::Status published = PublishState(); !published.ok()) {
-      table_.Warn("was closed with writes that Redis does not have: ", published.message());
+      LogWarning(absl::StrCat(
+          title(), " was closed with writes that Redis does not have: ", published.message()));
     }
   }
-  table_.exports.EndAll("closed");
+  for (TableState* table : tables_) table->exports.EndAll("closed");
+  tops_.clear();
   gpu_.reset();
-  host_pipeline_.reset();
+  host_pipelines_.clear();
   host_.reset();
-  tiers_ = nullptr;
-  pipeline_ = nullptr;
   closed = true;
   if (!stores_) return absl::OkStatus();
   // With writes missing, a Redis home must look like one that was not stopped in order.
@@ -215,7 +326,7 @@ absl::Status Core::Close(bool commit) {
   stores_.reset();
   // A failover may have lost the last flush. Any other failure here loses nothing.
   if (stopped.ok() || absl::IsDataLoss(stopped)) return stopped;
-  LogWarning(absl::StrCat("table \"", config_.name, "\": ", stopped.message()));
+  LogWarning(absl::StrCat(title(), ": ", stopped.message()));
   return absl::OkStatus();
 }
 

@@ -1,4 +1,5 @@
-// What tables can share: the tiers with their budgets and threads, the gate, and commits.
+// What the tables of a collection share: the tiers with their budgets and threads, the gate, and
+// commits. A plain table is a collection of one.
 #ifndef EMBERTIER_ENGINE_CORE_H_
 #define EMBERTIER_ENGINE_CORE_H_
 
@@ -7,48 +8,62 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "base/timing.h"
+#include "engine/checkpoint/roster.h"
 #include "engine/gate.h"
-#include "engine/host/host_tiers.h"
+#include "engine/host/host_budget.h"
 #include "engine/pipeline.h"
 #include "engine/table_state.h"
 
 namespace embertier {
 
-class GpuTiers;
+class Calls;
+class Collection;
+class GpuBudget;
 
 // Lets a test stand between the engine and its home.
 using HomeWrapper = std::function<std::unique_ptr<Home>(std::unique_ptr<Home>)>;
 
 class Core {
  public:
-  // `table` outlives the core, and its config names the tiers.
-  explicit Core(TableState& table);
+  // `valid_config` need not have its defaults.
+  explicit Core(const Config& valid_config);
   ~Core();
 
   absl::Status Open(const HomeWrapper& wrap);
 
+  Tables tables() const { return tables_; }
+  bool is_collection() const { return !config.tables.empty(); }
+  // "table" or "collection", and the same with its name.
+  const char* kind() const { return is_collection() ? "collection" : "table"; }
+  std::string title() const { return absl::StrCat(kind(), " \"", config.name, "\""); }
+
   // These need a pass of the gate, or `maintenance`.
 
-  absl::Status Check(Wholeness needed) const;
-  // The table's batches go here. A load writes with Upsert and Erase.
-  Pipeline& pipeline() { return *pipeline_; }
+  absl::Status Check(Tables some, Wholeness needed) const;
+  // A size class's batches go here. A load writes with Upsert and Erase.
+  Pipeline& pipeline(size_t size_class) { return *tops_[size_class].pipeline; }
   // From the top tier down.
-  CacheStack& tiers() { return *tiers_; }
-  HostCache& host_cache() { return host_->cache(); }
-  bool has_gpu() const { return gpu_ != nullptr; }
-  // Null if the host tier is the home.
+  CacheStack& tiers(size_t size_class) { return *tops_[size_class].tiers; }
+  HostCache& host_cache(size_t size_class) { return host_->size_class(size_class).cache(); }
+  // Null without a GPU tier.
+  GpuBudget* gpu() { return gpu_.get(); }
+  // These two are null if the host tier is the home.
+  Stores* stores() { return stores_.get(); }
   Home* home() { return stores_ ? &stores_->home() : nullptr; }
   // Whether the home is an SSD tier, whose scans show one instant.
   bool versioned() { return stores_ && stores_->home().versioned(); }
-  // Flushes, which brings the change log up to date. False if the home takes no rows but still
-  // gives them, as on a full disk.
+  // Brings the change logs up to date, too.
+  absl::Status Flush();
+  // False if the home takes no rows but still gives them, as on a full disk.
   absl::StatusOr<bool> TryFlush();
-  // If FollowsHome, takes the step and the size from the server.
+  // If FollowsHome, takes the steps and the sizes from the server.
   absl::Status Refresh();
-  Stats Describe();
+  // The tiers, and the sums of `some`.
+  Stats Describe(Tables some);
 
   // Needs `maintenance`, and no pass. Does the bulk of a flush, and with `sync` of a commit, while
   // writers go on, so that a freeze is left with only what they wrote meanwhile.
@@ -57,7 +72,7 @@ class Core {
   // These need kFreeze or kExclusive.
 
   absl::StatusOr<uint64_t> Commit(std::string_view tag);
-  // With a writable Redis home, flushes and stores the table's state there. Otherwise does nothing:
+  // With a writable Redis home, flushes and stores the tables' state there. Otherwise does nothing:
   // an SSD tier stores it at a commit.
   absl::Status PublishState();
   // If FollowsHome, takes all that its writer stored.
@@ -65,11 +80,14 @@ class Core {
 
   // These need kExclusive.
 
-  // Empties every tier, and ends open exports.
-  absl::Status ClearTiers();
+  // Takes the rows of `some` out of every tier, and ends their open exports.
+  absl::Status ClearTiers(Tables some);
+  // Removes a stored table that the config lacks.
+  absl::Status Drop(std::string_view name);
   absl::Status Rollback(uint64_t commit_id);
   absl::Status Close(bool commit);
 
+  const Config config;
   Stalls stalls;
   // Held throughout each save, load, rollback, clear and close; taken first.
   std::mutex snapshotting;
@@ -77,31 +95,45 @@ class Core {
   // taken before the gate.
   std::mutex maintenance;
   Gate gate{stalls.barrier};
-  // Whether a commit would differ from the last one. Table sets it for saves and loads too.
+  // Whether a commit would differ from the last one. Saves and loads set it too.
   std::atomic<bool> uncommitted{false};
   // Written with both `maintenance` and kExclusive; either one, or any pass, allows reading it.
   bool closed = false;
 
  private:
+  struct Top {
+    CacheStack* tiers;
+    Pipeline* pipeline;
+  };
+
   absl::Status OpenStores(const HomeWrapper& wrap);
   absl::Status OpenCaches();
-  absl::StatusOr<Notes> AdoptHomeState();
+  uint64_t CostAtHome(size_t row_bytes);
+  absl::Status AdoptHomeState(bool opening);
+  absl::Status Recount();
+  absl::Status DropCachedRows(Tables some);
+  void CountOthers();
 
-  TableState& table_;
-  const Config& config_ = table_.config;
+  Room room_;
+  std::vector<std::unique_ptr<TableState>> states_;
+  std::vector<TableState*> tables_;
+  std::unique_ptr<Roster> roster_;
+  uint64_t room_of_others_ = 0;  // What the stored tables that the config lacks use of `room_`.
   LastCheckpoint last_commit_;
   std::unique_ptr<Stores> stores_;
-  std::unique_ptr<HostTiers> host_;
-  std::unique_ptr<Pipeline> host_pipeline_;
-  std::unique_ptr<GpuTiers> gpu_;
-  CacheStack* tiers_ = nullptr;
-  Pipeline* pipeline_ = nullptr;
+  std::unique_ptr<HostBudget> host_;
+  std::vector<std::unique_ptr<Pipeline>> host_pipelines_;
+  std::unique_ptr<GpuBudget> gpu_;
+  std::vector<Top> tops_;  // By size class.
 };
 
-// For tests and tools.
+// For tests and tools, and for a Collection to make its tables.
 class Internals {
  public:
   static absl::StatusOr<std::unique_ptr<Table>> Open(const Config& config, const HomeWrapper& wrap);
+  static absl::StatusOr<std::unique_ptr<Collection>> OpenCollection(const Config& config,
+                                                                    const HomeWrapper& wrap);
+  static std::unique_ptr<Table> Member(Calls& calls, TableState& table);
   static Core& CoreOf(Table& table);
 };
 

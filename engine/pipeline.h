@@ -65,6 +65,11 @@ class Pipeline {
 // Attaches the mask that AppliedMask reads. Where no memory is left for it, the error says so.
 absl::Status WithApplied(absl::Status status, size_t keys, absl::FunctionRef<bool(size_t)> applied);
 
+// The same for a call whose `failed` parts gave `status`. Its earlier parts are done, and the later
+// ones not begun.
+absl::Status WithAppliedParts(absl::Status status, const Batch& call, std::span<const Part> failed,
+                              std::span<const uint8_t> skip);
+
 // Whether a failed write got as far as any key.
 bool TriedKeys(const absl::Status& status);
 

@@ -13,7 +13,7 @@ namespace embertier {
 
 class Prefetcher::Pending : public PendingPrefetch {
  public:
-  explicit Pending(std::span<const Key> keys) : keys_(keys.begin(), keys.end()) {}
+  explicit Pending(Keys keys) : keys_(std::move(keys)) {}
 
   absl::Status Wait() override {
     RETURN_IF_ERROR(owner_.Check());
@@ -22,7 +22,7 @@ class Prefetcher::Pending : public PendingPrefetch {
     return {code_, message_};
   }
 
-  std::vector<Key> TakeKeys() { return std::move(keys_); }
+  Keys TakeKeys() { return std::move(keys_); }
 
   void Finish(const absl::Status& status) {
     const std::lock_guard lock(mutex_);
@@ -34,7 +34,7 @@ class Prefetcher::Pending : public PendingPrefetch {
 
  private:
   Owner owner_;
-  std::vector<Key> keys_;
+  Keys keys_;
   std::mutex mutex_;
   std::condition_variable finished_;
   bool done_ = false;
@@ -51,10 +51,11 @@ Prefetcher::~Prefetcher() {
   job_.reset();
 }
 
-std::shared_ptr<PendingPrefetch> Prefetcher::Start(std::span<const Key> keys) {
+std::shared_ptr<PendingPrefetch> Prefetcher::Start(Keys keys) {
   constexpr size_t kMostQueued = 64;
-  auto pending = std::make_shared<Pending>(keys);
-  if (keys.empty()) {
+  const bool empty = keys.empty();
+  auto pending = std::make_shared<Pending>(std::move(keys));
+  if (empty) {
     pending->Finish(absl::OkStatus());
     return pending;
   }

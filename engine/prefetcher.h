@@ -1,4 +1,4 @@
-// Runs a table's prefetches in the background, in order.
+// Runs prefetches in the background, in order.
 #ifndef EMBERTIER_ENGINE_PREFETCHER_H_
 #define EMBERTIER_ENGINE_PREFETCHER_H_
 
@@ -7,22 +7,25 @@
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <span>
+#include <vector>
 
 #include "base/workers.h"
 #include "embertier/table.h"
+#include "kernels/keys.h"
 
 namespace embertier {
 
 class Prefetcher {
  public:
-  using Fetch = std::function<absl::Status(std::span<const Key>)>;
+  // The keys of each size class.
+  using Keys = std::vector<KeyList>;
+  using Fetch = std::function<absl::Status(const Keys&)>;
 
   explicit Prefetcher(Fetch fetch) : fetch_(std::move(fetch)) {}
   // Drops the prefetches that have not begun.
   ~Prefetcher();
 
-  std::shared_ptr<PendingPrefetch> Start(std::span<const Key> keys);
+  std::shared_ptr<PendingPrefetch> Start(Keys keys);
 
  private:
   class Pending;

@@ -16,7 +16,7 @@ namespace embertier {
 namespace {
 
 absl::StatusOr<std::string> ProbeHost(const Config& config) {
-  RETURN_IF_ERROR(HostOptionsOf(config).status());
+  RETURN_IF_ERROR(HostPlanOf(config).status());
   constexpr std::array kInstructions = {"baseline instructions", "AVX2", "AVX-512"};
   const int64_t mebibytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGE_SIZE) >> 20;
   return absl::StrCat(kInstructions[static_cast<int>(BestInstructionSet())], ", ", mebibytes,
@@ -27,6 +27,15 @@ absl::StatusOr<std::string> ProbeHost(const Config& config) {
 
 // Homes store these descriptions and compare them, so their wording is part of the formats.
 StoreSpec StoreSpecOf(const Config& config) {
+  if (!config.tables.empty()) {
+    return {config.name,
+            config.shard,
+            kCollectionLayout,
+            kCollectionLayout,
+            SizeClassesOf(config).back(),
+            config.read_only,
+            /*collection=*/true};
+  }
   StoreSpec spec{
       .name = config.name,
       .shard = config.shard,

@@ -3,12 +3,15 @@
 
 #include "absl/status/statusor.h"
 #include "embertier/config.h"
-#include "tiers/host/host_cache.h"
+#include "engine/host/host_budget.h"
 
 namespace embertier {
 
+// The row_bytes of each size class of a valid config, rising.
+std::vector<size_t> SizeClassesOf(const Config& config);
+
 // The host tier of a valid config that has its defaults.
-absl::StatusOr<HostCache::Options> HostOptionsOf(const Config& config);
+absl::StatusOr<HostPlan> HostPlanOf(const Config& config);
 
 }  // namespace embertier
 

@@ -1,5 +1,7 @@
 #include "engine/table_state.h"
 
+#include <map>
+
 #include "base/status.h"
 #include "kernels/hash.h"
 
@@ -29,6 +31,18 @@ const char* WayOutOf(Unfinished unfinished) {
 }
 
 }  // namespace
+
+std::vector<TableGroup> BySizeClass(Tables tables) {
+  std::map<size_t, TableGroup> groups;
+  for (const TableState* table : tables) {
+    const TableGroup empty{table->size_class, table->spec.layout.row_bytes()};
+    groups.try_emplace(table->size_class, empty).first->second.numbers.push_back(table->number);
+  }
+  std::vector<TableGroup> list;
+  list.reserve(groups.size());
+  for (auto& [size_class, group] : groups) list.push_back(std::move(group));
+  return list;
+}
 
 absl::Status TableState::Named(absl::Status status) const {
   if (status.ok() || !in_collection) return status;

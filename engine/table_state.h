@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <span>
 #include <utility>
+#include <vector>
 
 #include "base/log.h"
 #include "engine/checkpoint/change_log.h"
@@ -26,6 +27,13 @@ inline bool FollowsHome(const Config& config) {
   return config.read_only && config.redis && !config.ssd;
 }
 
+// Some tables of one size class.
+struct TableGroup {
+  size_t size_class = 0;
+  size_t row_bytes = 0;
+  std::vector<TableId> numbers;  // Rising.
+};
+
 struct TableState {
   // `full_config` would open the table alone, and has its defaults. `among` counts the tables of
   // its collection, and is 0 for a plain table.
@@ -35,6 +43,7 @@ struct TableState {
         in_collection(among > 0),
         changes(count, among) {}
 
+  TableGroup group() const { return {size_class, spec.layout.row_bytes(), {number}}; }
   // In a collection, puts the table's name before an error.
   absl::Status Named(absl::Status status) const;
 
@@ -72,6 +81,20 @@ struct TableState {
 
 // In the order of their numbers.
 using Tables = std::span<TableState* const>;
+
+// Tell the change logs of `all` tables.
+inline void NoteWritten(Tables all, KeySpan keys) {
+  keys.ForRuns([&](TableId table, std::span<const Key> run, size_t) {
+    all[table]->changes.NoteWritten(run);
+  });
+}
+inline void NoteErased(Tables all, KeySpan keys) {
+  keys.ForRuns([&](TableId table, std::span<const Key> run, size_t) {
+    all[table]->changes.NoteErased(run);
+  });
+}
+
+std::vector<TableGroup> BySizeClass(Tables tables);
 
 }  // namespace embertier
 

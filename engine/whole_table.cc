@@ -17,19 +17,18 @@ absl::Status CheckInterrupt(const Config& config) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::unique_ptr<RowScan>> ScanAll(Core& core, const TableState& table,
+absl::StatusOr<std::unique_ptr<RowScan>> ScanAll(Core& core, const TableGroup& tables,
                                                  bool flushed) {
-  if (core.home() == nullptr) return core.host_cache().Scan();
-  if (flushed) return core.home()->Scan();
-  return ScanUnflushed(core.tiers(), *core.home(), table.spec.layout.row_bytes());
+  if (core.home() == nullptr) return core.host_cache(tables.size_class).Scan(tables.numbers);
+  if (flushed) return core.stores()->Scan(tables.numbers);
+  return ScanUnflushed(core.tiers(tables.size_class), *core.stores(), tables);
 }
 
-absl::StatusOr<std::unique_ptr<RowScan>> ScanOnly(Core& core, const TableState& table,
-                                                  std::vector<Key> keys) {
-  if (core.home() != nullptr) return core.home()->ScanOnly(KeyList(keys));
-  return ScanListed(
-      KeyList(keys), table.spec.layout.row_bytes(),
-      [&core](KeySpan k, std::byte* r, uint8_t* f) { return core.tiers().Peek(k.keys, r, f); });
+absl::StatusOr<std::unique_ptr<RowScan>> ScanOnly(Core& core, KeyList keys) {
+  if (core.home() != nullptr) return core.stores()->ScanOnly(std::move(keys));
+  const TableState& any = *core.tables()[keys.tables[0]];
+  return ScanListed(std::move(keys), any.spec.layout.row_bytes(),
+                    std::bind_front(&CacheStack::Peek, &core.tiers(any.size_class)));
 }
 
 absl::StatusOr<uint64_t> EraseOldRows(Core& core, TableState& table, int64_t oldest_kept) {
@@ -41,20 +40,20 @@ absl::StatusOr<uint64_t> EraseOldRows(Core& core, TableState& table, int64_t old
     pass.emplace(core.gate.Enter(Gate::Mode::kExclusive));
   }
   const size_t row_bytes = table.spec.layout.row_bytes();
-  ASSIGN_OR_RETURN(const std::unique_ptr<RowScan> scan, ScanAll(core, table, flushed));
+  ASSIGN_OR_RETURN(const std::unique_ptr<RowScan> scan, ScanAll(core, table.group(), flushed));
   uint64_t erased = 0;
   const auto erase_old = [&](ScannedRows some) {
-    const auto [keys, tables, rows, bytes] = some;
+    const std::span<Key> keys = some.keys;
     RETURN_IF_ERROR(CheckInterrupt(table.config));
     size_t old = 0;
     for (size_t i = 0; i < keys.size(); ++i) {
-      if (RowLayout::Meta(rows + i * row_bytes).step < oldest_kept) keys[old++] = keys[i];
+      if (RowLayout::Meta(some.row(i)).step < oldest_kept) keys[old++] = keys[i];
     }
     if (old == 0) return absl::OkStatus();
     core.uncommitted = true;
     erased += old;
     if (!flushed) return EraseInHome(core, table, keys.first(old), Erasing::kAll);
-    const absl::Status status = core.pipeline().Erase(keys.first(old), {});
+    const absl::Status status = core.pipeline(table.size_class).Erase(table, keys.first(old), {});
     // Without the mask, which is about keys that the caller never saw.
     return absl::Status(status.code(), status.message());
   };
@@ -62,15 +61,17 @@ absl::StatusOr<uint64_t> EraseOldRows(Core& core, TableState& table, int64_t old
   return erased;
 }
 
-absl::Status ClearTable(Core& core, TableState& table) {
+absl::Status ClearTables(Core& core, Tables tables) {
   // A Redis that is away shows it here, before anything has changed. A full one can still clear.
   if (const absl::Status reached = core.PublishState(); !absl::IsResourceExhausted(reached)) {
     RETURN_IF_ERROR(reached);
   }
-  table.unfinished = Unfinished::kClear;
-  RETURN_IF_ERROR(core.ClearTiers());
-  table.changes.NoteCleared();
-  table.unfinished = Unfinished::kNothing;
+  for (TableState* table : tables) table->unfinished = Unfinished::kClear;
+  RETURN_IF_ERROR(core.ClearTiers(tables));
+  for (TableState* table : tables) {
+    table->changes.NoteCleared();
+    table->unfinished = Unfinished::kNothing;
+  }
   return absl::OkStatus();
 }
 
@@ -78,12 +79,14 @@ absl::Status EraseInHome(Core& core, TableState& table, std::span<const Key> key
   const size_t row_bytes = table.spec.layout.row_bytes();
   const size_t piece = std::max<size_t>((size_t{1} << 20) / row_bytes, 1);
   ASSIGN_OR_RETURN(const Pages rows, Pages::Map(piece * row_bytes));
+  CacheStack& tiers = core.tiers(table.size_class);
+  const std::vector<TableId> numbers(piece, table.number);
   Dedup distinct;
   uint64_t damaged = 0;
   for (size_t first = 0; first < keys.size(); first += piece) {
     distinct.Run(keys.subspan(first, std::min(piece, keys.size() - first)));
     std::vector<uint8_t> found(distinct.keys().size());
-    RETURN_IF_ERROR(core.tiers().Peek(distinct.keys(), rows.data(), found.data()));
+    RETURN_IF_ERROR(tiers.Peek({distinct.keys().keys, numbers.data()}, rows.data(), found.data()));
     std::vector<Key> erased;
     uint64_t present = 0;
     for (size_t i = 0; i < found.size(); ++i) {
@@ -95,7 +98,7 @@ absl::Status EraseInHome(Core& core, TableState& table, std::span<const Key> key
     }
     if (erased.empty()) continue;
     core.uncommitted = true;
-    RETURN_IF_ERROR(core.tiers().EraseThrough(erased));
+    RETURN_IF_ERROR(tiers.EraseThrough({erased, numbers.data()}));
     table.count.Remove(std::min(present, table.count.rows()));
   }
   if (damaged > 0) table.Warn("gave up ", damaged, " damaged rows, with their optimizer state");

@@ -16,16 +16,16 @@ absl::Status CheckInterrupt(const Config& config);
 // These two need a pass, and a TryFlush, which gave `flushed`. Under kFreeze a scan shows one
 // instant, and if `flushed` and versioned() it still does once the pass is released. Give Next rows
 // aligned to 16 bytes.
-absl::StatusOr<std::unique_ptr<RowScan>> ScanAll(Core& core, const TableState& table, bool flushed);
-// Those of the distinct `keys` that exist, after a flush.
-absl::StatusOr<std::unique_ptr<RowScan>> ScanOnly(Core& core, const TableState& table,
-                                                  std::vector<Key> keys);
+absl::StatusOr<std::unique_ptr<RowScan>> ScanAll(Core& core, const TableGroup& tables,
+                                                 bool flushed);
+// Those of the distinct `keys` that exist, after a flush. There are some.
+absl::StatusOr<std::unique_ptr<RowScan>> ScanOnly(Core& core, KeyList keys);
 
 // Needs `maintenance`, and no pass.
 absl::StatusOr<uint64_t> EraseOldRows(Core& core, TableState& table, int64_t oldest_kept);
 
 // Needs kExclusive.
-absl::Status ClearTable(Core& core, TableState& table);
+absl::Status ClearTables(Core& core, Tables tables);
 
 enum class Erasing { kAll, kDamaged };
 

@@ -17,7 +17,7 @@ Policy::Policy(EvictionPolicy kind, uint32_t capacity, std::byte* ranks, size_t 
 void Policy::Insert(uint32_t slot, uint64_t hash) {
   Restart(slot);
   if (kind_ != EvictionPolicy::kAdaptive) return main_.Push(slot);
-  if (ghosts_.empty() || ghosts_[ScaleTo(hash, capacity_)] != Fingerprint(hash)) {
+  if (ghosts_.empty() || ghosts_[GhostOf(hash)] != Fingerprint(hash)) {
     return small_.Push(slot);
   }
   Spare(slot);
@@ -37,7 +37,18 @@ void Policy::Spare(uint32_t slot) {
 void Policy::Evicted(uint32_t slot, uint64_t hash) {
   if (kind_ != EvictionPolicy::kAdaptive || (Rank(slot) & kInMain) != 0) return;
   if (ghosts_.empty()) ghosts_.resize(capacity_);
-  ghosts_[ScaleTo(hash, capacity_)] = Fingerprint(hash);
+  ghosts_[GhostOf(hash)] = Fingerprint(hash);
+}
+
+void Policy::Resize(uint32_t slots) {
+  capacity_ = slots;
+  // Resizing the ghosts loses them, so they follow only roughly.
+  if (ghosts_.size() > slots + slots / 2 || ghosts_.size() < slots - slots / 3) ghosts_.clear();
+}
+
+void Policy::Renumber(absl::FunctionRef<uint32_t(uint32_t)> new_slot) {
+  small_.Renumber(new_slot);
+  main_.Renumber(new_slot);
 }
 
 void Policy::Clear() {

@@ -50,7 +50,7 @@ class Policy {
   }
   // Makes a later Insert or Evicted of `hash` quicker.
   void Expect(uint64_t hash) const {
-    if (!ghosts_.empty()) PrefetchLine(&ghosts_[ScaleTo(hash, capacity_)]);
+    if (!ghosts_.empty()) PrefetchLine(&ghosts_[GhostOf(hash)]);
   }
 
   void Touch(uint32_t slot) {
@@ -69,6 +69,11 @@ class Policy {
   void Spare(uint32_t slot);
   void Evicted(uint32_t slot, uint64_t hash);
 
+  // The cache now has room for `slots`, which are at most those that it was made for.
+  void Resize(uint32_t slots);
+  // The cache has moved rows, with their ranks.
+  void Renumber(absl::FunctionRef<uint32_t(uint32_t)> new_slot);
+
   void Clear();
 
  private:
@@ -79,6 +84,7 @@ class Policy {
   void SetRank(uint32_t slot, uint32_t rank) {
     std::memcpy(ranks_ + slot * stride_, &rank, sizeof(rank));
   }
+  uint32_t GhostOf(uint64_t hash) const { return ScaleTo(hash, ghosts_.size()); }
   uint32_t Pop(SlotQueue& queue);
   std::optional<uint32_t> FromSmall(absl::FunctionRef<bool(uint32_t)> busy, size_t keep,
                                     size_t patience);

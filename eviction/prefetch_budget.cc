@@ -9,11 +9,7 @@ constexpr int kMostUnknownLookups = 64;
 
 }  // namespace
 
-PrefetchBudget::PrefetchBudget(uint64_t capacity) : capacity_(capacity) {
-  announced_.reserve(kMostAnnounced);
-}
-
-PrefetchBudget::Grant PrefetchBudget::Announce(std::span<const Key> keys) {
+PrefetchBudget::Grant PrefetchBudget::Announce(std::span<const Key> keys, uint64_t capacity) {
   if (keys.empty()) return {};
   const std::lock_guard lock(mutex_);
   in_use_ = true;
@@ -26,9 +22,9 @@ PrefetchBudget::Grant PrefetchBudget::Announce(std::span<const Key> keys) {
     later += batch->granted;
   }
   taken = std::max(taken, awaiting_update_ + later);
-  const uint64_t granted = std::min<uint64_t>(keys.size(), capacity_ - std::min(capacity_, taken));
+  const uint64_t granted = std::min<uint64_t>(keys.size(), capacity - std::min(capacity, taken));
   announced_.push_back({keys.size(), granted, keys.back()});
-  return {keys.first(granted), taken + granted > capacity_ / 4};
+  return {granted, taken + granted > capacity / 4};
 }
 
 PrefetchBudget::Outlook PrefetchBudget::NoteLookup(std::span<const Key> keys) {

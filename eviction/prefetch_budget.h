@@ -21,15 +21,16 @@ class PrefetchBudget {
   // A batch that this many later ones have passed is taken for one that will never come.
   static constexpr uint8_t kMostAnnounced = 8;
 
-  explicit PrefetchBudget(uint64_t capacity);
+  PrefetchBudget() { announced_.reserve(kMostAnnounced); }
 
   struct Grant {
-    std::span<const Key> keys;  // To bring up now.
-    bool tight = false;         // The batches under way take much of the cache.
+    size_t keys = 0;     // The first so many are to be brought up now.
+    bool tight = false;  // The batches under way take much of the cache.
   };
 
-  // Takes a batch's distinct keys, in the order of their first occurrence.
-  Grant Announce(std::span<const Key> keys);
+  // Takes a batch's distinct keys, in the order of their first occurrence, and the rows that the
+  // cache holds.
+  Grant Announce(std::span<const Key> keys, uint64_t capacity);
   struct Outlook {
     uint8_t later_batches = 0;    // Announced after this one.
     bool update_follows = false;  // Most likely, so its rows should stay for that.
@@ -45,7 +46,6 @@ class PrefetchBudget {
     Key witness;  // The last to occur, and so one of the rarest.
   };
 
-  const uint64_t capacity_;
   std::atomic<bool> in_use_{false};  // Spares the mutex to callers that never prefetch.
   std::mutex mutex_;
   std::vector<Announced> announced_;           // Oldest first.

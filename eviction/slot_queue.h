@@ -71,6 +71,12 @@ class SlotQueue {
     return slot;
   }
 
+  // Keeps the order.
+  template <typename NewSlot>
+  void Renumber(NewSlot new_slot) {
+    for (uint32_t left = size_; left > 0; --left) Push(new_slot(Pop()));
+  }
+
   void Clear() {
     while (head_ != tail_) pool_.Give(std::exchange(head_, head_->next));
     first_ = end_ = size_ = 0;

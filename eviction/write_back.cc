@@ -32,7 +32,7 @@ WriteBack::~WriteBack() {
 }
 
 uint64_t WriteBack::BufferBytes(size_t row_bytes, int threads) {
-  return BatchRows(row_bytes) * (row_bytes + 3 * sizeof(Key)) * std::max(threads, 1);
+  return BatchRows(row_bytes) * (row_bytes + 4 * sizeof(Key)) * std::max(threads, 1);
 }
 
 void WriteBack::Wake() {
@@ -109,11 +109,11 @@ absl::Status WriteBack::Flush() {
   return absl::OkStatus();
 }
 
-void WriteBack::WhilePaused(const std::function<void()>& action) {
-  std::vector<std::unique_lock<std::mutex>> locks;
+WriteBack::Paused WriteBack::Pause() {
+  Paused locks;
   locks.reserve(outlets_.size());
   for (Outlet& outlet : outlets_) locks.emplace_back(outlet.mutex);
-  action();
+  return locks;
 }
 
 }  // namespace embertier

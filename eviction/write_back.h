@@ -12,7 +12,7 @@
 #include "absl/status/statusor.h"
 #include "base/pages.h"
 #include "base/workers.h"
-#include "embertier/types.h"
+#include "kernels/keys.h"
 
 namespace embertier {
 
@@ -26,9 +26,9 @@ struct Outgoing {
   bool full() const { return sources.size() >= limit; }
 
   size_t limit = 0;
-  std::vector<Key> keys;
+  KeyList keys;
   std::byte* rows = nullptr;  // [limit, row_bytes]; one for each of `keys`.
-  std::vector<Key> erased;
+  KeyList erased;
   std::vector<Source> sources;  // Of both kinds, grouped by stripe.
 };
 
@@ -67,8 +67,9 @@ class WriteBack {
   absl::StatusOr<size_t> RunOnce(uint32_t stripe);
   // Writes every row that was dirty before the call.
   absl::Status Flush();
-  // Runs `action` while no batch is on its way.
-  void WhilePaused(const std::function<void()>& action);
+  // No batch is on its way while this is held.
+  using Paused = std::vector<std::unique_lock<std::mutex>>;
+  [[nodiscard]] Paused Pause();
 
  private:
   struct Outlet {

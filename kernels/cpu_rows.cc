@@ -4,6 +4,7 @@
 #include <array>
 #include <atomic>
 #include <cstring>
+#include <utility>
 
 #include "kernels/half.h"
 #include "kernels/pooling.h"
@@ -265,8 +266,8 @@ size_t CountNonFinite(size_t dim, RowRefs rows, const Gradient* gradients) {
 void BagTerms::Compute(std::span<const int64_t> offsets, Combiner combiner,
                        std::span<const float> weights) {
   const float* const given = weights.empty() ? nullptr : weights.data();
-  bags.resize(offsets.back());
-  scales.resize(offsets.back());
+  bags.resize(std::max<size_t>(bags.size(), offsets.back()));
+  scales.resize(bags.size());
   for (size_t bag = 0; bag + 1 < offsets.size(); ++bag) {
     const float divisor = BagDivisor(combiner, given, offsets[bag], offsets[bag + 1]);
     for (int64_t i = offsets[bag]; i < offsets[bag + 1]; ++i) {
@@ -276,55 +277,73 @@ void BagTerms::Compute(std::span<const int64_t> offsets, Combiner combiner,
   }
 }
 
-void AddToBags(const BagTerms& terms, size_t first, size_t count, const float* rows, size_t dim,
-               float* pooled) {
-  Vectorized([=, &terms] {
+void AddToBags(const BagTerms& terms, const int64_t* offsets, size_t first, size_t count,
+               const float* rows, size_t dim, float* pooled, size_t stride) {
+  Vectorized([=, bags = terms.bags.data() + first, scales = terms.scales.data() + first] {
+    constexpr size_t kAhead = 12;
     for (size_t i = 0; i < count; ++i) {
-      const float scale = terms.scales[first + i];
+      // The hardware does not foresee a stride that leaves the page.
+      if (stride != dim && i + kAhead < count) {
+        PrefetchRange(pooled + bags[i + kAhead] * stride, dim * sizeof(float));
+      }
+      const float scale = scales[i];
       const float* const row = rows + i * dim;
-      float* const bag = pooled + terms.bags[first + i] * dim;
-      ForColumns(dim, [=](size_t c) { bag[c] += scale * row[c]; });
+      float* const bag = pooled + bags[i] * stride;
+      if (std::cmp_equal(offsets[bags[i]], first + i)) {
+        ForColumns(dim, [=](size_t c) { bag[c] = 0.0F + scale * row[c]; });
+      } else {
+        ForColumns(dim, [=](size_t c) { bag[c] += scale * row[c]; });
+      }
     }
   });
 }
 
-void GradientSums::Compute(const Dedup& dedup, const float* terms, const BagTerms* pooling,
-                           size_t dim) {
-  const auto term_at = [=](uint32_t position) {
-    if (pooling == nullptr) return Gradient{terms + position * dim, 1.0F};
-    return Gradient{terms + pooling->bags[position] * dim, pooling->scales[position]};
-  };
+void GradientSums::Compute(const Dedup& dedup, const Gradient* terms, const uint32_t* dims) {
   const std::span<const uint32_t> counts = dedup.counts();
-  const std::span<const uint32_t> inverse = dedup.inverse();
+  const std::span<const Dedup::Stretch> stretches = dedup.stretches();
   gradients_.resize(counts.size());
   progress_.resize(counts.size());
-  uint32_t rows = 0;
-  for (size_t key = 0; key < counts.size(); ++key) {
-    gradients_[key] = term_at(dedup.first()[key]);
-    progress_[key] = {rows, 0};
-    rows += (counts[key] > 1 ? 1 : 0) + (counts[key] > kSumRun ? 1 : 0);
+  starts_.assign(1, 0);
+  for (size_t i = 0, key = 0; i < stretches.size(); ++i) {
+    uint32_t rows = 0;
+    for (; key < stretches[i].distinct_end; ++key) {
+      gradients_[key] = terms[dedup.first()[key]];
+      progress_[key] = {rows, 0};
+      rows += (counts[key] > 1 ? 1 : 0) + (counts[key] > kSumRun ? 1 : 0);
+    }
+    starts_.push_back(starts_.back() + RoundUp(size_t{rows} * dims[i], kBlock));
   }
-  if (rows == 0) return;
+  sums_.resize(std::max(sums_.size(), starts_.back() + kBlock));
+  float* const sums = sums_.data() + (-reinterpret_cast<uintptr_t>(sums_.data()) % kLine) / 4;
+  for (size_t i = 0; i < stretches.size(); ++i) {
+    if (starts_[i] == starts_[i + 1]) continue;
+    // Adding to -0 gives the first term exactly, so that one needs no branch of its own.
+    std::fill(sums + starts_[i], sums + starts_[i + 1], -0.0F);
+    Sum(dedup, terms, i == 0 ? 0 : stretches[i - 1].end, stretches[i].end, dims[i],
+        sums + starts_[i]);
+  }
+}
 
-  repeated_.resize(inverse.size());
+void GradientSums::Sum(const Dedup& dedup, const Gradient* terms, uint32_t begin, uint32_t end,
+                       size_t dim, float* sums) {
+  const std::span<const uint32_t> counts = dedup.counts();
+  const std::span<const uint32_t> inverse = dedup.inverse();
+  repeated_.resize(std::max<size_t>(repeated_.size(), end - begin));
   size_t repeats = 0;
-  for (uint32_t position = 0; position < inverse.size(); ++position) {
+  for (uint32_t position = begin; position < end; ++position) {
     if (inverse[position] == Dedup::kSkipped) continue;
     repeated_[repeats] = position;
     repeats += counts[inverse[position]] > 1 ? 1 : 0;
   }
-  // Adding to -0 gives the first term exactly, so that one needs no branch of its own.
-  sums_.assign(rows * dim + kBlock, -0.0F);
-  float* const sums = sums_.data() + (-reinterpret_cast<uintptr_t>(sums_.data()) % kLine) / 4;
 
   Vectorized([&] {
     constexpr size_t kAhead = 12;
     for (size_t i = 0; i < repeats; ++i) {
       if (i + kAhead < repeats) {
-        PrefetchRange(term_at(repeated_[i + kAhead]).values, dim * sizeof(float));
+        PrefetchRange(terms[repeated_[i + kAhead]].values, dim * sizeof(float));
       }
       const uint32_t key = inverse[repeated_[i]];
-      const Gradient term = term_at(repeated_[i]);
+      const Gradient term = terms[repeated_[i]];
       const uint32_t seen = ++progress_[key].seen;
       float* const total = sums + progress_[key].row * dim;
       float* const run = total + (seen > kSumRun ? dim : 0);

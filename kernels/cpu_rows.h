@@ -53,30 +53,38 @@ size_t CountNonFinite(size_t dim, RowRefs rows, const Gradient* gradients);
 
 // For each position of a pooled batch: its bag, and its TermScale.
 struct BagTerms {
+  // For the positions that `offsets` cover, whose first bag it calls 0. It leaves the others.
   void Compute(std::span<const int64_t> offsets, Combiner combiner, std::span<const float> weights);
 
   std::vector<uint32_t> bags;
   std::vector<float> scales;
 };
 
-// Adds `count` rows, those of the positions from `first`, to their bags in `pooled`.
-void AddToBags(const BagTerms& terms, size_t first, size_t count, const float* rows, size_t dim,
-               float* pooled);
+// Adds `count` rows, those of the positions from `first`, to their bags, which lie `stride` apart
+// in `pooled`. A bag's first term replaces what was there. `offsets` are those that gave the terms.
+void AddToBags(const BagTerms& terms, const int64_t* offsets, size_t first, size_t count,
+               const float* rows, size_t dim, float* pooled, size_t stride);
 
 // Sums the terms of each distinct key, in the order that kernels/optimizer.h defines.
 class GradientSums {
  public:
-  // `terms` has a row for each position or, with `pooling`, for each bag. It must outlive the sums.
-  void Compute(const Dedup& dedup, const float* terms, const BagTerms* pooling, size_t dim);
+  // `terms` has one for each position, whose values must outlive the sums, and `dims` one for each
+  // of the batch's stretches.
+  void Compute(const Dedup& dedup, const Gradient* terms, const uint32_t* dims);
 
   const Gradient* gradients() const { return gradients_.data(); }
 
  private:
   struct Progress {
-    uint32_t row;   // In `sums_`. A key with several runs has the current one in the next row.
+    uint32_t row;  // Among its stretch's in `sums_`. A key with several runs has the current one in
+                   // the next row.
     uint32_t seen;  // Terms so far.
   };
 
+  void Sum(const Dedup& dedup, const Gradient* terms, uint32_t begin, uint32_t end, size_t dim,
+           float* sums);
+
+  std::vector<size_t> starts_;  // Of each stretch in `sums_`.
   std::vector<Gradient> gradients_;
   std::vector<Progress> progress_;
   std::vector<uint32_t> repeated_;  // The positions whose key occurs more than once.

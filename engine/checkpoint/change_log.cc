@@ -77,7 +77,10 @@ struct ChangeLog::Period {
   KeySet erased;
 };
 
-ChangeLog::ChangeLog(const RowCount& count) : count_(count), current_(std::make_unique<Period>()) {}
+ChangeLog::ChangeLog(const RowCount& count, size_t among)
+    : count_(count),
+      fewest_erased_kept_(kFewestErasedKept / std::max<size_t>(among, 1)),
+      current_(std::make_unique<Period>()) {}
 ChangeLog::~ChangeLog() = default;
 
 void ChangeLog::NoteWritten(std::span<const Key> keys) noexcept {
@@ -194,7 +197,9 @@ std::unique_ptr<ChangeLog::Period> ChangeLog::NextPeriod(uint64_t key_limit) {
   return period;
 }
 
-uint64_t ChangeLog::erased_limit() const { return std::max(kFewestErasedKept, count_.most() / 2); }
+uint64_t ChangeLog::erased_limit() const {
+  return std::max(fewest_erased_kept_, count_.most() / 2);
+}
 
 void ChangeLog::UpdateListening() {
   listening_.store(!loading_ && (saving_ || !parent_.empty() || !half_loaded_.empty()));

@@ -40,7 +40,8 @@ class ChangeLog {
     std::vector<Key> erased;  // Sorted.
   };
 
-  explicit ChangeLog(const RowCount& count);
+  // Tables of a collection share kFewestErasedKept `among` them.
+  explicit ChangeLog(const RowCount& count, size_t among = 1);
   ~ChangeLog();
 
   // For each key, in the order in which the home sees them. Nearly free while there is no parent.
@@ -80,6 +81,7 @@ class ChangeLog {
   uint64_t erased_limit() const;
 
   const RowCount& count_;
+  const uint64_t fewest_erased_kept_;
   mutable std::mutex mutex_;
   std::atomic<bool> listening_{false};
   std::atomic<uint32_t> epoch_{0};

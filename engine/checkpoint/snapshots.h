@@ -1,4 +1,4 @@
-// Table::Save and Table::Load. They are called with Core::snapshotting and Core::maintenance held,
+// Saves and loads. They are called with Core::snapshotting and Core::maintenance held,
 // the floating-point mode set, and no pass of the gate.
 #ifndef EMBERTIER_ENGINE_CHECKPOINT_SNAPSHOTS_H_
 #define EMBERTIER_ENGINE_CHECKPOINT_SNAPSHOTS_H_
@@ -10,15 +10,23 @@
 
 namespace embertier {
 
+struct SnapshotPlace {
+  std::filesystem::path FolderOf(const TableState& table) const;
+
+  Tables tables;
+  const std::filesystem::path& folder;
+  bool folder_each = false;  // For a collection. Otherwise there is one table.
+};
+
 // Writers wait until the end, or with an SSD home only until it has their rows; then `maintenance`
 // is free meanwhile too. After a failure the next delta is what it would have been without this
 // call.
-absl::Status SaveSnapshot(Core& core, TableState& table, const std::filesystem::path& folder,
-                          const SaveOptions& options, std::unique_lock<std::mutex>& maintenance);
+absl::Status SaveSnapshot(Core& core, const SnapshotPlace& place, const SaveOptions& options,
+                          std::unique_lock<std::mutex>& maintenance);
 
 // A snapshot that is damaged or does not fit changes nothing. Readers go on during a delta. A load
-// that fails part-way leaves the table unfinished.
-absl::Status LoadSnapshot(Core& core, TableState& table, const std::filesystem::path& folder);
+// that fails part-way leaves its tables unfinished.
+absl::Status LoadSnapshot(Core& core, const SnapshotPlace& place, const LoadOptions& options);
 
 }  // namespace embertier
 

@@ -1,4 +1,4 @@
-// A table's operations, when the host tier is the top one.
+// The operations on batches, when the host tier is the top one.
 #ifndef EMBERTIER_ENGINE_HOST_HOST_PIPELINE_H_
 #define EMBERTIER_ENGINE_HOST_HOST_PIPELINE_H_
 
@@ -9,8 +9,8 @@
 
 namespace embertier {
 
-// The referents outlive it.
-std::unique_ptr<Pipeline> MakeHostPipeline(HostTiers& tiers, TableState& table);
+// `tiers` outlives it.
+std::unique_ptr<Pipeline> MakeHostPipeline(HostTiers& tiers);
 
 }  // namespace embertier
 

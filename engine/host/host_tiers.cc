@@ -23,13 +23,13 @@ constexpr size_t kMostKeptKeys = size_t{1} << 20;
 // Moves whole rows for the tier above, which does the counting.
 class WholeRowVisitor : public RowVisitor {
  public:
-  WholeRowVisitor(size_t row_bytes, const std::byte* in, ChangeLog* home_changes)
-      : row_bytes_(row_bytes), in_(in), home_changes_(home_changes) {}
+  WholeRowVisitor(size_t row_bytes, const std::byte* in, Tables at_home)
+      : row_bytes_(row_bytes), in_(in), at_home_(at_home) {}
   WholeRowVisitor(size_t row_bytes, std::byte* out, uint8_t* found)
       : row_bytes_(row_bytes), out_(out), found_(found) {}
 
-  void Erased(std::span<const Key> keys) override {
-    if (home_changes_ != nullptr) home_changes_->NoteErased(keys);
+  void Erased(KeySpan keys) override {
+    if (!at_home_.empty()) NoteErased(at_home_, keys);
   }
 
   void Present(RowRefs rows) override {
@@ -48,7 +48,7 @@ class WholeRowVisitor : public RowVisitor {
  private:
   const size_t row_bytes_;
   const std::byte* in_ = nullptr;
-  ChangeLog* home_changes_ = nullptr;
+  Tables at_home_;  // All tables if the host is their home, and otherwise none.
   std::byte* out_ = nullptr;
   uint8_t* found_ = nullptr;
 };
@@ -85,7 +85,7 @@ class HostTiers::Call {
   const Request& request_;
   const size_t size_ = request_.keys.size();
   // Each round probes all that is left of a chunk, so a tiny tier takes small ones.
-  const size_t chunk_ = std::clamp<size_t>(cache_.options().rows, 64, 32768);
+  const size_t chunk_ = std::clamp<size_t>(cache_.room(), 64, 32768);
   const size_t most_fills_ = std::max<size_t>(kReadBufferBytes / tiers_.row_bytes_, 1);
   size_t begun_ = 0;  // No key from here on has been tried.
   BatchVisit visit_{cache_, request_, std::min(chunk_, size_), most_fills_};
@@ -98,23 +98,28 @@ absl::Status HostTiers::Call::Run() {
   std::optional<Timed<Histogram>> timed;
   if (request_.access != Access::kPrefetch) {
     const bool reads = request_.access == Access::kRead || request_.access == Access::kInsert;
-    timed.emplace(reads ? tiers_.read_latency_ : tiers_.write_latency_);
-    (reads ? tiers_.rows_read_ : tiers_.rows_written_).fetch_add(size_, std::memory_order_relaxed);
+    timed.emplace(reads ? tiers_.shared_.read_latency : tiers_.shared_.write_latency);
+    (reads ? tiers_.shared_.bytes_read : tiers_.shared_.bytes_written)
+        .fetch_add(size_ * tiers_.row_bytes_, std::memory_order_relaxed);
   }
   const size_t read_bytes = tiers_.is_home() ? 0 : std::max(kReadBufferBytes, tiers_.row_bytes_);
   if (memory_->rows.size() < read_bytes) {
     ASSIGN_OR_RETURN(memory_->rows, Pages::Map(read_bytes));
   }
-  return Guarded([&] {
+  absl::Status status = Guarded([&] {
     while (begun_ < size_) {
       pending_.resize(std::min(chunk_, size_ - begun_));
       std::iota(pending_.begin(), pending_.end(), static_cast<uint32_t>(begun_));
       begun_ += pending_.size();
       RETURN_IF_ERROR(RunChunk());
-      if (!visit_.refused().empty()) return tiers_.table_.count.Full();
+      if (visit_.refused().empty()) continue;
+      const TableState& table = *tiers_.tables()[request_.keys.table(visit_.refused()[0])];
+      return table.Named(table.count.Full());
     }
     return absl::OkStatus();
   });
+  tiers_.NoteTurnover(visit_.turnover());
+  return status;
 }
 
 absl::Status HostTiers::Call::RunWrite(const Dedup* dedup) {
@@ -143,7 +148,9 @@ absl::Status HostTiers::Call::RunChunk() {
     if (pending_.empty() || !visit_.refused().empty()) return absl::OkStatus();
 
     const std::optional<uint32_t> crowded = visit_.crowded_stripe();
-    const Timed timed(prefetch ? unreported : crowded ? tiers_.stalls_.room : tiers_.stalls_.fill);
+    const Timed timed(prefetch  ? unreported
+                      : crowded ? tiers_.shared_.stalls.room
+                                : tiers_.shared_.stalls.fill);
     if (crowded) {
       // Waiting for the threads would take as long, so the caller lends a hand.
       const absl::Status written = tiers_.write_back_->RunOnce(*crowded).status();
@@ -164,7 +171,7 @@ absl::Status HostTiers::Call::RunRound() {
   const size_t row_bytes = tiers_.row_bytes_;
   const bool prefetch = request_.access == Access::kPrefetch;
   found_.resize(pending_.size());
-  const auto read = [&](std::span<const Key> keys, size_t first) {
+  const auto read = [&](KeySpan keys, size_t first) {
     return Guarded([&] {
       return tiers_.stores_->Read(keys, memory_->rows.data() + first * row_bytes, &found_[first],
                                   /*promote=*/true);
@@ -173,7 +180,7 @@ absl::Status HostTiers::Call::RunRound() {
 
   // The misses of the first stripes are read while the others are probed, their hits served and
   // their misses read.
-  std::span<const Key> early;
+  KeySpan early;
   std::optional<absl::Status> early_status;
   std::optional<Job> early_read;
   visit_.Probe(pending_, [&] {
@@ -188,8 +195,8 @@ absl::Status HostTiers::Call::RunRound() {
   if (!visit_.fills().empty()) {
     {
       TotalTime unreported;
-      const Timed timed(prefetch ? unreported : tiers_.stalls_.read);
-      const std::span<const Key> late = visit_.fills().subspan(early.size());
+      const Timed timed(prefetch ? unreported : tiers_.shared_.stalls.read);
+      const KeySpan late = visit_.fills().subspan(early.size());
       if (!late.empty()) status = read(late, early.size());
       early_read.reset();
       if (status.ok() && !early.empty()) {
@@ -208,10 +215,15 @@ absl::Status HostTiers::Call::RunRound() {
 absl::Status HostTiers::Call::ReadPastTheCache() {
   const size_t row_bytes = tiers_.row_bytes_;
   Dedup distinct;
-  std::vector<Key> keys;
+  KeyList keys;
+  // Dedup compares only the keys of a table that lie side by side.
+  std::ranges::sort(pending_);
   for (size_t first = 0; first < pending_.size(); first += keys.size()) {
     keys.resize(std::min(most_fills_, pending_.size() - first));
-    for (size_t i = 0; i < keys.size(); ++i) keys[i] = request_.keys[pending_[first + i]];
+    for (size_t i = 0; i < keys.size(); ++i) {
+      keys.keys[i] = request_.keys[pending_[first + i]];
+      keys.tables[i] = request_.keys.table(pending_[first + i]);
+    }
     distinct.Run(keys);
     RETURN_IF_ERROR(tiers_.stores_->Read(distinct.keys(), memory_->rows.data(), found_.data(),
                                          /*promote=*/false));
@@ -225,12 +237,27 @@ absl::Status HostTiers::Call::ReadPastTheCache() {
   return absl::OkStatus();
 }
 
-HostTiers::HostTiers(std::unique_ptr<HostCache> cache, Stores* stores, int threads,
-                     TableState& table, Stalls& stalls)
-    : cache_(std::move(cache)), stores_(stores), table_(table), stalls_(stalls) {
+HostTiers::HostTiers(std::unique_ptr<HostCache> cache, Shared& shared, int threads)
+    : cache_(std::move(cache)),
+      shared_(shared),
+      table_count_(std::ranges::count(shared.tables, row_bytes_, [](const TableState* table) {
+        return table->spec.layout.row_bytes();
+      })) {
   if (is_home()) return;
   write_back_ = std::make_unique<WriteBack>(
-      *cache_, [stores](Outgoing& batch) { return stores->Write(batch); }, row_bytes_, threads);
+      *cache_, [this](Outgoing& batch) { return stores_->Write(batch); }, row_bytes_, threads);
+}
+
+void HostTiers::NoteTurnover(size_t slots) {
+  if (slots != 0 && shared_.note_turnover)
+    shared_.note_turnover(slots * (sizeof(SlotHeader) + row_bytes_));
+}
+
+uint64_t HostTiers::Shrink(uint64_t bytes) {
+  const auto write_down = [this](uint32_t stripe) {
+    return Guarded([&] { return write_back_->RunOnce(stripe); }).value_or(0) > 0;
+  };
+  return cache_->Shrink(bytes, write_down, [this] { return Pause(); });
 }
 
 absl::Status HostTiers::Run(const Request& request) { return Call(*this, request).Run(); }
@@ -239,81 +266,74 @@ absl::Status HostTiers::RunWrite(const Request& request, const Dedup* dedup) {
   return Call(*this, request).RunWrite(dedup);
 }
 
-absl::Status HostTiers::Prefetch(std::span<const Key> keys) {
+absl::Status HostTiers::Prefetch(KeySpan keys) {
   if (is_home()) return absl::OkStatus();
   cache_->BeginPrefetch();
   const Recycled<Dedup> dedup(/*keep=*/keys.size() <= kMostKeptKeys);
   dedup->Run(keys);
-  const PrefetchBudget::Grant grant = prefetches_.Announce(dedup->keys());
+  const PrefetchBudget::Grant grant = prefetches_.Announce(dedup->keys().keys, cache_->room());
   RowVisitor nothing;
-  return Run({.keys = grant.keys,
+  return Run({.keys = dedup->keys().first(grant.keys),
               .access = Access::kPrefetch,
               .visitor = &nothing,
               .pins_hot_rows = grant.tight});
 }
 
-absl::Status HostTiers::ReadRows(std::span<const Key> keys, std::byte* rows, uint8_t* found) {
+absl::Status HostTiers::ReadRows(KeySpan keys, std::byte* rows, uint8_t* found) {
   std::fill_n(found, keys.size(), 0);
   WholeRowVisitor mover(row_bytes_, rows, found);
   return Run({keys, Access::kRead, Use::kLookup, &mover, row_bytes_, CallerRows{rows, row_bytes_},
-              prefetches_.NoteLookup(keys)});
+              prefetches_.NoteLookup(keys.keys)});
 }
 
-absl::Status HostTiers::WriteRows(std::span<const Key> keys, const std::byte* rows) {
-  WholeRowVisitor mover(row_bytes_, rows, is_home() ? &table_.changes : nullptr);
+absl::Status HostTiers::WriteRows(KeySpan keys, const std::byte* rows) {
+  WholeRowVisitor mover(row_bytes_, rows, is_home() ? tables() : Tables());
   return Run({keys, Access::kOverwrite, Use::kNone, &mover, row_bytes_, {rows, row_bytes_}});
 }
 
-absl::Status HostTiers::EraseRows(std::span<const Key> keys) {
-  WholeRowVisitor mover(row_bytes_, nullptr, is_home() ? &table_.changes : nullptr);
+absl::Status HostTiers::EraseRows(KeySpan keys) {
+  WholeRowVisitor mover(row_bytes_, nullptr, is_home() ? tables() : Tables());
   return Run({keys, Access::kForget, Use::kNone, &mover});
 }
 
 absl::Status HostTiers::Flush() {
+  const HostCache::Cursor cursor(*cache_);
   if (write_back_) return write_back_->Flush();
-  cache_->DrainWritten([&](std::span<const Key> keys) { table_.changes.NoteWritten(keys); });
+  cache_->DrainWritten([&](KeySpan keys) { NoteWritten(tables(), keys); });
   return absl::OkStatus();
 }
 
-absl::Status HostTiers::Drop() {
-  write_back_ ? write_back_->WhilePaused([&] { cache_->Clear(); }) : cache_->Clear();
+absl::Status HostTiers::Drop(std::span<const TableId> tables) {
+  const bool all = tables.size() == table_count_;
+  const WriteBack::Paused paused = Pause();
+  all ? cache_->Clear() : cache_->Drop(tables);
+  if (is_home() && !all) NoteTurnover(cache_->options().rows);
   return absl::OkStatus();
 }
 
-absl::Status HostTiers::ListUnwritten(std::vector<Key>& keys) {
-  if (write_back_) write_back_->WhilePaused([&] { cache_->ListDirty(keys); });
+absl::Status HostTiers::ListUnwritten(KeyList& keys) {
+  const WriteBack::Paused paused = Pause();
+  if (!is_home()) cache_->ListDirty(keys);
   return absl::OkStatus();
 }
 
 // A key that the tier does not know has its current row in the stores.
-absl::Status HostTiers::Peek(std::span<const Key> keys, std::byte* rows, uint8_t* found) {
+absl::Status HostTiers::Peek(KeySpan keys, std::byte* rows, uint8_t* found) {
   std::vector<size_t> unknown;
   for (size_t i = 0; i < keys.size(); ++i) {
-    const std::optional<bool> cached = cache_->Peek(keys[i], rows + i * row_bytes_);
+    const std::optional<bool> cached = cache_->Peek(keys[i], keys.table(i), rows + i * row_bytes_);
     found[i] = cached.value_or(false) ? 1 : 0;
     if (!cached) unknown.push_back(i);
   }
   return unknown.empty() ? absl::OkStatus() : stores_->Peek(keys, unknown, rows, found);
 }
 
-absl::Status HostTiers::EraseThrough(std::span<const Key> keys) {
+absl::Status HostTiers::EraseThrough(KeySpan keys) {
   if (!write_back_) return EraseRows(keys);
-  absl::Status status;
-  write_back_->WhilePaused([&] {
-    status = stores_->Erase(keys);
-    if (status.ok()) cache_->MarkAbsent(keys);
-  });
-  return status;
-}
-
-void HostTiers::Describe(std::vector<TierStats>& tiers) {
-  TierStats stats = cache_->Describe();
-  stats.bytes_read = rows_read_ * row_bytes_;
-  stats.bytes_written = rows_written_ * row_bytes_;
-  stats.read_latency = read_latency_.Summary();
-  stats.write_latency = write_latency_.Summary();
-  tiers.push_back(std::move(stats));
-  if (stores_ != nullptr) stores_->Describe(tiers);
+  const WriteBack::Paused paused = Pause();
+  RETURN_IF_ERROR(stores_->Erase(keys));
+  cache_->MarkAbsent(keys);
+  return absl::OkStatus();
 }
 
 }  // namespace embertier

@@ -1,9 +1,10 @@
-// The host tier and the stores below it. Drives each request through the cache to its end: reads
-// the misses from the stores, and makes room by writing rows down.
+// One size class of the host tier, and the stores below it. Drives each request through the cache
+// to its end: reads the misses from the stores, and makes room by writing rows down.
 #ifndef EMBERTIER_ENGINE_HOST_HOST_TIERS_H_
 #define EMBERTIER_ENGINE_HOST_HOST_TIERS_H_
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -24,42 +25,55 @@ class HostTiers final : public LowerTiers {
   // What a call keeps for the rows that it reads from the stores, at most.
   static constexpr size_t kReadBufferBytes = size_t{8} << 20;
 
-  // `stores` is null if the host is the home. The referents outlive this.
-  HostTiers(std::unique_ptr<HostCache> cache, Stores* stores, int threads, TableState& table,
-            Stalls& stalls);
+  // What all size classes have in common.
+  struct Shared {
+    Tables tables;
+    Stores* stores;  // Null if the host is the home.
+    Stalls& stalls;
+    // If set, told after a call how many bytes of slots it took from other keys, or freed.
+    std::function<void(uint64_t)> note_turnover = {};
+    Histogram read_latency = {};
+    Histogram write_latency = {};
+    std::atomic<uint64_t> bytes_read = 0;
+    std::atomic<uint64_t> bytes_written = 0;
+  };
+
+  HostTiers(std::unique_ptr<HostCache> cache, Shared& shared, int threads);
 
   HostCache& cache() { return *cache_; }
   PrefetchBudget& prefetches() { return prefetches_; }
+  Tables tables() const { return shared_.tables; }
   bool is_home() const { return stores_ == nullptr; }
+
+  WriteBack::Paused Pause() { return write_back_ ? write_back_->Pause() : WriteBack::Paused(); }
+  // As HostCache::Shrink.
+  uint64_t Shrink(uint64_t bytes);
 
   absl::Status Run(const Request& request);
   // The same, and a failure has the AppliedMask: over the batch of `dedup`, if that gave the keys.
   absl::Status RunWrite(const Request& request, const Dedup* dedup = nullptr);
 
-  absl::Status Prefetch(std::span<const Key> keys) override;
-  absl::Status ReadRows(std::span<const Key> keys, std::byte* rows, uint8_t* found) override;
-  absl::Status WriteRows(std::span<const Key> keys, const std::byte* rows) override;
-  absl::Status EraseRows(std::span<const Key> keys) override;
+  absl::Status Prefetch(KeySpan keys) override;
+  absl::Status ReadRows(KeySpan keys, std::byte* rows, uint8_t* found) override;
+  absl::Status WriteRows(KeySpan keys, const std::byte* rows) override;
+  absl::Status EraseRows(KeySpan keys) override;
   absl::Status Flush() override;
-  absl::Status Drop() override;
-  absl::Status ListUnwritten(std::vector<Key>& keys) override;
-  absl::Status Peek(std::span<const Key> keys, std::byte* rows, uint8_t* found) override;
-  absl::Status EraseThrough(std::span<const Key> keys) override;
-  void Describe(std::vector<TierStats>& tiers) override;
+  absl::Status Drop(std::span<const TableId> tables) override;
+  absl::Status ListUnwritten(KeyList& keys) override;
+  absl::Status Peek(KeySpan keys, std::byte* rows, uint8_t* found) override;
+  absl::Status EraseThrough(KeySpan keys) override;
 
  private:
   class Call;
 
+  void NoteTurnover(size_t slots);
+
   std::unique_ptr<HostCache> cache_;
   const size_t row_bytes_ = cache_->options().row_bytes;
-  Stores* stores_;
-  TableState& table_;
-  Stalls& stalls_;
-  PrefetchBudget prefetches_{cache_->options().rows};
-  Histogram read_latency_;
-  Histogram write_latency_;
-  std::atomic<uint64_t> rows_read_{0};
-  std::atomic<uint64_t> rows_written_{0};
+  Shared& shared_;
+  Stores* const stores_ = shared_.stores;
+  size_t table_count_;
+  PrefetchBudget prefetches_;
   std::unique_ptr<WriteBack> write_back_;  // Unless the host is the home.
 };
 

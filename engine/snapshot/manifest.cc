@@ -65,6 +65,7 @@ Json ShareToJson(const Share& share, const std::vector<std::string>& tensors) {
   json["rank"] = share.rank;
   json["id"] = Hex(share.id);
   json["step"] = share.step;
+  if (share.save != 0) json["save"] = Hex(share.save);
   json["parts"] = Json::array();
   for (const Part& part : share.parts) {
     Json& each = json["parts"].emplace_back();
@@ -176,6 +177,7 @@ void ParseShares(Fields& fields, const Json& root, Manifest& manifest) {
     share.rank = fields.Count(json, "rank", 0, manifest.shard_count - 1);
     share.id = fields.HexValue(Fields::Member(json, "id"), "id");
     share.step = fields.Step(json);
+    if (json.contains("save")) share.save = fields.HexValue(json["save"], "save");
     fields.Require(share.rank > previous && share.id != 0, "shares");
     for (const Json& each : fields.List(json, "parts", SIZE_MAX)) {
       if (!fields.fault().empty()) return;

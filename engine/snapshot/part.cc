@@ -97,13 +97,21 @@ PartWriter::PartWriter(Schema schema, uint64_t capacity, uint64_t erased)
       erased_(erased) {}
 
 absl::Status PartWriter::Create(const std::filesystem::path& path, std::span<const Key> erased) {
+  path_ = path;
   ASSIGN_OR_RETURN(file_, File::Open(path, File::Mode::kCreate));
   if (erased.empty()) return absl::OkStatus();
   checksums_.Add(0, std::as_bytes(erased));
   return file_.WriteAt(planned_.tensors[0].offset, std::as_bytes(erased));
 }
 
+absl::Status PartWriter::Resume() {
+  if (file_.is_open()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(file_, File::Open(path_, File::Mode::kUpdate));
+  return absl::OkStatus();
+}
+
 absl::Status PartWriter::Append(std::span<const std::byte* const> columns, size_t rows) {
+  RETURN_IF_ERROR(Resume());
   for (size_t i = 0; i < columns.size(); ++i) {
     const Tensor& tensor = planned_.columns()[i];
     const std::span bytes(columns[i], rows * tensor.entry_bytes);
@@ -135,6 +143,7 @@ absl::Status PartWriter::CloseGaps(const PartLayout& actual) {
 }
 
 absl::StatusOr<Part> PartWriter::Finish() {
+  RETURN_IF_ERROR(Resume());
   const PartLayout actual(schema_, rows_, erased_);
   if (room() > 0) RETURN_IF_ERROR(CloseGaps(actual));
   RETURN_IF_ERROR(file_.WriteAt(0, std::as_bytes(std::span(actual.header))));

@@ -62,17 +62,21 @@ class PartWriter {
   absl::Status Create(const std::filesystem::path& path, std::span<const Key> erased);
   // `columns` are keys, steps, each slot and weights, with `rows` entries each.
   absl::Status Append(std::span<const std::byte* const> columns, size_t rows);
+  // Closes the file until the next call.
+  void Pause() { file_ = File(); }
   // Makes the file durable.
   absl::StatusOr<Part> Finish();
 
   uint64_t room() const { return planned_.tensors.back().length - rows_; }
 
  private:
+  absl::Status Resume();
   absl::Status CloseGaps(const PartLayout& actual);
 
   Schema schema_;
   PartLayout planned_;
   Checksums checksums_;
+  std::filesystem::path path_;
   File file_;
   uint64_t erased_;
   uint64_t rows_ = 0;

@@ -9,11 +9,11 @@
 namespace embertier::snapshot {
 namespace {
 
-constexpr size_t kBufferBytes = size_t{2} << 20;
-
-Manifest WithShare(Manifest manifest, int rank) {
-  manifest.shares = {
-      {.rank = rank, .id = NewShareId(manifest.parent, rank), .step = manifest.step}};
+Manifest WithShare(Manifest manifest, const WriteOptions& options) {
+  manifest.shares = {{.rank = options.rank,
+                      .id = NewShareId(manifest.parent, options.rank),
+                      .step = manifest.step,
+                      .save = options.save}};
   return manifest;
 }
 
@@ -26,10 +26,10 @@ absl::Status OrElsewhere(const absl::Status& status) {
 }
 
 Writer::Writer(const std::filesystem::path& folder, Manifest manifest, WriteOptions options)
-    : manifest_(WithShare(std::move(manifest), options.rank)),
+    : manifest_(WithShare(std::move(manifest), options)),
       options_(std::move(options)),
       shape_(manifest_.schema, 0, 0),
-      buffer_rows_(std::max<size_t>(1, kBufferBytes / shape_.row_bytes())),
+      buffer_rows_(std::max<size_t>(1, options_.buffer_bytes / shape_.row_bytes())),
       pending_(folder, manifest_, options_.run_id),
       background_([this] { return Write(buffers_[filling_ ^ 1]); }) {
   for (Buffer& buffer : buffers_) buffer.columns.resize(shape_.columns().size());
@@ -71,6 +71,11 @@ absl::Status Writer::Append(std::span<const Key> keys, const std::byte* rows) {
 }
 
 absl::Status Writer::HandOver() {
+  if (options_.among_many) {
+    RETURN_IF_ERROR(Write(buffers_[filling_]));
+    if (part_) part_->Pause();
+    return absl::OkStatus();
+  }
   RETURN_IF_ERROR(background_.Wait());
   filling_ ^= 1;
   background_.Start();
@@ -117,12 +122,17 @@ absl::Status Writer::WriteRest() {
   RETURN_IF_ERROR(background_.Wait());
   RETURN_IF_ERROR(Write(buffers_[filling_]));
   if (rows_written_ == 0) RETURN_IF_ERROR(BeginPart(0));
-  if (part_) RETURN_IF_ERROR(FinishPart());
-  return pending_.Finish();
+  buffers_ = {};
+  return part_ ? FinishPart() : absl::OkStatus();
+}
+
+absl::Status Writer::FinishRows() {
+  return std::exchange(rows_finished_, true) ? absl::OkStatus() : OrElsewhere(WriteRest());
 }
 
 absl::StatusOr<Identity> Writer::Finish() {
-  RETURN_IF_ERROR(OrElsewhere(WriteRest()));
+  RETURN_IF_ERROR(FinishRows());
+  RETURN_IF_ERROR(OrElsewhere(pending_.Finish()));
   return manifest_.identity();
 }
 

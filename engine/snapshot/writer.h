@@ -27,6 +27,10 @@ struct WriteOptions {
   // A wrong or missing count costs one more copy of the last part.
   std::optional<uint64_t> expected_rows = {};
   uint64_t part_bytes = uint64_t{256} << 20;
+  size_t buffer_bytes = size_t{2} << 20;
+  // Then it writes on the caller's thread, from one buffer, and keeps no file open.
+  bool among_many = false;
+  uint64_t save = 0;  // As in Share.
 };
 
 // Adds what to do, to the error of an output that found no room.
@@ -43,6 +47,8 @@ class Writer {
   // `rows` are as the schema's RowLayout says. The keys are distinct, and this shard's.
   absl::Status Append(std::span<const Key> keys, const std::byte* rows);
   void MarkIncomplete() { manifest_.incomplete = true; }
+  // Makes the rows durable, if that is to come before Finish.
+  absl::Status FinishRows();
   // Gives the snapshot's identity, as far as this shard knows it.
   absl::StatusOr<Identity> Finish();
 
@@ -70,6 +76,7 @@ class Writer {
   uint64_t rows_written_ = 0;
   std::array<Buffer, 2> buffers_;
   size_t filling_ = 0;
+  bool rows_finished_ = false;
   Background background_;
 };
 

@@ -57,8 +57,8 @@ class CachingTest : public testing::Test {
   }
   // The policy's rank of a key, in a tier with one stripe.
   uint32_t RankOf(Key key) {
-    Stripe& stripe = Internals::CoreOf(*table_).host_cache().stripe(0);
-    return stripe.policy()->Rank(stripe.Find(key, IndexHash(key)));
+    Stripe& stripe = Internals::CoreOf(*table_).host_cache(0).stripe(0);
+    return stripe.policy()->Rank(stripe.Find(key, 0, IndexHash(key)));
   }
 
   // Both the simulator and the table itself, which reads a key once however often a batch has it.

@@ -127,8 +127,8 @@ class ValveTest : public LayoutTest {
   // Returns once the flush has copied the dirty rows, and before the home has them.
   std::future<void> StalledFlush() {
     writes_.HoldNext();
-    auto flush = std::async(std::launch::async,
-                            [this] { EXPECT_OK(Internals::CoreOf(*table_).tiers().Flush()); });
+    auto flush =
+        std::async(std::launch::async, [this] { EXPECT_OK(Internals::CoreOf(*table_).Flush()); });
     writes_.AwaitHeld();
     return flush;
   }

@@ -38,10 +38,10 @@ void BatchVisit::Group(std::span<const uint32_t> positions) {
   lists_->hashes.resize(n);
   lists_->entries.resize(n + kBucketLead);  // The probe may look past the end.
   std::array<uint32_t, kMostStripes> next{};
-  const Key* const keys = request_.keys.data();
+  const KeySpan keys = request_.keys;
   uint64_t* const hashes = lists_->hashes.data();
   for (size_t i = 0; i < n; ++i) {
-    hashes[i] = IndexHash(keys[positions[i]]);
+    hashes[i] = IndexHash(keys[positions[i]], keys.table(positions[i]));
     ++next[stripe_of(hashes[i])];
   }
   lists_->starts.assign(stripes + 1, 0);
@@ -115,13 +115,13 @@ inline void BatchVisit::NoteUse(Stripe& stripe, uint32_t slot, SlotHeader& heade
   header.flags |= header.has(SlotHeader::kCold) ? SlotHeader::kWanted : 0;
 }
 
-template <bool kTracked>
+template <bool kTracked, bool kPlain>
 [[gnu::flatten]] void BatchVisit::VisitHits(Stripe& stripe, std::span<Entry> entries) {
   // Copies stay in registers: the stores below could alias the members.
   const SlotIndex::View index = stripe.index();
   const Stripe::Slots slots = stripe.slots();
   const size_t bytes_used = sizeof(SlotHeader) + request_.bytes_used;
-  const Key* const keys = request_.keys.data();
+  const KeySpan keys = request_.keys;
   const CallerRows caller_rows = request_.caller_rows;
   const bool dirties = is(Access::kWrite) || is(Access::kOverwrite);
   Entry* const entry = entries.data();
@@ -130,6 +130,7 @@ template <bool kTracked>
   const auto try_slot = [&](const Entry& wanted, uint32_t slot) {
     SlotHeader& header = slots[slot];
     if (header.key != keys[wanted.at] || header.state != SlotState::kLive) return false;
+    if (header.table != (kPlain ? 0 : keys.tables[wanted.at])) return false;
     if constexpr (kTracked) {
       if (Expired(header)) return false;
       NoteUse(stripe, slot, header);
@@ -169,7 +170,7 @@ template <bool kTracked>
     }
     if (i < kSlotLead) continue;
     const Entry& wanted = entry[i - kSlotLead];
-    const uint32_t slot = stripe.Find(keys[wanted.at], wanted.hash);
+    const uint32_t slot = stripe.Find(keys[wanted.at], keys.table(wanted.at), wanted.hash);
     if (slot == kNoSlot || !try_slot(wanted, slot)) lists_->misses.push_back(wanted);
   }
   if (count > 0) request_.visitor->Present({hits, count});
@@ -181,12 +182,13 @@ void BatchVisit::VisitStripe(uint32_t number) {
   const std::span<Entry> entries(&lists_->entries[lists_->starts[number]],
                                  lists_->starts[number + 1] - lists_->starts[number]);
   lists_->misses.clear();
+  const bool plain = request_.keys.tables == nullptr;
   if (erases()) {
     lists_->misses.assign(entries.begin(), entries.end());
   } else if (stripe.policy() != nullptr) {
-    VisitHits<true>(stripe, entries);
+    plain ? VisitHits<true, true>(stripe, entries) : VisitHits<true, false>(stripe, entries);
   } else {
-    VisitHits<false>(stripe, entries);
+    plain ? VisitHits<false, true>(stripe, entries) : VisitHits<false, false>(stripe, entries);
   }
 
   out_of_room_ = false;
@@ -210,11 +212,15 @@ void BatchVisit::VisitStripe(uint32_t number) {
 uint32_t BatchVisit::Allocate(uint32_t number, Stripe& stripe, const Entry& entry) {
   if (cache_.options().role == HostCache::Role::kDroppingHome && !stripe.HasUnusedSlot()) {
     Deliver();
-    lists_->erased.push_back(stripe.DropVictim());
+    const auto [key, table] = stripe.DropVictim();
+    lists_->erased.push_back(key, table);
   }
   const Key key = request_.keys[entry.at];
-  const uint32_t slot =
-      out_of_room_ ? kNoSlot : stripe.Allocate(key, entry.hash, is(Access::kPrefetch));
+  const bool full = !stripe.HasUnusedSlot();
+  const uint32_t slot = out_of_room_ ? kNoSlot
+                                     : stripe.Allocate(key, request_.keys.table(entry.at),
+                                                       entry.hash, is(Access::kPrefetch));
+  turnover_ += full && slot != kNoSlot ? 1 : 0;
   if (slot == kNoSlot) {
     out_of_room_ = true;
     if (!home_) crowded_stripe_ = number;
@@ -230,17 +236,18 @@ uint32_t BatchVisit::Allocate(uint32_t number, Stripe& stripe, const Entry& entr
 
 void BatchVisit::VisitMiss(uint32_t number, Stripe& stripe, const Entry& entry) {
   const Key key = request_.keys[entry.at];
+  const TableId table = request_.keys.table(entry.at);
   const bool needs_read = !home_ && !is(Access::kOverwrite) && !is(Access::kForget);
   const bool may_read = lists_->fills.size() < most_fills_;
-  uint32_t slot = stripe.Find(key, entry.hash);
+  uint32_t slot = stripe.Find(key, table, entry.hash);
   if (slot != kNoSlot) {
     SlotHeader& header = stripe.slot(slot);
     if (header.state == SlotState::kFilling) {
       const uint32_t fill = header.fill_index();
-      if (fill >= lists_->fills.size() || lists_->fills[fill] != key)
+      if (fill >= fills().size() || fills()[fill] != key || fills().table(fill) != table)
         return lists_->deferred.push_back(entry.at);
       NoteUse(stripe, slot, header);
-      return lists_->waiters.push_back({number, slot, entry.at});
+      return lists_->waiters.push_back({number, slot, entry.at, stripe.compactions()});
     }
     if (Expired(header)) stripe.SetState(header, SlotState::kUnknown);
     NoteUse(stripe, slot, header);
@@ -258,8 +265,8 @@ void BatchVisit::VisitMiss(uint32_t number, Stripe& stripe, const Entry& entry) 
     if (!may_read) return lists_->deferred.push_back(entry.at);
     stripe.SetState(header, SlotState::kFilling);
     header.fill_index() = lists_->fills.size();
-    lists_->fills.push_back(key);
-    return lists_->waiters.push_back({number, slot, entry.at});
+    lists_->fills.push_back(key, table);
+    return lists_->waiters.push_back({number, slot, entry.at, stripe.compactions()});
   }
   if (header.state == SlotState::kUnknown) stripe.SetState(header, SlotState::kAbsent);
   Apply(stripe, slot, entry.at);
@@ -271,13 +278,14 @@ void BatchVisit::Apply(Stripe& stripe, uint32_t slot, uint32_t at) {
   if (reads())
     return live ? lists_->present.push_back({header.row(), at}) : lists_->absent.push_back(at);
   if (erases()) {
-    if (live) lists_->erased.push_back(header.key);
+    if (live) lists_->erased.push_back(header.key, header.table);
+    turnover_ += home_ ? 1 : 0;
     if (home_) return stripe.Free(slot);
     if (live || is(Access::kForget)) stripe.MarkDirty(slot, header);
     return stripe.MarkAbsent(slot);
   }
   if (!live) {
-    table_full_ = table_full_ || !request_.visitor->MayCreate();
+    table_full_ = table_full_ || !request_.visitor->MayCreate(at);
     if (table_full_) {
       if (home_) stripe.Free(slot);
       return lists_->refused.push_back(at);
@@ -309,7 +317,14 @@ void BatchVisit::ForWaiters(Each each) {
     const uint32_t number = lists_->waiters[i].stripe;
     Stripe& stripe = cache_.stripe(number);
     const std::lock_guard lock(stripe.mutex());
-    for (; i < lists_->waiters.size() && lists_->waiters[i].stripe == number; ++i) each(stripe, i);
+    for (; i < lists_->waiters.size() && lists_->waiters[i].stripe == number; ++i) {
+      if (Waiter& waiter = lists_->waiters[i]; waiter.compactions != stripe.compactions()) {
+        const Key key = request_.keys[waiter.at];
+        const TableId table = request_.keys.table(waiter.at);
+        waiter.slot = stripe.Find(key, table, IndexHash(key, table));
+      }
+      each(stripe, i);
+    }
     Deliver();
     wants_write_back_ |= stripe.ShortOfCleanSlots();
   }

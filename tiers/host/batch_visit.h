@@ -44,11 +44,11 @@ class RowVisitor {
 
   virtual void Present(RowRefs /*rows*/) {}
   virtual void Absent(std::span<const uint32_t> /*positions*/) {}
-  // Whether one more key may be created. New rows come to Created, and then to Present.
-  virtual bool MayCreate() { return true; }
+  // Whether the key at that position may be created. New rows come to Created, and then to Present.
+  virtual bool MayCreate(uint32_t /*at*/) { return true; }
   virtual void Created(RowRefs /*rows*/) {}
   // Also the keys that a dropping home lost.
-  virtual void Erased(std::span<const Key> /*keys*/) {}
+  virtual void Erased(KeySpan /*keys*/) {}
 };
 
 // The array that a visitor copies rows to or from; for prefetching. Each stripe skips through it,
@@ -66,7 +66,7 @@ struct CallerRows {
 };
 
 struct Request {
-  std::span<const Key> keys;
+  KeySpan keys;
   Access access = Access::kRead;
   Use use = Use::kNone;
   RowVisitor* visitor = nullptr;
@@ -88,7 +88,7 @@ class BatchVisit {
   void Probe(std::span<const uint32_t> positions, absl::FunctionRef<void()> halfway);
 
   // Distinct keys to read. Unless there are none, one of the next two must follow.
-  std::span<const Key> fills() const { return lists_->fills; }
+  KeySpan fills() const { return lists_->fills; }
   void Install(const std::byte* rows, const uint8_t* found);
   // Defers the keys that waited for the read.
   void Abandon();
@@ -98,6 +98,8 @@ class BatchVisit {
   std::span<const uint32_t> refused() const { return lists_->refused; }
   // A stripe in which keys were deferred because it had no clean slot.
   std::optional<uint32_t> crowded_stripe() const { return crowded_stripe_; }
+  // The slots that it took from other keys, or freed, in all rounds.
+  size_t turnover() const { return turnover_; }
   bool wants_write_back() const { return wants_write_back_; }
 
  private:
@@ -110,6 +112,7 @@ class BatchVisit {
     uint32_t stripe;
     uint32_t slot;
     uint32_t at;
+    uint32_t compactions;  // Of its stripe, when `slot` was right.
   };
   struct Lists {
     std::vector<uint64_t> hashes;
@@ -120,9 +123,9 @@ class BatchVisit {
     std::vector<RowRef> present;
     std::vector<RowRef> created;
     std::vector<uint32_t> absent;
-    std::vector<Key> erased;
+    KeyList erased;
 
-    std::vector<Key> fills;
+    KeyList fills;
     std::vector<Waiter> waiters;
     std::vector<uint32_t> deferred;
     std::vector<uint32_t> refused;
@@ -130,7 +133,7 @@ class BatchVisit {
 
   void Group(std::span<const uint32_t> positions);
   void VisitStripe(uint32_t number);
-  template <bool kTracked>
+  template <bool kTracked, bool kPlain>
   void VisitHits(Stripe& stripe, std::span<Entry> entries);
   void VisitMiss(uint32_t number, Stripe& stripe, const Entry& entry);
   uint32_t Allocate(uint32_t number, Stripe& stripe, const Entry& entry);
@@ -158,6 +161,7 @@ class BatchVisit {
   bool table_full_ = false;
   std::optional<uint32_t> crowded_stripe_;
   bool wants_write_back_ = false;
+  size_t turnover_ = 0;
   Recycled<Lists> lists_;
 };
 

@@ -1,4 +1,4 @@
-// The host tier: rows in slots, clean or dirty, under one lock for each stripe.
+// One size class of the host tier: rows in slots, clean or dirty, under one lock for each stripe.
 #ifndef EMBERTIER_TIERS_HOST_HOST_CACHE_H_
 #define EMBERTIER_TIERS_HOST_HOST_CACHE_H_
 
@@ -36,10 +36,29 @@ class HostCache : public DirtySource {
     size_t row_bytes = 0;
     EvictionPolicy policy = EvictionPolicy::kAdaptive;
     std::optional<std::chrono::nanoseconds> max_age;  // Older rows are read again.
+    // For one of several size classes: `rows` would take the whole budget. A cache then starts
+    // with `least_rows`, and takes the bytes for more from `spare`.
+    bool elastic = false;
+    uint64_t least_rows = 0;
+    std::atomic<uint64_t>* spare = nullptr;
+  };
+
+  // While there is one, no row moves to another slot.
+  class Cursor {
+   public:
+    explicit Cursor(HostCache& cache) : cursors_(cache.cursors_) { ++cursors_; }
+    ~Cursor() { --cursors_; }
+    Cursor(const Cursor&) = delete;
+    Cursor& operator=(const Cursor&) = delete;
+
+   private:
+    std::atomic<int>& cursors_;
   };
 
   // All that a row costs: its slot, and its share of the index and the policy.
-  static double BytesPerRow(Role role, size_t row_bytes);
+  static double BytesPerRow(const Options& options);
+  // What the caches of all size classes take together, at most.
+  static uint64_t MostBytes(std::span<const Options> all);
 
   static absl::StatusOr<std::unique_ptr<HostCache>> Create(const Options& options);
 
@@ -64,25 +83,46 @@ class HostCache : public DirtySource {
 
   void BeginPrefetch();
 
+  // The rows that it can hold without taking from another size class.
+  uint64_t room() const;
+
+  // The rest of this block is for an elastic cache.
+  Balance::Share Share();
+  void Grow(uint64_t bytes);
+  // Gives up `bytes` if it can, and says how many. write_down(stripe) cleans some victims, or is
+  // false.
+  uint64_t Shrink(uint64_t bytes, absl::FunctionRef<bool(uint32_t)> write_down,
+                  absl::FunctionRef<WriteBack::Paused()> pause);
+  // For a home: gives back the memory of erased rows. False if a Cursor stood in the way.
+  bool Compact();
+
   // Appends the keys of the rows and tombstones that are dirty. No batch is on its way down.
-  void ListDirty(std::vector<Key>& keys);
+  void ListDirty(KeyList& keys);
   // Whether the table has `key`, if this tier can tell; then it also copies the row.
-  std::optional<bool> Peek(Key key, std::byte* row);
+  std::optional<bool> Peek(Key key, TableId table, std::byte* row);
   // For a cache: the home has no such keys any more. No batch is in flight, in either direction.
-  void MarkAbsent(std::span<const Key> keys);
+  void MarkAbsent(KeySpan keys);
 
-  // For a home. Reports the keys written since the last call, under their stripe's lock.
-  void DrainWritten(const std::function<void(std::span<const Key>)>& report);
-  std::unique_ptr<RowScan> Scan();
+  // For a home, under a Cursor. Reports the keys written since the last call, under their stripe's
+  // lock.
+  void DrainWritten(const std::function<void(KeySpan)>& report);
+  std::unique_ptr<RowScan> Scan(std::vector<TableId> sorted_tables);
 
-  // No batch is in flight, in either direction.
+  // During these two no batch is in flight, in either direction.
   void Clear();
-  TierStats Describe();
+  void Drop(std::span<const TableId> sorted_tables);
+
+  void AddTo(TierStats& stats);
 
  private:
-  explicit HostCache(const Options& options) : options_(options) {}
+  explicit HostCache(const Options& options)
+      : options_(options), slot_cost_(static_cast<uint64_t>(BytesPerRow(options))) {}
+
+  bool Compact(Stripe& stripe);
 
   Options options_;
+  uint64_t slot_cost_;
+  std::atomic<int> cursors_{0};
   Pages buckets_;
   std::vector<std::unique_ptr<Stripe>> stripes_;
   std::atomic<uint32_t> scans_begun_{0};

@@ -15,6 +15,7 @@
 #include <memory>
 #include <new>
 
+#include "base/pages.h"
 #include "kernels/hash.h"
 #include "kernels/prefetch.h"
 
@@ -73,11 +74,18 @@ class SlotIndex {
 
   static size_t BucketsFor(size_t slots) { return slots / kMeanWays + 1; }
 
-  // `memory` has BucketsFor(capacity) buckets, and is touched only as the index grows.
-  SlotIndex(Bucket* memory, uint32_t capacity) : memory_(memory), limit_(BucketsFor(capacity)) {
+  // `memory` has BucketsFor(capacity) buckets, and is touched only as the index grows. An `elastic`
+  // index, whose slots may never come near `capacity`, stays within kMostElastic times its need.
+  static constexpr double kMostElastic = 2.5;
+  SlotIndex(Bucket* memory, uint32_t capacity, bool elastic)
+      : memory_(memory), limit_(BucketsFor(capacity)), elastic_(elastic) {
     Reset(0);
   }
 
+  bool Oversized(uint32_t slots) const {
+    return view_.size > kFewestBuckets &&
+           view_.size > kMostElastic * static_cast<double>(BucketsFor(slots));
+  }
   // Whether `slots` would be too many for the present size.
   bool Crowded(uint32_t slots) const {
     return view_.size < limit_ && slots > view_.size * (kMeanWays - 1);
@@ -86,10 +94,12 @@ class SlotIndex {
   // Empties it, with room for `slots` and to grow.
   void Reset(uint32_t slots) {
     constexpr size_t kMostOnHeap = 2048;
-    view_.size = std::min<size_t>(limit_, std::max<size_t>(BucketsFor(slots) * 3, 16));
-    const bool small = view_.size <= kMostOnHeap && view_.size < limit_;
-    heap_.reset(small ? new (std::nothrow) Bucket[view_.size] : nullptr);
+    view_.size =
+        std::min<size_t>(limit_, std::max(BucketsFor(slots) * (elastic_ ? 2 : 3), kFewestBuckets));
+    const bool on_heap = elastic_ || (view_.size <= kMostOnHeap && view_.size < limit_);
+    heap_.reset(on_heap ? new (std::nothrow) Bucket[view_.size] : nullptr);
     view_.buckets = heap_ ? heap_.get() : memory_;
+    if (heap_) AskForHugePages(heap_.get(), view_.size * sizeof(Bucket));
     std::memset(view_.buckets, 0, view_.size * sizeof(Bucket));
   }
 
@@ -121,6 +131,8 @@ class SlotIndex {
   }
 
  private:
+  static constexpr size_t kFewestBuckets = 16;
+
   static uint8_t Tag(uint64_t hash) {
     return std::max<uint8_t>(static_cast<uint8_t>(hash >> 48), 1);
   }
@@ -140,6 +152,7 @@ class SlotIndex {
 
   Bucket* memory_;
   uint32_t limit_;
+  bool elastic_;
   View view_;
   std::unique_ptr<Bucket[]> heap_;  // A small index stays off `memory_` and its huge pages.
 };

@@ -12,7 +12,6 @@
 namespace embertier {
 namespace {
 
-constexpr size_t kHugePage = size_t{2} << 20;
 constexpr int kCollapseToHugePage = 25;  // MADV_COLLAPSE, from Linux 6.1; harmless before.
 constexpr uint32_t kAhead = 8;
 
@@ -25,31 +24,104 @@ size_t RankOffset(std::optional<EvictionPolicy> policy) {
 }  // namespace
 
 Stripe::Stripe(const Options& options, Pages slots, SlotIndex::Bucket* buckets)
-    : slots_(std::move(slots)),
+    : options_(options),
+      slots_(std::move(slots)),
       stride_(sizeof(SlotHeader) + options.row_bytes),
-      capacity_(options.capacity),
-      reserve_(options.reserve),
-      index_(buckets, capacity_),
+      small_page_bytes_(std::min(slots_.size(), (options.elastic ? 16 : 1) * kHugePage)),
+      index_(buckets, options.capacity, options.elastic),
       has_policy_(options.policy.has_value()),
-      policy_(options.policy.value_or(EvictionPolicy::kLru), has_policy_ ? capacity_ : 0,
+      policy_(options.policy.value_or(EvictionPolicy::kLru), has_policy_ ? options.capacity : 0,
               slots_.data() + RankOffset(options.policy), stride_),
-      unused_(capacity_),
       ready_(policy_.queue_memory()),
-      to_write_(policy_.queue_memory()) {
-  dirty_bits_.reserve(capacity_ / 64 + 1);
+      to_write_(policy_.queue_memory()),
+      shadow_(options.shadow_slots) {
+  dirty_bits_.reserve(options.capacity / 64 + 1);
+  SetLimit(options.spare != nullptr ? options.first_limit : options.capacity);
   // A nearly empty table must not cost a huge page for each stripe.
-  madvise(slots_.data(), std::min(kHugePage, slots_.size()), MADV_NOHUGEPAGE);
+  madvise(slots_.data(), small_page_bytes_, MADV_NOHUGEPAGE);
 }
 
-void Stripe::GrowIndex() {
+void Stripe::SetLimit(uint32_t limit) {
+  unused_ += limit - limit_.exchange(limit, std::memory_order_relaxed);
+  policy_.Resize(limit);
+  if (options_.reserve == 0) return;
+  reserve_ = std::clamp(limit / 8, 1U, std::max(options_.reserve, limit / 256));
+}
+
+void Stripe::Grow(uint32_t slots) {
+  const uint32_t taken = std::min(slots, options_.capacity - limit());
+  SetLimit(limit() + taken);
+  if (taken < slots) *options_.spare += (slots - taken) * options_.slot_cost;
+}
+
+// A little at a time, so that the stripes get even shares.
+void Stripe::TakeFromSpare() {
+  const uint64_t wanted = std::min(limit() / 16 + 1, options_.capacity - limit());
+  uint64_t bytes = options_.spare->load(std::memory_order_relaxed);
+  uint64_t slots = 0;
+  do {
+    slots = std::min(wanted, bytes / options_.slot_cost);
+    if (slots == 0) return;
+  } while (!options_.spare->compare_exchange_weak(bytes, bytes - slots * options_.slot_cost));
+  Grow(slots);
+}
+
+uint32_t Stripe::Shrink(uint32_t slots) {
+  while (unused_ < slots) {
+    const uint32_t at = EvictClean(/*for_prefetch=*/true);
+    if (at == kNoSlot) break;
+    PushFree(at);
+  }
+  slots = std::min(slots, unused_);
+  SetLimit(limit() - slots);
+  return slots;
+}
+
+void Stripe::Move(uint32_t from, uint32_t to) {
+  SlotHeader& old = slot(from);
+  const bool dirty = old.has(SlotHeader::kDirty);
+  MarkClean(from);
+  std::memcpy(&slot(to), &old, stride_);
+  if (dirty) MarkDirty(to, slot(to));
+  index_.Remove(old.hash(), from);
+  index_.Insert(old.hash(), to);
+  old.key = to;
+}
+
+void Stripe::Compact() {
+  if (first_free_ == kNoSlot) return;
+  const uint32_t end = limit() - unused_;
+  for (uint32_t last = high_water_; first_free_ != kNoSlot;) {
+    const uint32_t hole = std::exchange(first_free_, static_cast<uint32_t>(slot(first_free_).key));
+    if (hole >= end) continue;
+    while (slot(--last).state == SlotState::kFree) continue;
+    Move(last, hole);
+  }
+  const auto new_slot = [&](uint32_t at) {
+    return at < end ? at : static_cast<uint32_t>(slot(at).key);
+  };
+  policy_.Renumber(new_slot);
+  ready_.Renumber(new_slot);
+  to_write_.Renumber(new_slot);
+  ++compactions_;
+  high_water_ = end;
+  dirty_bits_.resize(DivideRoundingUp<size_t>(end, 64));
+  slots_.Zero(end * stride_);
+  if (const size_t full = end * stride_ / kHugePage * kHugePage; full < small_page_bytes_) {
+    madvise(slots_.data() + full, small_page_bytes_ - full, MADV_NOHUGEPAGE);
+  }
+  if (index_.Oversized(end)) RebuildIndex();
+}
+
+void Stripe::RebuildIndex() {
   index_.Reset(high_water_);
   constexpr uint32_t kFar = 32;
   for (uint32_t at = 0; at < high_water_; ++at) {
     if (at + kFar < high_water_) {
       PrefetchLine(&slot(at + kFar));
-      index().Prefetch(IndexHash(slot(at + kFar / 2).key));
+      index().Prefetch(slot(at + kFar / 2).hash());
     }
-    if (slot(at).state != SlotState::kFree) index_.Insert(IndexHash(slot(at).key), at);
+    if (slot(at).state != SlotState::kFree) index_.Insert(slot(at).hash(), at);
   }
 }
 
@@ -58,50 +130,59 @@ uint32_t Stripe::TakeUnused() {
   if (first_free_ != kNoSlot) {
     return std::exchange(first_free_, static_cast<uint32_t>(slot(first_free_).key));
   }
-  if (index_.Crowded(high_water_ + 1)) GrowIndex();
+  if (index_.Crowded(high_water_ + 1)) RebuildIndex();
   if (high_water_ % 64 == 0) dirty_bits_.push_back(0);
-  if (high_water_ == kHugePage / stride_ && slots_.size() > kHugePage) {
-    madvise(slots_.data(), kHugePage, MADV_HUGEPAGE);
-    madvise(slots_.data(), kHugePage, kCollapseToHugePage);
+  const size_t full = (high_water_ + 1) * stride_ / kHugePage * kHugePage;
+  if (full > high_water_ * stride_ && full <= small_page_bytes_) {
+    madvise(slots_.data() + full - kHugePage, kHugePage, MADV_HUGEPAGE);
+    madvise(slots_.data() + full - kHugePage, kHugePage, kCollapseToHugePage);
   }
   return high_water_++;
 }
 
-uint32_t Stripe::Allocate(Key key, uint64_t hash, bool for_prefetch) {
+uint32_t Stripe::Allocate(Key key, TableId table, uint64_t hash, bool for_prefetch) {
+  if (unused_ == 0 && options_.spare != nullptr) TakeFromSpare();
   const uint32_t at = unused_ > 0    ? TakeUnused()
                       : reserve_ > 0 ? EvictClean(for_prefetch)
                                      : kNoSlot;
   if (at == kNoSlot) return kNoSlot;
   SlotHeader& header = slot(at);
   header.key = key;
+  header.table = table;
   const bool queued = header.has(SlotHeader::kQueued);
   SetState(header, SlotState::kUnknown);
   header.flags = 0;
   header.pin = 0;
   header.meta().score = 0;
   index_.Insert(hash, at);
+  shadow_.Missed(hash);
   if (has_policy_) queued ? policy_.Restart(at) : policy_.Insert(at, hash);
   return at;
 }
 
-void Stripe::Free(uint32_t at) {
+void Stripe::PushFree(uint32_t at) {
   SlotHeader& header = slot(at);
-  index_.Remove(IndexHash(header.key), at);
-  MarkClean(at);
   SetState(header, SlotState::kFree);
-  header.flags = SlotHeader::kQueued;
+  header.flags = 0;
   header.key = std::exchange(first_free_, at);
   ++unused_;
 }
 
-Key Stripe::DropVictim() {
+void Stripe::Free(uint32_t at) {
+  index_.Remove(slot(at).hash(), at);
+  MarkClean(at);
+  PushFree(at);
+  slot(at).flags = SlotHeader::kQueued;
+}
+
+std::pair<Key, TableId> Stripe::DropVictim() {
   const uint32_t at = policy_.Victim([](uint32_t) { return false; }).value_or(0);
-  const Key key = slot(at).key;
-  policy_.Evicted(at, IndexHash(key));
+  const SlotHeader victim = slot(at);
+  policy_.Evicted(at, victim.hash());
   Free(at);
   slot(at).clear(SlotHeader::kQueued);
   ++evictions_;
-  return key;
+  return {victim.key, TableId{victim.table}};
 }
 
 void Stripe::BeginPrefetch() {
@@ -142,7 +223,7 @@ uint32_t Stripe::EvictClean(bool for_prefetch) {
     }
     if (ready_.size() > 2 * kAhead) {
       PrefetchLine(&slot(ready_.Peek(2 * kAhead)));
-      const uint64_t later = IndexHash(slot(ready_.Peek(kAhead)).key);
+      const uint64_t later = slot(ready_.Peek(kAhead)).hash();
       index().Prefetch(later);
       policy_.Expect(later);
     }
@@ -152,9 +233,10 @@ uint32_t Stripe::EvictClean(bool for_prefetch) {
       to_write_.Push(at);
       continue;
     }
-    const uint64_t hash = IndexHash(slot(at).key);
+    const uint64_t hash = slot(at).hash();
     index_.Remove(hash, at);
     policy_.Evicted(at, hash);
+    shadow_.Evicted(hash);
     evictions_ += slot(at).state == SlotState::kLive ? 1 : 0;
     return at;
   }
@@ -189,15 +271,17 @@ void Stripe::CopyOut(uint32_t number, uint32_t at, Outgoing& batch) {
   MarkClean(at);
   header.flags |= SlotHeader::kWriting;
   batch.sources.push_back({number, at});
-  if (header.state != SlotState::kLive) return batch.erased.push_back(header.key);
+  if (header.state != SlotState::kLive) return batch.erased.push_back(header.key, header.table);
   const size_t row_bytes = stride_ - sizeof(SlotHeader);
   std::memcpy(batch.rows + batch.keys.size() * row_bytes, header.row(), row_bytes);
-  batch.keys.push_back(header.key);
+  batch.keys.push_back(header.key, header.table);
 }
 
 bool Stripe::TakeCold(uint32_t number, Outgoing& batch) {
   bool moved = false;
-  while (dirty_ > 0 && unused_ + ready_.size() + to_write_.size() < reserve_ && ChooseVictim()) {
+  const bool grows = HasSpare();
+  while (!grows && dirty_ > 0 && unused_ + ready_.size() + to_write_.size() < reserve_ &&
+         ChooseVictim()) {
     moved = true;
   }
   while (!to_write_.empty() && !batch.full()) {
@@ -224,11 +308,29 @@ void Stripe::Clear() {
   index_.Reset(0);
   if (has_policy_) policy_.Clear();
   high_water_ = live_ = dirty_ = 0;
-  unused_ = capacity_;
+  unused_ = limit();
   first_free_ = kNoSlot;
   dirty_bits_.clear();
   ready_.Clear();
   to_write_.Clear();
+}
+
+void Stripe::Drop(std::span<const TableId> tables) {
+  for (uint32_t at = 0; at < high_water_; ++at) {
+    SlotHeader& header = slot(at);
+    if (header.state == SlotState::kFree ||
+        !std::ranges::binary_search(tables, TableId{header.table}))
+      continue;
+    if (options_.reserve == 0) {
+      Free(at);
+      continue;
+    }
+    // The slot keeps its place in the queues, and is reused in its turn.
+    MarkClean(at);
+    MarkAbsent(at);
+    SetState(header, SlotState::kUnknown);
+    header.pin = 0;
+  }
 }
 
 void Stripe::AddTo(TierStats& stats) const {

@@ -1,0 +1,330 @@
+#include "engine/calls.h"
+
+#include <algorithm>
+#include <cmath>
+#include <tuple>
+#include <utility>
+
+#include "absl/container/inlined_vector.h"
+#include "base/names.h"
+#include "engine/gpu/gpu_pipeline.h"
+
+namespace embertier {
+namespace {
+
+constexpr size_t kLongestTag = 1024;
+
+// The first parts of `batch`: all those of one size class. It takes them away.
+Batch TakeSizeClass(Batch& batch) {
+  const size_t size_class = batch.parts[0].table->size_class;
+  const size_t count =
+      std::ranges::find_if(batch.parts,
+                           [&](const Part& part) { return part.table->size_class != size_class; }) -
+      batch.parts.begin();
+  Batch taken = batch;
+  taken.parts = batch.parts.first(count);
+  batch.parts = batch.parts.subspan(count);
+  return taken;
+}
+
+bool HasKeys(const Batch& batch) {
+  return std::ranges::any_of(batch.parts, [](const Part& part) { return part.keys != 0; });
+}
+
+absl::Status CheckSchedule(const TableState& table, const TableSchedule& schedule) {
+  const OptimizerKind kind = table.config.optimizer.kind;
+  const auto [number, lr, step] = schedule;
+  if (kind == OptimizerKind::kNone || kind == OptimizerKind::kExternal) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("gradients need a fused [optimizer], but its kind is \"", NameOf(kind), "\""));
+  }
+  if (lr && !(std::isfinite(*lr) && *lr >= 0)) {
+    return absl::InvalidArgumentError(absl::StrCat("lr must be 0 or more, not ", *lr));
+  }
+  if (kind == OptimizerKind::kFtrl && lr == 0.0) {
+    return absl::InvalidArgumentError("ftrl divides by lr, which must be above 0");
+  }
+  if (step && (*step < 1 || *step > kLastStep)) {
+    return absl::InvalidArgumentError(absl::StrCat("step must be from 1 to 2^62, not ", *step));
+  }
+  return absl::OkStatus();
+}
+
+// Each table's lr and step in one call.
+class Schedules {
+ public:
+  absl::Status Read(const GradientOptions& options, size_t tables) {
+    usual_ = {.lr = options.lr, .step = options.step};
+    own_.assign(options.by_table.empty() ? 0 : tables, usual_);
+    for (const TableSchedule& given : options.by_table) {
+      if (given.table >= tables) {
+        return absl::InvalidArgumentError(
+            absl::StrCat("by_table names table ", given.table, ", but there are ", tables));
+      }
+      if (given.lr) own_[given.table].lr = given.lr;
+      if (given.step) own_[given.table].step = given.step;
+    }
+    return absl::OkStatus();
+  }
+  const TableSchedule& of(const TableState& table) const {
+    return own_.empty() ? usual_ : own_[table.number];
+  }
+
+ private:
+  TableSchedule usual_;
+  std::vector<TableSchedule> own_;
+};
+
+}  // namespace
+
+absl::Status CheckLength(const char* name, size_t length, size_t count, size_t width) {
+  if (length == count * width) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(name, " has ", length, " values, but needs ",
+                                                 count,
+                                                 width == 1 ? "" : absl::StrCat(" x ", width)));
+}
+
+absl::Status CheckBags(const Bags& bags, Placement placement) {
+  if (static_cast<size_t>(bags.combiner) >= kNames<Combiner>.size()) {
+    return absl::InvalidArgumentError("the combiner must be sum, mean or sqrtn");
+  }
+  if (bags.offsets.size() > kMostKeys) {
+    return absl::InvalidArgumentError(absl::StrCat("a batch has at most ", kMostKeys, " bags"));
+  }
+  RETURN_IF_ERROR(CheckOptional("weights", bags.weights.size(), bags.keys.size()));
+  if (placement.on_device && !bags.offsets.empty()) return absl::OkStatus();
+  return CheckOffsets(bags.offsets, bags.keys.size());
+}
+
+Calls::Calls(const Config& config)
+    : core(config), prefetcher_([this](const Prefetcher::Keys& keys) {
+        return Run(Mode::kRead, {}, Wholeness::kAny, 0, {}, [&] {
+          for (const KeyList& list : keys) {
+            // A load may have stopped part-way since the prefetch was asked for.
+            const TableState& first = *core.tables()[list.tables[0]];
+            absl::Status readable;
+            list.span().ForRuns([&](TableId table, auto, size_t) {
+              readable.Update(core.tables()[table]->Check(Wholeness::kReadable));
+            });
+            RETURN_IF_ERROR(readable);
+            RETURN_IF_ERROR(core.tiers(first.size_class)
+                                .Prefetch(list.tables.back() == 0 ? KeySpan(list.keys) : list));
+          }
+          return absl::OkStatus();
+        });
+      }) {}
+
+absl::StatusOr<std::unique_ptr<Calls>> Calls::Open(const Config& config, const HomeWrapper& wrap) {
+  RETURN_IF_ERROR(ValidateConfig(config));
+  std::unique_ptr<Calls> calls(new Calls(config));
+  RETURN_IF_ERROR(calls->core.Open(wrap));
+  return calls;
+}
+
+void Calls::Destroy(std::unique_ptr<Calls> calls) {
+  if (!calls->owner.is_current()) {
+    [[maybe_unused]] const Calls* const parents = calls.release();
+    return;
+  }
+  const Core& core = calls->core;
+  if (!core.closed && core.uncommitted && core.config.ssd && !core.config.read_only) {
+    LogWarning(core.title() + " was not closed, and will reopen at its last commit");
+  }
+  calls->Close(/*commit=*/false).IgnoreError();
+}
+
+absl::Status Calls::CheckWritable() const {
+  if (!core.config.read_only) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrCat("the ", core.kind(), " was opened with read_only = true"));
+}
+
+absl::Status Calls::CheckVersioned() const {
+  if (core.config.ssd) return absl::OkStatus();
+  return absl::FailedPreconditionError("commits need an [ssd] tier; use a snapshot instead");
+}
+
+absl::Status Calls::Begin(Mode mode, size_t keys, Placement placement) {
+  if (keys > kMostKeys) {
+    return absl::InvalidArgumentError(absl::StrCat("a batch has at most ", kMostKeys, " keys"));
+  }
+  if (placement.on_device && core.gpu() == nullptr) {
+    return absl::InvalidArgumentError("a batch in device memory needs a [gpu] tier");
+  }
+  if (mode != Mode::kWrite) return absl::OkStatus();
+  RETURN_IF_ERROR(CheckWritable());
+  core.uncommitted.store(true, std::memory_order_relaxed);
+  return absl::OkStatus();
+}
+
+absl::Status Calls::FindKeysOnDevice(Batch& batch) {
+  if (!batch.placement.on_device || !batch.pooled() || batch.parts.size() <= 1)
+    return absl::OkStatus();
+  std::vector<int64_t> starts(batch.parts.size() + 1);
+  if (batch.samples > 0) {
+    ASSIGN_OR_RETURN(starts,
+                     core.gpu()->ReadOffsets(batch.bags.offsets, batch.samples, batch.placement));
+  }
+  RETURN_IF_ERROR(
+      Within("at the starts of the features", CheckOffsets(starts, batch.bags.keys.size())));
+  for (size_t i = 0; i < batch.parts.size(); ++i) {
+    batch.parts[i].first_key = starts[i];
+    batch.parts[i].keys = starts[i + 1] - starts[i];
+  }
+  return absl::OkStatus();
+}
+
+template <typename Call>
+auto Calls::RunBatch(Mode mode, Batch& batch, Call call) -> decltype(call()) {
+  return Run(mode, {}, Wholeness::kAny, batch.bags.keys.size(), batch.placement,
+             [&]() -> decltype(call()) {
+               for (const Part& part : batch.parts) {
+                 RETURN_IF_ERROR(part.table->Check(mode == Mode::kWrite ? Wholeness::kWhole
+                                                                        : Wholeness::kReadable));
+               }
+               RETURN_IF_ERROR(FindKeysOnDevice(batch));
+               const auto place = [](const Part& part) {
+                 return std::tuple(part.table->size_class, part.table->number, part.first_key,
+                                   part.first_bag);
+               };
+               if (!std::ranges::is_sorted(batch.parts, {}, place))
+                 std::ranges::sort(batch.parts, {}, place);
+               return call();
+             });
+}
+
+absl::Status Calls::Lookup(Batch batch, std::span<float> rows, const LookupOptions& options) {
+  return RunBatch(options.insert ? Mode::kWrite : Mode::kRead, batch, [&] {
+    for (const Part& part : batch.parts) {
+      if (!rows.empty()) part.table->keys_looked_up.fetch_add(part.keys, std::memory_order_relaxed);
+    }
+    while (!batch.parts.empty()) {
+      const Batch some = TakeSizeClass(batch);
+      Pipeline& pipeline = core.pipeline(some.parts[0].table->size_class);
+      if (some.pooled()) {
+        RETURN_IF_ERROR(pipeline.LookupPooled(some, rows));
+      } else if (HasKeys(some)) {
+        RETURN_IF_ERROR(pipeline.Lookup(some, rows, options));
+      }
+    }
+    return absl::OkStatus();
+  });
+}
+
+absl::Status Calls::ApplyGradients(Batch batch, std::span<const float> grads,
+                                   const GradientOptions& options) {
+  Schedules schedules;
+  RETURN_IF_ERROR(Guarded([&] { return schedules.Read(options, core.tables().size()); }));
+  for (const Part& part : batch.parts) {
+    RETURN_IF_ERROR(part.table->Named(CheckSchedule(*part.table, schedules.of(*part.table))));
+  }
+  RETURN_IF_ERROR(CheckOptional("skip", options.skip.size(), batch.bags.keys.size()));
+  return RunBatch(Mode::kWrite, batch, [&] {
+    absl::InlinedVector<std::pair<const Part*, int64_t>, 1> steps_before;
+    steps_before.reserve(batch.parts.size());
+    for (Part& part : batch.parts) {
+      TableState& table = *part.table;
+      if (!steps_before.empty() && steps_before.back().first->table == &table) {
+        part.params = steps_before.back().first->params;
+        continue;
+      }
+      const auto& [number, lr, step] = schedules.of(table);
+      const int64_t before = step ? table.step.exchange(*step) : table.step++;
+      part.params = table.spec.GradientParams(lr, step.value_or(before + 1));
+      steps_before.emplace_back(&part, before);
+    }
+    absl::Status status = Update(batch, grads, options.skip);
+    if (status.ok() || TriedKeys(status)) return status;
+    for (const auto& [part, before] : steps_before) {
+      int64_t raised = part->params.step;
+      part->table->step.compare_exchange_strong(raised, before);
+    }
+    return status;
+  });
+}
+
+// A failure's mask is over the keys of the call.
+absl::Status Calls::Update(const Batch& batch, std::span<const float> grads,
+                           std::span<const uint8_t> skip) {
+  bool changed = false;
+  for (Batch rest = batch; !rest.parts.empty();) {
+    const Batch some = TakeSizeClass(rest);
+    if (!HasKeys(some)) continue;
+    Pipeline& pipeline = core.pipeline(some.parts[0].table->size_class);
+    absl::Status status = Guarded([&] { return pipeline.Update(some, grads, skip); });
+    if (status.ok()) {
+      changed = true;
+      continue;
+    }
+    if (batch.parts.size() == 1 || (!changed && !TriedKeys(status))) return status;
+    return WithAppliedParts(std::move(status), batch, some.parts, skip);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::shared_ptr<PendingPrefetch>> Calls::Prefetch(Batch batch) {
+  return RunBatch(Mode::kRead, batch, [&]() -> absl::StatusOr<std::shared_ptr<PendingPrefetch>> {
+    Prefetcher::Keys lists;
+    const bool useful = core.gpu() != nullptr || core.home() != nullptr;
+    while (useful && !batch.parts.empty()) {
+      const Batch some = TakeSizeClass(batch);
+      if (!HasKeys(some)) continue;
+      KeyList& list = lists.emplace_back();
+      for (const Part& part : some.parts) {
+        list.append(batch.bags.keys.subspan(part.first_key, part.keys), part.table->number);
+      }
+    }
+    return prefetcher_.Start(std::move(lists));
+  });
+}
+
+absl::Status Calls::Flush(Tables tables) {
+  RETURN_IF_ERROR(
+      Run(Mode::kRead, tables, Wholeness::kReadable, 0, {}, [&] { return core.Flush(); }));
+  if (!core.config.redis || core.config.ssd || core.config.read_only) return absl::OkStatus();
+  // Readers of a Redis home see the steps and the sizes too.
+  return Maintain(tables, Wholeness::kReadable, [&] {
+    const Gate::Pass pass = core.gate.Enter(Mode::kFreeze);
+    return core.PublishState();
+  });
+}
+
+absl::StatusOr<uint64_t> Calls::Commit(std::string_view tag) {
+  RETURN_IF_ERROR(CheckVersioned());
+  RETURN_IF_ERROR(CheckWritable());
+  if (tag.size() > kLongestTag) {
+    return absl::InvalidArgumentError(absl::StrCat("a tag has at most ", kLongestTag, " bytes"));
+  }
+  return Maintain(core.tables(), Wholeness::kWhole, [&]() -> absl::StatusOr<uint64_t> {
+    RETURN_IF_ERROR(core.FlushAhead(/*sync=*/true));
+    const Gate::Pass pass = core.gate.Enter(Mode::kFreeze);
+    return core.Commit(tag);
+  });
+}
+
+absl::StatusOr<std::vector<CommitInfo>> Calls::Commits() {
+  RETURN_IF_ERROR(CheckVersioned());
+  return Maintain(core.tables(), Wholeness::kAny, [&]() -> absl::StatusOr<std::vector<CommitInfo>> {
+    return core.home()->Commits();
+  });
+}
+
+absl::Status Calls::Rollback(uint64_t commit_id) {
+  return MaintainAlone([&](auto&) {
+    RETURN_IF_ERROR(CheckVersioned());
+    RETURN_IF_ERROR(CheckWritable());
+    RETURN_IF_ERROR(core.Check({}, Wholeness::kAny));
+    const Gate::Pass pass = core.gate.Enter(Mode::kExclusive);
+    return core.Rollback(commit_id);
+  });
+}
+
+absl::Status Calls::Close(bool commit) {
+  return MaintainAlone([&](auto&) {
+    if (core.closed) return absl::OkStatus();
+    const Gate::Pass pass = core.gate.Enter(Mode::kExclusive);
+    return core.Close(commit);
+  });
+}
+
+}  // namespace embertier

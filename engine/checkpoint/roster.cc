@@ -1,0 +1,141 @@
+#include "engine/checkpoint/roster.h"
+
+#include <algorithm>
+#include <map>
+
+#include "base/status.h"
+#include "base/text.h"
+#include "engine/probe.h"
+
+namespace embertier {
+namespace {
+
+absl::Status AdoptState(TableState& table, const HomeState& state, bool opening) {
+  const absl::StatusOr<Notes> notes = table.Adopt(state);
+  if (notes.ok() && opening) table.WarnOfOrigin(*notes);
+  return table.Named(notes.status());
+}
+
+absl::Status CheckLayout(const Catalog::Entry& stored, const StoreSpec& spec) {
+  const bool fits =
+      spec.read_only
+          ? stored.weights_layout == spec.weights_layout && stored.row_bytes >= spec.row_bytes
+          : stored.layout == spec.layout && stored.row_bytes == spec.row_bytes;
+  if (fits) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(
+      "table \"", spec.name, "\" is stored with rows of ", stored.layout, ", but the config has ",
+      spec.layout,
+      "; restore the old settings, or open the collection without the table and drop it"));
+}
+
+}  // namespace
+
+absl::StatusOr<TableId> Roster::NewId(std::vector<bool>& taken) {
+  for (uint32_t tries = 0; tries < kLastingIds; ++tries) {
+    const TableId id = std::exchange(next_id_, (next_id_ + 1) % kLastingIds);
+    if (taken[id]) continue;
+    taken[id] = has_new_tables_ = true;
+    return id;
+  }
+  return absl::ResourceExhaustedError(absl::StrCat("a collection stores at most ", kLastingIds,
+                                                   " tables; drop some that the config lacks"));
+}
+
+absl::Status Roster::Adopt(const HomeState& stored, bool opening) {
+  if (config_.tables.empty()) return AdoptState(*tables_[0], stored, opening);
+  ASSIGN_OR_RETURN(Catalog catalog, ReadCatalog(stored.notes));
+  std::map<std::string, Catalog::Entry> by_name;
+  std::vector<bool> taken(kLastingIds);
+  for (Catalog::Entry& entry : catalog.tables) {
+    taken[entry.id] = true;
+    entry.state.clean = stored.clean;
+    by_name[entry.name] = std::move(entry);
+  }
+  next_id_ = catalog.next_id;
+  has_new_tables_ = false;
+  own_.clear();
+  std::vector<std::string> fresh;
+  for (TableState* table : tables_) {
+    const StoreSpec spec = StoreSpecOf(table->config);
+    Catalog::Entry& entry = own_.emplace_back(
+        Catalog::Entry{spec.name, 0, spec.layout, spec.weights_layout, spec.row_bytes});
+    if (auto found = by_name.extract(spec.name)) {
+      RETURN_IF_ERROR(CheckLayout(found.mapped(), spec));
+      entry = std::move(found.mapped());
+    } else {
+      fresh.push_back(spec.name);
+      ASSIGN_OR_RETURN(entry.id,
+                       config_.read_only ? TableId(kLastingIds + table->number) : NewId(taken));
+    }
+    RETURN_IF_ERROR(AdoptState(*table, std::exchange(entry.state, {}), opening));
+  }
+  others_.clear();
+  std::vector<std::string> left_out;
+  for (auto& [name, entry] : by_name) {
+    left_out.push_back(name);
+    if (!entry.state.clean) {
+      // The writer that did not stop in order may have had this table.
+      ASSIGN_OR_RETURN(Notes notes, ReadNotes(entry.state.notes));
+      notes.changes.gap = Gap::kUncleanStop;
+      if (notes.origin) entry.state.notes = WriteNotes(notes);
+    }
+    others_.push_back(std::move(entry));
+  }
+  if (!opening) return absl::OkStatus();
+  if (!fresh.empty() && !catalog.tables.empty()) {
+    LogInfo(absl::StrCat("collection \"", config_.name, "\" has not stored ", SomeNames(fresh),
+                         ", so starts empty there"));
+  }
+  if (!left_out.empty() && !config_.read_only) {
+    LogWarning(absl::StrCat("collection \"", config_.name, "\" also stores ", SomeNames(left_out),
+                            ", which the config lacks; a table stays until it is dropped"));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Roster::Follow(const HomeState& stored, bool notes) {
+  const auto follow = [notes](TableState& table, const HomeState& state) {
+    if (notes) return AdoptState(table, state, /*opening=*/false);
+    table.step = state.step;
+    table.count.Reset(state.rows);
+    return absl::OkStatus();
+  };
+  if (config_.tables.empty()) return follow(*tables_[0], stored);
+  ASSIGN_OR_RETURN(Catalog catalog, ReadCatalog(stored.notes));
+  std::map<TableId, HomeState> by_id;
+  for (Catalog::Entry& entry : catalog.tables) by_id[entry.id] = std::move(entry.state);
+  for (TableState* table : tables_) {
+    HomeState& state = by_id[own_[table->number].id];
+    state.clean = stored.clean;
+    RETURN_IF_ERROR(follow(*table, state));
+  }
+  return absl::OkStatus();
+}
+
+HomeState Roster::Stored() const {
+  if (config_.tables.empty()) return tables_[0]->Stored();
+  Catalog catalog{own_, next_id_};
+  HomeState whole;
+  for (const TableState* table : tables_) {
+    const HomeState& state = catalog.tables[table->number].state = table->Stored();
+    whole.step = std::max(whole.step, state.step);
+    whole.filling |= state.filling;
+  }
+  catalog.tables.insert(catalog.tables.end(), others_.begin(), others_.end());
+  for (const Catalog::Entry& entry : catalog.tables) whole.rows += entry.state.rows;
+  whole.notes = WriteCatalog(catalog);
+  return whole;
+}
+
+std::vector<StoredTable> Roster::stored_tables() const {
+  std::vector<StoredTable> stored;
+  for (const TableState* table : tables_) {
+    const Catalog::Entry& entry = own_[table->number];
+    stored.push_back({entry.id, entry.row_bytes, table->spec.layout.row_bytes()});
+  }
+  for (const Catalog::Entry& entry : others_)
+    stored.push_back({entry.id, entry.row_bytes, entry.row_bytes});
+  return stored;
+}
+
+}  // namespace embertier

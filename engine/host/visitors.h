@@ -1,0 +1,238 @@
+// What each operation does to the rows that the host tier hands it.
+#ifndef EMBERTIER_ENGINE_HOST_VISITORS_H_
+#define EMBERTIER_ENGINE_HOST_VISITORS_H_
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <utility>
+#include <vector>
+
+#include "engine/table_state.h"
+#include "tiers/host/batch_visit.h"
+
+namespace embertier {
+
+struct VisitorContext {
+  Tables tables;  // All.
+  bool at_home;
+};
+
+// Keeps the table's size, and a host home's record of erased keys.
+class SizeKeepingVisitor : public RowVisitor {
+ public:
+  // A visitor that creates rows needs `spare`: room for one row's weights.
+  SizeKeepingVisitor(const VisitorContext& context, TableState& table, float* spare = nullptr)
+      : context_(context), table_(table), spare_(spare) {}
+
+  bool MayCreate(uint32_t /*at*/) override { return table_.count.TryAdd(1) == 1; }
+  // A home that drops rows may drop another table's.
+  void Erased(KeySpan keys) override {
+    keys.ForRuns([&](TableId table, std::span<const Key> run, size_t) {
+      context_.tables[table]->count.Remove(run.size());
+    });
+    if (context_.at_home) NoteErased(context_.tables, keys);
+  }
+
+ protected:
+  TableState& table() const { return table_; }
+  const RowSpec& spec() const { return table_.spec; }
+  const RowLayout& layout() const { return spec().layout; }
+  float* spare() const { return spare_; }
+
+  // `weights_of(at)` gives a new row's weights, or null for the initial ones.
+  template <typename WeightsOf>
+  void Start(RowRefs rows, const Key* keys, int64_t step, WeightsOf weights_of) {
+    StartRows(spec(), rows, step);
+    for (const RowRef ref : rows) {
+      const float* weights = weights_of(ref.at);
+      if (weights == nullptr) InitialWeights(spec(), keys[ref.at], spare_);
+      const RowRef alone{ref.row, 0};
+      ScatterWeights(layout(), {&alone, 1}, weights != nullptr ? weights : spare_, nullptr, step);
+    }
+  }
+
+ private:
+  const VisitorContext& context_;
+  TableState& table_;
+  float* spare_;
+};
+
+// `options.found` starts as all ones.
+class LookupVisitor final : public SizeKeepingVisitor {
+ public:
+  // `origins` is null, or gives each key's position in the arrays.
+  LookupVisitor(const VisitorContext& context, TableState& table, const Key* keys,
+                const uint32_t* origins, std::span<float> rows, const LookupOptions& options,
+                float* spare = nullptr)
+      : SizeKeepingVisitor(context, table, spare),
+        keys_(keys),
+        origins_(origins),
+        rows_(rows),
+        options_(options),
+        step_(table.step) {}
+
+  void Present(RowRefs rows) override {
+    if (origins_ == nullptr) return CopyOut(rows);
+    std::array<RowRef, kMostRowsAtOnce> moved;
+    for (size_t i = 0; i < rows.size(); ++i) moved[i] = {rows[i].row, origins_[rows[i].at]};
+    CopyOut({moved.data(), rows.size()});
+  }
+
+  void Absent(std::span<const uint32_t> positions) override {
+    for (const size_t at : positions) {
+      if (!options_.found.empty()) options_.found[at] = 0;
+      if (!options_.state.empty()) std::ranges::copy(spec().initial_state, StateAt(at));
+      if (rows_.empty()) continue;
+      float* const weights = &rows_[at * layout().dim];
+      if (options_.defaults.empty()) {
+        InitialWeights(spec(), keys_[at], weights);
+      } else {
+        std::memmove(weights, DefaultAt(at), layout().dim * sizeof(float));
+      }
+    }
+  }
+
+  void Created(RowRefs rows) override {
+    Start(rows, keys_, step_, [&](uint32_t key) {
+      if (!options_.found.empty()) options_.found[origins_[key]] = 0;
+      return options_.defaults.empty() ? nullptr : DefaultAt(origins_[key]);
+    });
+  }
+
+ private:
+  void CopyOut(RowRefs rows) const {
+    if (!rows_.empty()) GatherWeights(layout(), rows, rows_.data());
+    if (options_.state.empty()) return;
+    for (const RowRef ref : rows) {
+      std::copy_n(layout().State(ref.row), layout().state_dim, StateAt(ref.at));
+    }
+  }
+  float* StateAt(size_t at) const { return &options_.state[at * layout().state_dim]; }
+  const float* DefaultAt(size_t at) const {
+    return &options_.defaults[options_.defaults.size() == layout().dim ? 0 : at * layout().dim];
+  }
+
+  const Key* keys_;
+  const uint32_t* origins_;
+  std::span<float> rows_;
+  const LookupOptions& options_;
+  int64_t step_;
+};
+
+class UpsertVisitor final : public SizeKeepingVisitor {
+ public:
+  UpsertVisitor(const VisitorContext& context, TableState& table, const float* rows,
+                const UpsertOptions& options, int64_t step)
+      : SizeKeepingVisitor(context, table), rows_(rows), options_(options), step_(step) {}
+
+  void Created(RowRefs rows) override { StartRows(spec(), rows, step_); }
+
+  void Present(RowRefs rows) override {
+    ScatterWeights(layout(), rows, rows_, options_.steps.empty() ? nullptr : options_.steps.data(),
+                   step_);
+    if (options_.state.empty() && options_.scores.empty()) return;
+    const size_t width = layout().state_dim;
+    for (const RowRef ref : rows) {
+      if (!options_.state.empty()) {
+        std::copy_n(&options_.state[ref.at * width], width, layout().State(ref.row));
+      }
+      if (!options_.scores.empty()) {
+        RowLayout::Meta(ref.row).score = static_cast<float>(options_.scores[ref.at]);
+      }
+    }
+  }
+
+ private:
+  const float* rows_;
+  const UpsertOptions& options_;
+  int64_t step_;
+};
+
+class UpdateVisitor final : public SizeKeepingVisitor {
+ public:
+  UpdateVisitor(const VisitorContext& context, TableState& table, const Key* keys,
+                const Gradient* gradients, const UpdateParams& params, float* spare)
+      : SizeKeepingVisitor(context, table, spare),
+        keys_(keys),
+        gradients_(gradients),
+        params_(params) {}
+
+  void Created(RowRefs rows) override {
+    Start(rows, keys_, params_.step, [](uint32_t) -> const float* { return nullptr; });
+  }
+  void Present(RowRefs rows) override {
+    UpdateRows(layout(), params_, rows, keys_, gradients_, spare());
+    const size_t nonfinite = CountNonFinite(layout().dim, rows, gradients_);
+    if (nonfinite != 0) table().nonfinite_gradients += nonfinite;
+  }
+
+ private:
+  const Key* keys_;
+  const Gradient* gradients_;
+  const UpdateParams& params_;
+};
+
+// Hands each stretch of a request's keys to a visitor of its own, which counts positions from 0.
+template <typename Each>
+class PartsVisitor final : public RowVisitor {
+ public:
+  void Clear() {
+    parts_.clear();
+    starts_.assign(1, 0);
+    current_ = 0;
+  }
+  template <typename... Arguments>
+  void Add(size_t keys, Arguments&&... arguments) {
+    parts_.emplace_back(std::forward<Arguments>(arguments)...);
+    starts_.push_back(starts_.back() + keys);
+  }
+  RowVisitor& Visitor() { return parts_.size() == 1 ? static_cast<RowVisitor&>(parts_[0]) : *this; }
+
+  void Present(RowRefs rows) override {
+    Split(rows, [](Each& part, RowRefs own) { part.Present(own); });
+  }
+  void Created(RowRefs rows) override {
+    Split(rows, [](Each& part, RowRefs own) { part.Created(own); });
+  }
+  void Absent(std::span<const uint32_t> positions) override {
+    for (uint32_t at : positions) {
+      Each& part = Seek(at);
+      at -= starts_[current_];
+      part.Absent({&at, 1});
+    }
+  }
+  bool MayCreate(uint32_t at) override { return Seek(at).MayCreate(at); }
+  void Erased(KeySpan keys) override { parts_[0].Erased(keys); }
+
+ private:
+  bool InCurrent(uint32_t at) const {
+    return at >= starts_[current_] && at < starts_[current_ + 1];
+  }
+  // A stripe's keys come in the order of the request, so the part seldom changes.
+  Each& Seek(uint32_t at) {
+    if (!InCurrent(at)) current_ = std::ranges::upper_bound(starts_, at) - starts_.begin() - 1;
+    return parts_[current_];
+  }
+  template <typename Visit>
+  void Split(RowRefs rows, Visit visit) {
+    std::array<RowRef, kMostRowsAtOnce> own;
+    for (size_t i = 0; i < rows.size();) {
+      Each& part = Seek(rows[i].at);
+      const uint32_t start = starts_[current_];
+      const uint32_t size = starts_[current_ + 1] - start;
+      size_t count = 0;
+      for (; i < rows.size() && rows[i].at - start < size; ++i)
+        own[count++] = {rows[i].row, rows[i].at - start};
+      visit(part, RowRefs(own.data(), count));
+    }
+  }
+
+  std::vector<Each> parts_;
+  std::vector<uint32_t> starts_;
+  size_t current_ = 0;
+};
+
+}  // namespace embertier
+
+#endif  // EMBERTIER_ENGINE_HOST_VISITORS_H_
