@@ -24,7 +24,6 @@
 namespace embertier {
 namespace {
 
-using gpu::Batch;
 using gpu::Columns;
 using gpu::Counters;
 using gpu::Space;
@@ -36,7 +35,7 @@ using TableLock = gpu::HashTier::TableLock;
 int64_t Nanoseconds(std::chrono::nanoseconds time) { return time.count(); }
 int64_t Now() { return Nanoseconds(std::chrono::steady_clock::now().time_since_epoch()); }
 
-class GpuPipeline final : public GpuTiers {
+class GpuPipeline final : public GpuTiers, public GpuBudget {
  public:
   GpuPipeline(const Config& config, TableState& table, LowerTiers& lower, Stalls& stalls)
       : layout_(table.spec.layout),
@@ -62,21 +61,36 @@ class GpuPipeline final : public GpuTiers {
     return absl::OkStatus();
   }
 
-  absl::Status Lookup(std::span<const Key> keys, std::span<float> rows,
-                      const LookupOptions& options, int64_t step) override {
+  GpuTiers& size_class(size_t /*number*/) override { return *this; }
+
+  absl::StatusOr<std::vector<int64_t>> ReadOffsets(std::span<const int64_t> offsets, size_t stride,
+                                                   Placement placement) override {
+    std::vector<int64_t> all(offsets.size());
+    ASSIGN_OR_RETURN(const Lease work, Borrow(offsets.size(), placement));
+    work->Download(all.data(), work->Input(offsets, "offsets"), all.size());
+    RETURN_IF_ERROR(work->Finish());
+    std::vector<int64_t> picked;
+    for (size_t i = 0; i < all.size(); i += stride) picked.push_back(all[i]);
+    return picked;
+  }
+
+  absl::Status Lookup(const Batch& features, std::span<float> rows,
+                      const LookupOptions& options) override {
+    const std::span<const Key> keys = features.bags.keys;
+    const int64_t step = table_.step;
     const Timed timed(read_latency_);
-    ASSIGN_OR_RETURN(const Lease work, Borrow(keys.size(), options.placement));
-    GpuCall call{Batch(*tier_, *work, work->Input(keys, "keys"), keys.size(),
-                       work->Output(options.found, "found")),
+    ASSIGN_OR_RETURN(const Lease work, Borrow(keys.size(), features.placement));
+    GpuCall call{gpu::Batch(*tier_, *work, work->Input(keys, "keys"), keys.size(),
+                            work->Output(options.found, "found")),
                  rows.empty() ? Touch::kNone : Touch::kLookup};
-    Batch& batch = call.batch;
+    gpu::Batch& batch = call.batch;
     float* out = work->Output(rows, "rows");
     float* state = work->Output(options.state, "state");
     const float* defaults = work->Input(options.defaults, "defaults");
     const uint32_t stride = options.defaults.size() > layout_.dim ? layout_.dim : 0;
     const Columns columns = Columns::For(layout_, {out, defaults});
     batch.view.creates = options.insert;
-    if (options.insert) batch.Dedup(Batch::Leader::kFirst);
+    if (options.insert) batch.Dedup(gpu::Batch::Leader::kFirst);
     absl::Status status = Run(call, [&] {
       if (options.insert) {
         work->Launch(gpu::Assign{.table = batch.table,
@@ -100,12 +114,13 @@ class GpuPipeline final : public GpuTiers {
     return status;
   }
 
-  absl::Status LookupPooled(const Bags& bags, std::span<float> pooled,
-                            Placement placement) override {
+  absl::Status LookupPooled(const Batch& features, std::span<float> pooled) override {
+    const Bags& bags = features.bags;
+    const Placement placement = features.placement;
     const Timed timed(read_latency_);
     ASSIGN_OR_RETURN(const Lease work,
                      Borrow(std::max(bags.keys.size(), bags.offsets.size()), placement));
-    GpuCall call{Batch(*tier_, *work, work->Input(bags.keys, "keys"), bags.keys.size()),
+    GpuCall call{gpu::Batch(*tier_, *work, work->Input(bags.keys, "keys"), bags.keys.size()),
                  Touch::kLookup};
     float* out = work->Output(pooled, "pooled");
     const GpuCall::Pooling pooling = call.ScaleBags(bags, placement);
@@ -119,11 +134,11 @@ class GpuPipeline final : public GpuTiers {
     return work->Finish();
   }
 
-  absl::Status Upsert(std::span<const Key> keys, std::span<const float> rows,
+  absl::Status Upsert(TableState& /*table*/, std::span<const Key> keys, std::span<const float> rows,
                       const UpsertOptions& options, int64_t step) override {
     const Timed timed(write_latency_);
     ASSIGN_OR_RETURN(const Lease work, Borrow(keys.size(), options.placement));
-    GpuCall call{Batch(*tier_, *work, work->Input(keys, "keys"), keys.size()), Touch::kWrite};
+    GpuCall call{gpu::Batch(*tier_, *work, work->Input(keys, "keys"), keys.size()), Touch::kWrite};
     gpu::Assign assign{.rows = work->Input(rows, "rows"),
                        .state = work->Input(options.state, "state"),
                        .steps = work->Input(options.steps, "steps"),
@@ -133,7 +148,7 @@ class GpuPipeline final : public GpuTiers {
     const Columns columns = Columns::For(layout_, {assign.rows});
     assign.wide = columns.wide;
     call.batch.view.creates = true;
-    call.batch.Dedup(Batch::Leader::kLast);
+    call.batch.Dedup(gpu::Batch::Leader::kLast);
     return Run(call, [&] {
       assign.table = call.batch.table;
       assign.batch = call.batch.view;
@@ -141,36 +156,38 @@ class GpuPipeline final : public GpuTiers {
     });
   }
 
-  absl::Status Update(const UpdateBatch& update) override {
+  absl::Status Update(const Batch& update, std::span<const float> given,
+                      std::span<const uint8_t> skip) override {
+    const UpdateParams& params = update.parts.front().params;
     const Timed timed(write_latency_);
     const Bags& bags = update.bags;
     ASSIGN_OR_RETURN(const Lease work,
                      Borrow(std::max(bags.keys.size(), bags.offsets.size()), update.placement));
-    GpuCall call{Batch(*tier_, *work, work->Input(bags.keys, "keys"), bags.keys.size()),
-                 Touch::kWrite, update.skip};
-    Batch& batch = call.batch;
+    GpuCall call{gpu::Batch(*tier_, *work, work->Input(bags.keys, "keys"), bags.keys.size()),
+                 Touch::kWrite, skip};
+    gpu::Batch& batch = call.batch;
     batch.view.creates = true;
-    batch.view.skip = work->Copied(update.skip);
-    const float* values = work->Input(update.terms, "grads");
+    batch.view.skip = work->Copied(skip);
+    const float* values = work->Input(given, "grads");
     const GpuCall::Pooling pooling =
         bags.offsets.empty() ? GpuCall::Pooling{} : call.ScaleBags(bags, update.placement);
     const gpu::Terms terms = GroupTerms(batch, values, pooling.scales, pooling.bag_of);
-    const uint32_t lanes = update.params.rule == Rule::kRowwiseAdagrad
+    const uint32_t lanes = params.rule == Rule::kRowwiseAdagrad
                                ? gpu::kWarpLanes
                                : Columns::For(layout_, {values}).lanes;
     return Run(call, [&] {
-      work->Launch(gpu::Optimize{batch.table, batch.view, terms, update.params}, bags.keys.size(),
-                   lanes);
+      work->Launch(gpu::Optimize{batch.table, batch.view, terms, params}, bags.keys.size(), lanes);
     });
   }
 
   // An erase goes down at once. A tombstone kept here would hold room in a full home that the
   // count had already given to another key.
-  absl::Status Erase(std::span<const Key> keys, Placement placement) override {
+  absl::Status Erase(TableState& /*table*/, std::span<const Key> keys,
+                     Placement placement) override {
     const Timed timed(write_latency_);
     ASSIGN_OR_RETURN(const Lease work, Borrow(keys.size(), placement));
-    Batch batch(*tier_, *work, work->Input(keys, "keys"), keys.size());
-    batch.Dedup(Batch::Leader::kFirst);
+    gpu::Batch batch(*tier_, *work, work->Input(keys, "keys"), keys.size());
+    batch.Dedup(gpu::Batch::Leader::kFirst);
     Key* vacated = work->Take<Key>(keys.size());
     Key* erased = work->Take<Key>(keys.size(), Space::kPinned);
     RETURN_IF_ERROR(work->Finish());
@@ -198,9 +215,9 @@ class GpuPipeline final : public GpuTiers {
     return WithApplied(status, keys.size(), [](size_t) { return true; });
   }
 
-  absl::Status Prefetch(std::span<const Key> keys) override {
+  absl::Status Prefetch(KeySpan keys) override {
     ASSIGN_OR_RETURN(const Lease work, Borrow(keys.size(), {}));
-    GpuCall call{Batch(*tier_, *work, work->Copied(keys), keys.size()), Touch::kPrefetch};
+    GpuCall call{gpu::Batch(*tier_, *work, work->Copied(keys.keys), keys.size()), Touch::kPrefetch};
     return Run(call, [] {});
   }
 
@@ -215,38 +232,39 @@ class GpuPipeline final : public GpuTiers {
     return lower_.Flush();
   }
 
-  absl::Status Drop() override {
+  absl::Status Drop(std::span<const TableId> tables) override {
     ASSIGN_OR_RETURN(const Lease work, Borrow(0, {}));
     const std::lock_guard moving(moving_);
     const std::unique_lock paused = writer_ ? writer_->Pause() : std::unique_lock<std::mutex>();
     TableLock(*tier_, *work).Clear();
     backlog_.Clear();
     RETURN_IF_ERROR(work->Finish());
-    return lower_.Drop();
+    return lower_.Drop(tables);
   }
 
-  absl::Status ListUnwritten(std::vector<Key>& keys) override {
+  absl::Status ListUnwritten(KeyList& keys) override {
     ASSIGN_OR_RETURN(const Lease work, Borrow(0, {}));
     const std::lock_guard moving(moving_);
-    keys.insert(keys.end(), backlog_.keys().begin(), backlog_.keys().end());
-    RETURN_IF_ERROR(tier_->ListUnwritten(*work, keys));
+    std::vector<Key> here(backlog_.keys().begin(), backlog_.keys().end());
+    RETURN_IF_ERROR(tier_->ListUnwritten(*work, here));
+    keys.append(here, 0);
     return lower_.ListUnwritten(keys);  // Last, because rows may go down meanwhile.
   }
 
-  absl::Status Peek(std::span<const Key> keys, std::byte* rows, uint8_t* found) override {
+  absl::Status Peek(KeySpan keys, std::byte* rows, uint8_t* found) override {
     const std::lock_guard moving(moving_);
     RETURN_IF_ERROR(lower_.Peek(keys, rows, found));
-    backlog_.Overlay(keys, rows, found);
+    backlog_.Overlay(keys.keys, rows, found);
     ASSIGN_OR_RETURN(const Lease work, Borrow(keys.size(), {}));
-    return tier_->Overlay(*work, keys, rows, found);
+    return tier_->Overlay(*work, keys.keys, rows, found);
   }
 
-  absl::Status EraseThrough(std::span<const Key> keys) override {
-    std::vector<Key> sorted(keys.begin(), keys.end());
+  absl::Status EraseThrough(KeySpan keys) override {
+    std::vector<Key> sorted(keys.keys.begin(), keys.keys.end());
     std::ranges::sort(sorted);
     ASSIGN_OR_RETURN(const Lease work, Borrow(keys.size(), {}));
-    Batch batch(*tier_, *work, work->Copied(keys), keys.size());
-    batch.Dedup(Batch::Leader::kFirst);
+    gpu::Batch batch(*tier_, *work, work->Copied(keys.keys), keys.size());
+    batch.Dedup(gpu::Batch::Leader::kFirst);
     Key* vacated = work->Take<Key>(keys.size());
     RETURN_IF_ERROR(work->Finish());
 
@@ -257,25 +275,24 @@ class GpuPipeline final : public GpuTiers {
     return Vacate(batch, vacated).status();
   }
 
-  void Describe(std::vector<TierStats>& tiers) override {
+  TierStats Describe() override {
     const absl::StatusOr<Counters> census = TakeCensus();
     if (!census.ok()) ++errors_;
     const Counters counters = census.value_or(Counters{});
-    tiers.push_back({.name = "gpu",
-                     .detail = device_->name(),
-                     .hits = hits_,
-                     .misses = misses_,
-                     .rows = counters.listed,
-                     .bytes = counters.listed * layout_.row_bytes(),
-                     .capacity_rows = tier_->capacity(),
-                     .dirty_rows = counters.dirty + backlog_.size(),
-                     .evictions = evictions_,
-                     .bytes_read = rows_read_ * layout_.row_bytes(),
-                     .bytes_written = rows_written_ * layout_.row_bytes(),
-                     .errors = errors_ + (writer_ ? writer_->errors() : 0),
-                     .read_latency = read_latency_.Summary(),
-                     .write_latency = write_latency_.Summary()});
-    lower_.Describe(tiers);
+    return {.name = "gpu",
+            .detail = device_->name(),
+            .hits = hits_,
+            .misses = misses_,
+            .rows = counters.listed,
+            .bytes = counters.listed * layout_.row_bytes(),
+            .capacity_rows = tier_->capacity(),
+            .dirty_rows = counters.dirty + backlog_.size(),
+            .evictions = evictions_,
+            .bytes_read = rows_read_ * layout_.row_bytes(),
+            .bytes_written = rows_written_ * layout_.row_bytes(),
+            .errors = errors_ + (writer_ ? writer_->errors() : 0),
+            .read_latency = read_latency_.Summary(),
+            .write_latency = write_latency_.Summary()};
   }
 
  private:
@@ -302,7 +319,7 @@ class GpuPipeline final : public GpuTiers {
   }
 
   // Holding moving_ and the writer's pause. Frees the slots of the batch's keys, and lists those.
-  absl::StatusOr<size_t> Vacate(Batch& batch, Key* vacated) {
+  absl::StatusOr<size_t> Vacate(gpu::Batch& batch, Key* vacated) {
     TableLock locked(*tier_, batch.work);
     batch.Find(locked, Touch::kNone);
     batch.work.Launch(gpu::Vacate{locked.table(), batch.view, vacated}, batch.view.size);
@@ -332,7 +349,7 @@ class GpuPipeline final : public GpuTiers {
 
   // False, with nothing applied, if the batch has misses.
   absl::StatusOr<bool> RunHits(GpuCall& call, absl::FunctionRef<void()> apply) {
-    Batch& batch = call.batch;
+    gpu::Batch& batch = call.batch;
     TableLock locked(*tier_, batch.work);
     batch.Find(locked, call.touch);
     batch.view.gated = true;
@@ -352,7 +369,7 @@ class GpuPipeline final : public GpuTiers {
   }
 
   absl::Status RunMisses(GpuCall& call, absl::FunctionRef<void()> apply) {
-    Batch& batch = call.batch;
+    gpu::Batch& batch = call.batch;
     Workspace& work = batch.work;
     const bool writes = batch.view.creates;
     if (call.touch == Touch::kPrefetch && has_stores_) RETURN_IF_ERROR(WarmHost(batch));
@@ -428,7 +445,7 @@ class GpuPipeline final : public GpuTiers {
     return status;
   }
 
-  absl::Status FindMisses(Batch& batch, Fetched& below) {
+  absl::Status FindMisses(gpu::Batch& batch, Fetched& below) {
     {
       TableLock locked(*tier_, batch.work);
       batch.Find(locked, Touch::kNone);
@@ -443,7 +460,7 @@ class GpuPipeline final : public GpuTiers {
   }
 
   // Holding moving_.
-  absl::Status Fetch(Batch& batch, Fetched& below) {
+  absl::Status Fetch(gpu::Batch& batch, Fetched& below) {
     RETURN_IF_ERROR(FindMisses(batch, below));
     if (below.keys.empty()) return absl::OkStatus();
     RETURN_IF_ERROR(lower_.ReadRows(below.keys, below.rows, below.present));
@@ -453,7 +470,7 @@ class GpuPipeline final : public GpuTiers {
 
   // Waits for the stores without moving_, which the current step may need. The rows are then
   // fetched from the host tier, to which the two together are one use.
-  absl::Status WarmHost(Batch& batch) {
+  absl::Status WarmHost(gpu::Batch& batch) {
     Fetched below;
     RETURN_IF_ERROR(FindMisses(batch, below));
     return below.keys.empty() ? absl::OkStatus() : lower_.Prefetch(below.keys);
@@ -493,18 +510,23 @@ absl::Status Unusable(const GpuConfig& config, const absl::Status& status) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<GpuTiers>> OpenGpuTiers(const Config& config, TableState& table,
-                                                       LowerTiers& lower, Stalls& stalls) {
+absl::StatusOr<std::unique_ptr<GpuBudget>> OpenGpu(const Config& config, Tables tables,
+                                                   std::span<LowerTiers* const> lower,
+                                                   Stalls& stalls) {
+  TableState& table = *tables.front();
+  if (table.in_collection) return absl::UnimplementedError("a collection has no GPU tier yet");
   const GpuConfig settings = config.gpu.value_or(GpuConfig{});
-  ASSIGN_OR_RETURN(const gpu::Budget budget, gpu::Budget::For(settings, table.spec.layout));
-  auto pipeline = std::make_unique<GpuPipeline>(config, table, lower, stalls);
+  ASSIGN_OR_RETURN(const gpu::Budget budget,
+                   gpu::Budget::For(settings, table.spec.layout.row_bytes()));
+  auto pipeline = std::make_unique<GpuPipeline>(config, table, *lower.front(), stalls);
   const absl::Status status = pipeline->Open(settings.device, config, budget);
   if (!status.ok()) return Unusable(settings, status);
-  return std::unique_ptr<GpuTiers>(std::move(pipeline));
+  return std::unique_ptr<GpuBudget>(std::move(pipeline));
 }
 
-absl::StatusOr<Footprint::Tier> GpuFootprint(const GpuConfig& config, const RowLayout& layout) {
-  ASSIGN_OR_RETURN(const gpu::Budget budget, gpu::Budget::For(config, layout));
+absl::StatusOr<Footprint::Tier> GpuFootprint(const GpuConfig& config,
+                                             std::span<const size_t> row_bytes) {
+  ASSIGN_OR_RETURN(const gpu::Budget budget, gpu::Budget::For(config, row_bytes.back()));
   Footprint::Tier tier{"gpu", budget.rows, budget.device_bytes, budget.pinned_bytes};
   if (config.device == GpuConfig::kEmulated) tier.host_bytes += tier.device_bytes;
   return tier;

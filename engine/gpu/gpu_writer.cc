@@ -86,7 +86,7 @@ absl::Status GpuWriter::WriteRange(uint32_t first, uint32_t slots, bool only_col
   work->Download(rows, device_rows, count * tier_.row_bytes());
   work->Download(keys, device_keys, count);
   RETURN_IF_ERROR(work->Finish());
-  absl::Status status = Guarded([&] { return lower_.WriteRows({keys, count}, rows); });
+  absl::Status status = Guarded([&] { return lower_.WriteRows(std::span(keys, count), rows); });
   if (!status.ok()) ++errors_;
   const gpu::HashTier::TableLock locked(tier_, *work);
   work->Launch(gpu::Settle{locked.table(), listed, status.ok()}, count);

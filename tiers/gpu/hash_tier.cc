@@ -14,37 +14,36 @@ uint32_t LanesFor(size_t pieces) {
   return static_cast<uint32_t>(std::bit_ceil(std::min<size_t>(pieces, kWarpLanes)));
 }
 
-Budget BudgetOfRows(uint64_t rows, const RowLayout& layout) {
-  const uint64_t row_bytes = layout.row_bytes();
+Budget BudgetOfRows(uint64_t rows, uint64_t row_bytes) {
   const uint64_t share = std::max<uint64_t>(rows / 16, std::min<uint64_t>(rows, kBucketSlots / 4));
   const uint64_t staging = std::clamp<uint64_t>(kStagingBytes / row_bytes, 1, share);
   return {.rows = static_cast<uint32_t>(rows),
           .staging_rows = static_cast<uint32_t>(staging),
           .device_bytes = RoundUp<uint64_t>(rows, kBucketSlots) +
-                          rows * (sizeof(Entry) + row_bytes) + layout.state_dim * sizeof(float) +
+                          rows * (sizeof(Entry) + row_bytes) + row_bytes +
                           staging * (row_bytes + sizeof(Key) + sizeof(uint32_t)),
           .pinned_bytes = staging * (row_bytes + sizeof(Key))};
 }
 
 }  // namespace
 
-absl::StatusOr<Budget> Budget::For(const GpuConfig& config, const RowLayout& layout) {
+absl::StatusOr<Budget> Budget::For(const GpuConfig& config, size_t row_bytes) {
   if (config.rows > kMaxRows) {
     return absl::InvalidArgumentError(
         absl::StrCat("[gpu] rows = ", config.rows, " is too many; the most is ", kMaxRows));
   }
-  if (config.rows != 0) return BudgetOfRows(config.rows, layout);
+  if (config.rows != 0) return BudgetOfRows(config.rows, row_bytes);
   uint64_t rows = 0;
   for (uint64_t bit = uint64_t{1} << 30; bit > 0; bit /= 2) {
     if (rows + bit <= kMaxRows &&
-        BudgetOfRows(rows + bit, layout).device_bytes <= config.capacity) {
+        BudgetOfRows(rows + bit, row_bytes).device_bytes <= config.capacity) {
       rows += bit;
     }
   }
-  if (rows > 0) return BudgetOfRows(rows, layout);
+  if (rows > 0) return BudgetOfRows(rows, row_bytes);
   return absl::InvalidArgumentError(absl::StrCat("[gpu] capacity of ", config.capacity,
                                                  " bytes holds no row; give at least ",
-                                                 BudgetOfRows(1, layout).device_bytes));
+                                                 BudgetOfRows(1, row_bytes).device_bytes));
 }
 
 void HashTier::TableLock::Clear() {

@@ -18,7 +18,7 @@ namespace embertier::gpu {
 
 // How a capacity is spent.
 struct Budget {
-  static absl::StatusOr<Budget> For(const GpuConfig& config, const RowLayout& layout);
+  static absl::StatusOr<Budget> For(const GpuConfig& config, size_t row_bytes);
 
   uint32_t rows = 0;
   uint32_t staging_rows = 0;  // The most that one write-down carries.

@@ -14,7 +14,7 @@ namespace {
 // Rows of dim 1, in a map.
 class ScriptedTiers final : public LowerTiers {
  public:
-  absl::Status ReadRows(std::span<const Key> keys, std::byte* rows, uint8_t* found) override {
+  absl::Status ReadRows(KeySpan keys, std::byte* rows, uint8_t* found) override {
     if (during_read) std::exchange(during_read, nullptr)();
     const std::lock_guard lock(mutex_);
     ++reads;
@@ -28,7 +28,7 @@ class ScriptedTiers final : public LowerTiers {
   }
 
   // A failure applies half of the batch.
-  absl::Status WriteRows(std::span<const Key> keys, const std::byte* rows) override {
+  absl::Status WriteRows(KeySpan keys, const std::byte* rows) override {
     if (during_write) std::exchange(during_write, nullptr)();
     const std::lock_guard lock(mutex_);
     for (size_t i = 0; i < keys.size(); i += writes_fail ? 2 : 1) {
@@ -37,24 +37,23 @@ class ScriptedTiers final : public LowerTiers {
     return writes_fail ? absl::UnavailableError("cannot write") : absl::OkStatus();
   }
 
-  absl::Status EraseRows(std::span<const Key> keys) override {
+  absl::Status EraseRows(KeySpan keys) override {
     const std::lock_guard lock(mutex_);
     for (size_t i = 0; i < keys.size(); i += writes_fail ? 2 : 1) rows_.erase(keys[i]);
     return writes_fail ? absl::UnavailableError("cannot erase") : absl::OkStatus();
   }
 
   absl::Status Flush() override { return absl::OkStatus(); }
-  absl::Status Drop() override { return absl::OkStatus(); }
-  absl::Status Prefetch(std::span<const Key> /*keys*/) override {
+  absl::Status Drop(std::span<const TableId> /*tables*/) override { return absl::OkStatus(); }
+  absl::Status Prefetch(KeySpan /*keys*/) override {
     if (during_read) std::exchange(during_read, nullptr)();
     return absl::OkStatus();
   }
-  absl::Status ListUnwritten(std::vector<Key>& /*keys*/) override { return absl::OkStatus(); }
-  absl::Status Peek(std::span<const Key> keys, std::byte* rows, uint8_t* found) override {
+  absl::Status ListUnwritten(KeyList& /*keys*/) override { return absl::OkStatus(); }
+  absl::Status Peek(KeySpan keys, std::byte* rows, uint8_t* found) override {
     return ReadRows(keys, rows, found);
   }
-  absl::Status EraseThrough(std::span<const Key> keys) override { return EraseRows(keys); }
-  void Describe(std::vector<TierStats>& /*tiers*/) override {}
+  absl::Status EraseThrough(KeySpan keys) override { return EraseRows(keys); }
 
   void Set(Key key, float weight) {
     const std::lock_guard lock(mutex_);
@@ -94,32 +93,38 @@ class GpuOrderingTest : public LayoutTest {
     return {.dim = 1, .eviction = {EvictionPolicy::kLru, threads}, .gpu = MakeConfig(1, rows).gpu};
   }
   void Start(const Config& config) {
-    gpu_.reset();
+    budget_.reset();
     state_ = std::make_unique<TableState>(config);
-    gpu_ = Value(OpenGpuTiers(config, *state_, lower_, stalls_));
+    TableState* const tables[] = {state_.get()};
+    LowerTiers* const lower[] = {&lower_};
+    budget_ = Value(OpenGpu(config, tables, lower, stalls_));
+    gpu_ = &budget_->size_class(0);
   }
 
   absl::Status Add(const std::vector<Key>& keys, float delta, const Mask& skip = {}) {
     const std::vector<float> deltas(keys.size(), delta);
-    return gpu_->Update({{keys}, deltas, skip, state_->spec.AccumulateParams(0, 0), {}});
+    Part part{
+        .table = state_.get(), .keys = keys.size(), .params = state_->spec.AccumulateParams(0, 0)};
+    return gpu_->Update({{keys}, {&part, 1}}, deltas, skip);
+  }
+  absl::Status Lookup(const std::vector<Key>& keys, std::span<float> rows) {
+    Part part{.table = state_.get(), .keys = keys.size()};
+    return gpu_->Lookup({{keys}, {&part, 1}}, rows, {});
   }
   std::vector<float> Read(const std::vector<Key>& keys) {
     std::vector<float> rows(keys.size());
-    EXPECT_OK(gpu_->Lookup(keys, rows, {}, 0));
+    EXPECT_OK(Lookup(keys, rows));
     return rows;
   }
-  TierStats GpuStats() {
-    std::vector<TierStats> tiers;
-    gpu_->Describe(tiers);
-    return tiers.at(0);
-  }
+  TierStats GpuStats() { return budget_->Describe(); }
   // Has another thread do all of `work`, in the middle of a call of this one.
   static void Meanwhile(const std::function<void()>& work) { std::thread(work).join(); }
 
   ScriptedTiers lower_;
   Stalls stalls_;
   std::unique_ptr<TableState> state_;
-  std::unique_ptr<GpuTiers> gpu_;
+  std::unique_ptr<GpuBudget> budget_;
+  GpuTiers* gpu_ = nullptr;
 };
 INSTANTIATE_DEVICES(GpuOrderingTest);
 
@@ -178,7 +183,7 @@ TEST_P(GpuOrderingTest, RowOnItsWayDownKeepsItsSlot) {
   };
   ASSERT_OK(Add({1}, 5));
   EXPECT_TRUE(Eventually([&] { return checked.load(); }));
-  gpu_.reset();
+  budget_.reset();
 }
 
 TEST_P(GpuOrderingTest, EraseDuringAFlushStaysErased) {
@@ -186,7 +191,7 @@ TEST_P(GpuOrderingTest, EraseDuringAFlushStaysErased) {
   ASSERT_OK(Add({1}, 1));
   std::jthread eraser;
   lower_.during_write = [&] {
-    eraser = std::jthread([&] { EXPECT_OK(gpu_->Erase(Range(1, 1), {})); });
+    eraser = std::jthread([&] { EXPECT_OK(gpu_->Erase(*state_, Range(1, 1), {})); });
     // The erase must wait for this write. If it does not, these calls give it time to go first.
     for (int i = 0; i < 200; ++i) {
       GpuStats();
@@ -216,9 +221,9 @@ TEST_P(GpuOrderingTest, FailedReadIsAnErrorAndAppliesNothing) {
   lower_.Set(2, 20);
   lower_.reads_fail = true;
   std::vector<float> rows(2);
-  EXPECT_TRUE(Fails(gpu_->Lookup(Range(1, 2), rows, {}, 0), Code::kUnavailable, "cannot read"));
+  EXPECT_TRUE(Fails(Lookup(Range(1, 2), rows), Code::kUnavailable, "cannot read"));
   EXPECT_EQ(AppliedMask(Add({1, 2}, 1)), (Mask{0, 0}));
-  EXPECT_EQ(AppliedMask(gpu_->Erase(Range(1, 2), {})), (Mask{0, 0}));
+  EXPECT_EQ(AppliedMask(gpu_->Erase(*state_, Range(1, 2), {})), (Mask{0, 0}));
   EXPECT_EQ(Read({1}), std::vector<float>{1});
   lower_.reads_fail = false;
   EXPECT_EQ(Read({1, 2}), (std::vector<float>{1, 20}));
@@ -249,7 +254,7 @@ TEST_P(GpuOrderingTest, EraseThatCannotGoDownHoldsAndNeverHitsALaterWrite) {
   ASSERT_OK(Add({1, 2}, 1));
   ASSERT_OK(gpu_->Flush());
   lower_.writes_fail = true;
-  EXPECT_EQ(AppliedMask(gpu_->Erase(Range(1, 2), {})), (Mask{1, 1}));
+  EXPECT_EQ(AppliedMask(gpu_->Erase(*state_, Range(1, 2), {})), (Mask{1, 1}));
   EXPECT_EQ(Read({1, 2}), std::vector<float>(2));
   EXPECT_EQ(state_->count.rows(), 0);
   EXPECT_TRUE(Fails(gpu_->Flush(), Code::kUnavailable, "cannot erase"));
@@ -306,7 +311,7 @@ TEST_P(GpuOrderingTest, DropForgetsDirtyRowsAndThoseThatCouldNotGoDown) {
   lower_.writes_fail = true;
   EXPECT_TRUE(Fails(Add(Range(0, 20), 1), Code::kUnavailable));
   const Weights below = lower_.Weights();
-  ASSERT_OK(gpu_->Drop());
+  ASSERT_OK(gpu_->Drop(std::vector<TableId>{0}));
   lower_.writes_fail = false;
   ASSERT_OK(gpu_->Flush());
   EXPECT_EQ(GpuStats().rows, 0);
