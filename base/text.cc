@@ -3,6 +3,9 @@
 #include <bit>
 #include <charconv>
 
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+
 namespace embertier {
 namespace {
 

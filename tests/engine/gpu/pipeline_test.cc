@@ -269,7 +269,8 @@ TEST_P(GpuOrderingTest, FullTableTakesTheFirstNewKeysAndARetryTheRest) {
     const auto base = static_cast<Key>(rows * 10);
     const std::vector<Key> keys = {base + 1, base + 2, base, base + 3, base + 1, base + 2};
     Start(Settings(rows));
-    state_->count.SetLimit(2, "host");
+    Room room{.limit = 2};
+    state_->count.Bound(room, 1);
     ASSERT_OK(Add({base}, 1));
     Read(keys);
     const absl::Status status = Add(keys, 1);
@@ -277,10 +278,10 @@ TEST_P(GpuOrderingTest, FullTableTakesTheFirstNewKeysAndARetryTheRest) {
     const Mask applied = AppliedMask(status).value_or(Mask{});
     ASSERT_EQ(applied, (Mask{1, 0, 1, 0, 1, 0}));
     EXPECT_EQ(Read(Range(base, 4)), (std::vector<float>{2, 2, 0, 0}));
-    state_->count.SetLimit(3, "host");
+    room.limit = 3;
     const Mask more = AppliedMask(Add(keys, 1, applied)).value_or(Mask{});
     ASSERT_EQ(more, (Mask{1, 1, 1, 0, 1, 1}));
-    state_->count.SetLimit(4, "host");
+    room.limit = 4;
     ASSERT_OK(Add(keys, 1, more));
     EXPECT_EQ(Read(Range(base, 4)), (std::vector<float>{2, 2, 2, 1}));
     EXPECT_EQ(state_->count.rows(), 4);
