@@ -8,13 +8,19 @@
 #include <span>
 #include <string>
 #include <type_traits>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
 #include "embertier/c.h"
-#include "embertier/table.h"
+#include "embertier/collection.h"
 
 namespace embertier {
+
+struct FeatureBatch {
+  std::vector<Feature> features;
+  std::span<const Key> keys;
+};
 
 // Keeps the first fault, so that a function can convert everything and then check once.
 class CArguments {
@@ -91,10 +97,35 @@ class CArguments {
             .weights = Array("weights", bags.weights, bags.weights_count)};
   }
 
+  // Table indexes, or counts.
+  std::span<const size_t> Sizes(const char* name, const int64_t* data, size_t count) {
+    static_assert(std::is_same_v<std::make_unsigned_t<int64_t>, size_t>);
+    for (const int64_t value : Array(name, data, count)) NotNegative(name, value);
+    return {reinterpret_cast<const size_t*>(data), data == nullptr ? 0 : count};
+  }
+
+  FeatureBatch Features(const embertier_features* pointer) {
+    Need("features", pointer);
+    const embertier_features given = Struct("features", pointer);
+    const auto tables = Sizes("tables", given.tables, given.tables_count);
+    const auto counts = Sizes("counts", given.counts, given.counts_count);
+    if (tables.size() != counts.size()) {
+      Refuse(absl::StrCat("tables has ", tables.size(), " entries and counts has ", counts.size(),
+                          "; give each one for each feature"));
+      return {};
+    }
+    FeatureBatch batch{.features = std::vector<Feature>(tables.size()),
+                       .keys = Array("keys", given.keys, given.keys_count)};
+    for (size_t i = 0; i < tables.size(); ++i) batch.features[i] = {tables[i], counts[i]};
+    return batch;
+  }
+
+  // The result points into this object.
   GradientOptions Gradient(const embertier_gradient_options* pointer) {
     const embertier_gradient_options given = Struct("options", pointer);
     GradientOptions options{.skip = Array("skip", given.skip, given.skip_count),
-                            .placement = Where(given.placement)};
+                            .placement = Where(given.placement),
+                            .by_table = Schedules(given.by_table, given.by_table_count)};
     if (given.lr != nullptr) options.lr = *given.lr;
     if (given.step != nullptr) options.step = *given.step;
     return options;
@@ -106,7 +137,33 @@ class CArguments {
   // Anything larger is a struct_size that was never set.
   static constexpr size_t kLargestStruct = 1024;
 
+  void NotNegative(const char* name, int64_t value) {
+    if (value < 0) Refuse(absl::StrCat(name, " has ", value, "; it cannot be negative"));
+  }
+
+  // The elements are as far apart as the program's own struct is large.
+  std::span<const TableSchedule> Schedules(const embertier_table_schedule* first, size_t count) {
+    if (Array("by_table", first, count).empty() || !Sized("by_table", first->struct_size))
+      return {};
+    const auto* bytes = reinterpret_cast<const char*>(first);
+    for (size_t i = 0; i < count; ++i, bytes += first->struct_size) {
+      const auto* element = reinterpret_cast<const embertier_table_schedule*>(bytes);
+      if (element->struct_size != first->struct_size) {
+        Refuse(absl::StrCat("by_table[", i, "] has another struct_size than by_table[0]"));
+        return {};
+      }
+      const embertier_table_schedule given = Struct("by_table", element);
+      NotNegative("by_table", given.table);
+      TableSchedule& schedule = schedules_.emplace_back();
+      schedule.table = static_cast<size_t>(given.table);
+      if (given.lr != nullptr) schedule.lr = *given.lr;
+      if (given.step != nullptr) schedule.step = *given.step;
+    }
+    return schedules_;
+  }
+
   absl::Status status_;
+  std::vector<TableSchedule> schedules_;
 };
 
 }  // namespace embertier

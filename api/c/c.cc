@@ -2,10 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
-#include <exception>
 #include <memory>
-#include <new>
-#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -13,31 +10,15 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "api/c/arguments.h"
+#include "api/c/calls.h"
 #include "api/c/handle.h"
 #include "base/status.h"
 #include "embertier/table.h"
 
-struct embertier_error {
-  int code = EMBERTIER_UNKNOWN;
-  std::string message;
-  std::optional<std::vector<uint8_t>> applied;
-};
-
-// In these two, `table` comes first so that it is destroyed last.
-
-struct embertier_pending_prefetch {
-  std::shared_ptr<embertier::Table> table;
-  std::shared_ptr<embertier::PendingPrefetch> prefetch;
-};
-
 struct embertier_exporter {
-  std::shared_ptr<embertier::Table> table;
+  std::shared_ptr<embertier::Table> table;  // First, so that it is destroyed last.
   std::unique_ptr<embertier::Exporter> exporter;
   embertier::ExportBatch batch;
-};
-
-struct embertier_commit_list {
-  std::vector<embertier::CommitInfo> commits;
 };
 
 namespace {
@@ -47,90 +28,11 @@ using ::absl::Status;
 using ::embertier::CArguments;
 using ::embertier::Config;
 using ::embertier::Table;
-
-// The one error that needs no allocation: its message fits inside the string.
-embertier_error* OutOfMemory() {
-  static embertier_error error{.code = EMBERTIER_RESOURCE_EXHAUSTED, .message = "out of memory"};
-  return &error;
-}
-
-embertier_error* NewError(const Status& status) {
-  return new embertier_error{.code = static_cast<int>(status.code()),
-                             .message = std::string(status.message()),
-                             .applied = embertier::AppliedMask(status)};
-}
-
-// Call inside a catch block.
-embertier_error* CaughtError() noexcept {
-  try {
-    try {
-      throw;
-    } catch (const std::bad_alloc&) {
-      return OutOfMemory();
-    } catch (const std::exception& exception) {
-      return NewError(absl::InternalError(exception.what()));
-    } catch (...) {
-      return NewError(absl::InternalError("a callback threw an exception"));
-    }
-  } catch (...) {
-    return OutOfMemory();
-  }
-}
-
-// Every function that can fail runs inside this, so that no exception reaches C.
-template <typename Body>
-embertier_error* Guarded(const Body& body) noexcept {
-  try {
-    CArguments check;
-    const Status status = body(check);
-    return status.ok() ? nullptr : NewError(status);
-  } catch (...) {
-    return CaughtError();
-  }
-}
-
-template <typename Body>
-embertier_error* WithTable(const embertier_table* handle, const Body& body) noexcept {
-  return Guarded([&](CArguments& check) {
-    check.Need("table", handle);
-    return handle == nullptr ? check.status() : body(*handle->table, check);
-  });
-}
-
-char* NewText(const std::string& text) {
-  char* copy = new char[text.size() + 1];
-  std::memcpy(copy, text.c_str(), text.size() + 1);
-  return copy;
-}
-
-const char* OrEmpty(const char* text) { return text == nullptr ? "" : text; }
-
-template <typename T>
-void GiveIfWanted(T* result, T value) {
-  if (result != nullptr) *result = value;
-}
-
-template <typename ReadConfig>
-embertier_error* Open(const char* name, const char* source, const embertier_open_options* options,
-                      embertier_table** table, const ReadConfig& read) {
-  return Guarded([&](CArguments& check) -> Status {
-    check.Need(name, source);
-    check.Result("table", table);
-    const auto given = check.Struct("options", options);
-    if (given.shard_count == 0 && given.shard_rank != 0) {
-      check.Refuse("shard_rank is set without shard_count");
-    }
-    RETURN_IF_ERROR(check.status());
-    ASSIGN_OR_RETURN(Config config, read(source));
-    if (given.shard_count != 0) config.shard = {given.shard_rank, given.shard_count};
-    if (given.interrupted != nullptr) {
-      config.interrupted = [given] { return given.interrupted(given.interrupted_context); };
-    }
-    ASSIGN_OR_RETURN(std::unique_ptr<Table> opened, Table::Open(config));
-    *table = new embertier_table(std::move(opened));
-    return OkStatus();
-  });
-}
+using ::embertier::c::GiveIfWanted;
+using ::embertier::c::Guarded;
+using ::embertier::c::NewText;
+using ::embertier::c::With;
+namespace c = ::embertier::c;
 
 std::string FootprintJson(const embertier::Footprint& footprint) {
   const auto tier_json = [](std::string* json, const embertier::Footprint::Tier& tier) {
@@ -160,7 +62,7 @@ const uint8_t* embertier_error_applied(const embertier_error* error, size_t* n) 
 }
 
 void embertier_error_free(embertier_error* error) {
-  if (error != OutOfMemory()) delete error;
+  if (error != c::OutOfMemory()) delete error;
 }
 
 // Version views a string literal.
@@ -220,45 +122,49 @@ embertier_error* embertier_footprint_json(const char* toml, char** json) {
 
 embertier_error* embertier_open_file(const char* path, const embertier_open_options* options,
                                      embertier_table** table) {
-  return Open("path", path, options, table, embertier::LoadConfig);
+  return c::Open("path", path, options, table, embertier::LoadConfig);
 }
 
 embertier_error* embertier_open_toml(const char* toml, const embertier_open_options* options,
                                      embertier_table** table) {
-  return Open("toml", toml, options, table, embertier::ParseConfig);
+  return c::Open("toml", toml, options, table, embertier::ParseConfig);
 }
 
 embertier_error* embertier_close(embertier_table* table, bool commit) {
-  return WithTable(table, [&](Table& self, CArguments&) { return self.Close({.commit = commit}); });
+  return c::Close(table, commit);
 }
 
 void embertier_retain(embertier_table* table) {
-  if (table != nullptr) ++table->references;
+  if (table == nullptr) return;
+  if (table->collection != nullptr) return embertier_collection_retain(table->collection);
+  ++table->references;
 }
 
 void embertier_release(embertier_table* table) {
-  if (table != nullptr && --table->references == 0) delete table;
+  if (table == nullptr) return;
+  if (table->collection != nullptr) return embertier_collection_release(table->collection);
+  if (--table->references == 0) delete table;
 }
 
 size_t embertier_dim(const embertier_table* table) {
-  return table == nullptr ? 0 : table->table->dim();
+  return table == nullptr ? 0 : table->target->dim();
 }
 
 size_t embertier_state_dim(const embertier_table* table) {
-  return table == nullptr ? 0 : table->table->state_dim();
+  return table == nullptr ? 0 : table->target->state_dim();
 }
 
 size_t embertier_slot_count(const embertier_table* table) {
-  return table == nullptr ? 0 : table->table->slots().size();
+  return table == nullptr ? 0 : table->target->slots().size();
 }
 
 int64_t embertier_step(const embertier_table* table) {
-  return table == nullptr ? 0 : table->table->step();
+  return table == nullptr ? 0 : table->target->step();
 }
 
 embertier_error* embertier_slot(const embertier_table* table, size_t index, const char** name,
                                 size_t* offset, size_t* width) {
-  return WithTable(table, [&](Table& self, CArguments& check) -> Status {
+  return With(table, [&](Table& self, CArguments& check) -> Status {
     check.Index("slot", index, self.slots().size());
     RETURN_IF_ERROR(check.status());
     const embertier::Slot& slot = self.slots()[index];
@@ -270,20 +176,15 @@ embertier_error* embertier_slot(const embertier_table* table, size_t index, cons
 }
 
 embertier_error* embertier_config_toml(const embertier_table* table, char** toml) {
-  return WithTable(table, [&](Table& self, CArguments& check) -> Status {
-    check.Result("toml", toml);
-    RETURN_IF_ERROR(check.status());
-    *toml = NewText(embertier::FormatConfig(self.config()));
-    return OkStatus();
-  });
+  return c::ConfigToml(table, toml);
 }
 
 embertier_error* embertier_set_step(embertier_table* table, int64_t step) {
-  return WithTable(table, [&](Table& self, CArguments&) { return self.SetStep(step); });
+  return With(table, [&](Table& self, CArguments&) { return self.SetStep(step); });
 }
 
 embertier_error* embertier_size(embertier_table* table, uint64_t* rows) {
-  return WithTable(table, [&](Table& self, CArguments& check) -> Status {
+  return With(table, [&](Table& self, CArguments& check) -> Status {
     check.Need("rows", rows);
     RETURN_IF_ERROR(check.status());
     ASSIGN_OR_RETURN(*rows, self.Size());
@@ -292,35 +193,18 @@ embertier_error* embertier_size(embertier_table* table, uint64_t* rows) {
 }
 
 embertier_error* embertier_stats_json(embertier_table* table, char** json) {
-  return WithTable(table, [&](Table& self, CArguments& check) -> Status {
-    check.Result("json", json);
-    RETURN_IF_ERROR(check.status());
-    ASSIGN_OR_RETURN(const embertier::Stats stats, self.GetStats());
-    *json = NewText(embertier::ToJson(stats));
-    return OkStatus();
-  });
+  return c::StatsJson(table, json);
 }
 
 embertier_error* embertier_stats_prometheus(embertier_table* const* tables, size_t table_count,
                                             char** text) {
-  return Guarded([&](CArguments& check) -> Status {
-    check.Result("text", text);
-    const auto handles = check.Array("tables", tables, table_count);
-    for (const embertier_table* handle : handles) check.Need("one of the tables", handle);
-    RETURN_IF_ERROR(check.status());
-    std::vector<embertier::Stats> stats;
-    for (const embertier_table* handle : handles) {
-      ASSIGN_OR_RETURN(stats.emplace_back(), handle->table->GetStats());
-    }
-    *text = NewText(embertier::ToPrometheus(stats));
-    return OkStatus();
-  });
+  return c::StatsPrometheus("tables", tables, table_count, text);
 }
 
 embertier_error* embertier_lookup(embertier_table* table, const int64_t* keys, size_t n,
                                   float* rows, size_t rows_count,
                                   const embertier_lookup_options* options) {
-  return WithTable(table, [&](Table& self, CArguments& check) -> Status {
+  return With(table, [&](Table& self, CArguments& check) -> Status {
     const auto batch = check.Array("keys", keys, n);
     const auto out = check.Array("rows", rows, rows_count);
     const auto given = check.Struct("options", options);
@@ -338,7 +222,7 @@ embertier_error* embertier_lookup(embertier_table* table, const int64_t* keys, s
 embertier_error* embertier_lookup_pooled(embertier_table* table, const embertier_bags* bags,
                                          float* pooled, size_t pooled_count,
                                          const embertier_placement* placement) {
-  return WithTable(table, [&](Table& self, CArguments& check) -> Status {
+  return With(table, [&](Table& self, CArguments& check) -> Status {
     const auto batch = check.Bagged(bags);
     const auto out = check.Array("pooled", pooled, pooled_count);
     const auto where = check.Where(placement);
@@ -349,7 +233,7 @@ embertier_error* embertier_lookup_pooled(embertier_table* table, const embertier
 
 embertier_error* embertier_contains(embertier_table* table, const int64_t* keys, size_t n,
                                     uint8_t* found, const embertier_placement* placement) {
-  return WithTable(table, [&](Table& self, CArguments& check) -> Status {
+  return With(table, [&](Table& self, CArguments& check) -> Status {
     const auto batch = check.Array("keys", keys, n);
     const auto out = check.Array("found", found, n);
     const auto where = check.Where(placement);
@@ -361,7 +245,7 @@ embertier_error* embertier_contains(embertier_table* table, const int64_t* keys,
 embertier_error* embertier_upsert(embertier_table* table, const int64_t* keys, size_t n,
                                   const float* rows, size_t rows_count,
                                   const embertier_upsert_options* options) {
-  return WithTable(table, [&](Table& self, CArguments& check) -> Status {
+  return With(table, [&](Table& self, CArguments& check) -> Status {
     const auto batch = check.Array("keys", keys, n);
     const auto values = check.Array("rows", rows, rows_count);
     const auto given = check.Struct("options", options);
@@ -378,7 +262,7 @@ embertier_error* embertier_upsert(embertier_table* table, const int64_t* keys, s
 embertier_error* embertier_accumulate(embertier_table* table, const int64_t* keys, size_t n,
                                       const float* deltas, size_t deltas_count,
                                       const embertier_placement* placement) {
-  return WithTable(table, [&](Table& self, CArguments& check) -> Status {
+  return With(table, [&](Table& self, CArguments& check) -> Status {
     const auto batch = check.Array("keys", keys, n);
     const auto values = check.Array("deltas", deltas, deltas_count);
     const auto where = check.Where(placement);
@@ -390,7 +274,7 @@ embertier_error* embertier_accumulate(embertier_table* table, const int64_t* key
 embertier_error* embertier_apply_gradients(embertier_table* table, const int64_t* keys, size_t n,
                                            const float* grads, size_t grads_count,
                                            const embertier_gradient_options* options) {
-  return WithTable(table, [&](Table& self, CArguments& check) -> Status {
+  return With(table, [&](Table& self, CArguments& check) -> Status {
     const auto batch = check.Array("keys", keys, n);
     const auto values = check.Array("grads", grads, grads_count);
     const auto converted = check.Gradient(options);
@@ -403,7 +287,7 @@ embertier_error* embertier_apply_pooled_gradients(embertier_table* table,
                                                   const embertier_bags* bags, const float* grads,
                                                   size_t grads_count,
                                                   const embertier_gradient_options* options) {
-  return WithTable(table, [&](Table& self, CArguments& check) -> Status {
+  return With(table, [&](Table& self, CArguments& check) -> Status {
     const auto batch = check.Bagged(bags);
     const auto values = check.Array("grads", grads, grads_count);
     const auto converted = check.Gradient(options);
@@ -414,7 +298,7 @@ embertier_error* embertier_apply_pooled_gradients(embertier_table* table,
 
 embertier_error* embertier_erase(embertier_table* table, const int64_t* keys, size_t n,
                                  const embertier_placement* placement) {
-  return WithTable(table, [&](Table& self, CArguments& check) -> Status {
+  return With(table, [&](Table& self, CArguments& check) -> Status {
     const auto batch = check.Array("keys", keys, n);
     const auto where = check.Where(placement);
     RETURN_IF_ERROR(check.status());
@@ -423,12 +307,12 @@ embertier_error* embertier_erase(embertier_table* table, const int64_t* keys, si
 }
 
 embertier_error* embertier_clear(embertier_table* table) {
-  return WithTable(table, [](Table& self, CArguments&) { return self.Clear(); });
+  return With(table, [](Table& self, CArguments&) { return self.Clear(); });
 }
 
 embertier_error* embertier_erase_older_than(embertier_table* table, int64_t step,
                                             uint64_t* erased) {
-  return WithTable(table, [&](Table& self, CArguments&) -> Status {
+  return With(table, [&](Table& self, CArguments&) -> Status {
     ASSIGN_OR_RETURN(const uint64_t count, self.EraseOlderThan(step));
     GiveIfWanted(erased, count);
     return OkStatus();
@@ -438,12 +322,12 @@ embertier_error* embertier_erase_older_than(embertier_table* table, int64_t step
 embertier_error* embertier_prefetch(embertier_table* table, const int64_t* keys, size_t n,
                                     embertier_pending_prefetch** pending) {
   GiveIfWanted<embertier_pending_prefetch*>(pending, nullptr);
-  return WithTable(table, [&](Table& self, CArguments& check) -> Status {
+  return With(table, [&](Table& self, CArguments& check) -> Status {
     const auto batch = check.Array("keys", keys, n);
     RETURN_IF_ERROR(check.status());
     ASSIGN_OR_RETURN(auto prefetch, self.Prefetch(batch));
     if (pending != nullptr)
-      *pending = new embertier_pending_prefetch{table->table, std::move(prefetch)};
+      *pending = new embertier_pending_prefetch{table->target, std::move(prefetch)};
     return OkStatus();
   });
 }
@@ -459,14 +343,14 @@ void embertier_pending_prefetch_free(embertier_pending_prefetch* pending) { dele
 
 embertier_error* embertier_export(embertier_table* table, const embertier_export_options* options,
                                   embertier_exporter** exporter) {
-  return WithTable(table, [&](Table& self, CArguments& check) -> Status {
+  return With(table, [&](Table& self, CArguments& check) -> Status {
     check.Result("exporter", exporter);
     const auto given = check.Struct("options", options);
     RETURN_IF_ERROR(check.status());
     const embertier::ExportOptions converted{.state = given.without_state == 0,
                                              .batch_rows = given.batch_rows};
     ASSIGN_OR_RETURN(auto started, self.Export(converted));
-    *exporter = new embertier_exporter{.table = table->table, .exporter = std::move(started)};
+    *exporter = new embertier_exporter{.table = table->target, .exporter = std::move(started)};
     return OkStatus();
   });
 }
@@ -495,30 +379,18 @@ embertier_error* embertier_exporter_next(embertier_exporter* exporter,
 
 void embertier_exporter_free(embertier_exporter* exporter) { delete exporter; }
 
-embertier_error* embertier_flush(embertier_table* table) {
-  return WithTable(table, [](Table& self, CArguments&) { return self.Flush(); });
-}
+embertier_error* embertier_flush(embertier_table* table) { return c::Flush(table); }
 
 embertier_error* embertier_commit(embertier_table* table, const char* tag, uint64_t* id) {
-  return WithTable(table, [&](Table& self, CArguments&) -> Status {
-    ASSIGN_OR_RETURN(const uint64_t made, self.Commit(OrEmpty(tag)));
-    GiveIfWanted(id, made);
-    return OkStatus();
-  });
+  return c::Commit(table, tag, id);
 }
 
 embertier_error* embertier_rollback(embertier_table* table, uint64_t id) {
-  return WithTable(table, [&](Table& self, CArguments&) { return self.Rollback(id); });
+  return c::Rollback(table, id);
 }
 
 embertier_error* embertier_commits(embertier_table* table, embertier_commit_list** list) {
-  return WithTable(table, [&](Table& self, CArguments& check) -> Status {
-    check.Result("list", list);
-    RETURN_IF_ERROR(check.status());
-    ASSIGN_OR_RETURN(auto commits, self.Commits());
-    *list = new embertier_commit_list{std::move(commits)};
-    return OkStatus();
-  });
+  return c::Commits(table, list);
 }
 
 size_t embertier_commit_list_count(const embertier_commit_list* list) {
@@ -543,18 +415,14 @@ void embertier_commit_list_free(embertier_commit_list* list) { delete list; }
 
 embertier_error* embertier_save(embertier_table* table, const char* folder,
                                 const embertier_save_options* options) {
-  return WithTable(table, [&](Table& self, CArguments& check) -> Status {
-    check.Need("folder", folder);
-    const auto given = check.Struct("options", options);
-    RETURN_IF_ERROR(check.status());
-    return self.Save(folder, {.delta = given.delta != 0, .run_id = OrEmpty(given.run_id)});
-  });
+  return c::Save(table, folder, options);
 }
 
 embertier_error* embertier_load(embertier_table* table, const char* folder) {
-  return WithTable(table, [&](Table& self, CArguments& check) -> Status {
-    check.Need("folder", folder);
-    RETURN_IF_ERROR(check.status());
-    return self.Load(folder);
-  });
+  return c::Load(table, folder, nullptr);
+}
+
+embertier_error* embertier_load_with_options(embertier_table* table, const char* folder,
+                                             const embertier_load_options* options) {
+  return c::Load(table, folder, options);
 }

@@ -1,20 +1,43 @@
-// What an embertier_table is, for bindings that hand out a C handle to a table of their own.
+// What the C handles are, for bindings that hand one out for a table or collection of their own.
 #ifndef EMBERTIER_API_C_HANDLE_H_
 #define EMBERTIER_API_C_HANDLE_H_
 
 #include <atomic>
 #include <cstddef>
+#include <deque>
 #include <memory>
 #include <utility>
 
 #include "embertier/c.h"
-#include "embertier/table.h"
+#include "embertier/collection.h"
 
-// Make one with `new`. It starts with one reference, which embertier_release drops.
+// Make either with `new`. It starts with one reference, which its release function drops.
+
 struct embertier_table {
-  explicit embertier_table(std::shared_ptr<embertier::Table> shared) : table(std::move(shared)) {}
+  using Target = embertier::Table;
+  static constexpr char kName[] = "table";
 
-  const std::shared_ptr<embertier::Table> table;
+  explicit embertier_table(std::shared_ptr<Target> shared, embertier_collection* owner = nullptr)
+      : target(std::move(shared)), collection(owner) {}
+
+  const std::shared_ptr<Target> target;
+  embertier_collection* const collection;  // If set, it owns this handle and counts its references.
+  std::atomic<size_t> references{1};
+};
+
+struct embertier_collection {
+  using Target = embertier::Collection;
+  static constexpr char kName[] = "collection";
+
+  explicit embertier_collection(std::shared_ptr<Target> shared) : target(std::move(shared)) {
+    for (size_t i = 0; i < target->table_count(); ++i) {
+      // Whatever holds on to one table, such as an exporter, holds on to the collection.
+      tables.emplace_back(std::shared_ptr<embertier::Table>(target, &target->table(i)), this);
+    }
+  }
+
+  const std::shared_ptr<Target> target;
+  std::deque<embertier_table> tables;
   std::atomic<size_t> references{1};
 };
 

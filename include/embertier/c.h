@@ -1,4 +1,4 @@
-// Embertier through a C ABI. Each function does what its namesake in table.h does.
+// Embertier through a C ABI. Each function does what its namesake in table.h or collection.h does.
 //
 // - A function that returns embertier_error* gives NULL on success. The caller frees an error.
 // - Each array is a pointer and a count of elements. An optional one has a count of 0 when absent.
@@ -6,7 +6,7 @@
 //   embertier_text_free.
 // - Set `struct_size` to the sizeof of its struct, and zero the fields you do not use. NULL options
 //   are the defaults. Structs only grow, so a program keeps working with later libraries.
-// - A table is safe to share between threads. The other handles are for one thread at a time.
+// - Threads may share a table or a collection. The other handles are for one thread at a time.
 #ifndef EMBERTIER_C_H_
 #define EMBERTIER_C_H_
 
@@ -21,6 +21,7 @@ extern "C" {
 #endif
 
 typedef struct embertier_table embertier_table;
+typedef struct embertier_collection embertier_collection;
 typedef struct embertier_error embertier_error;
 typedef struct embertier_exporter embertier_exporter;
 typedef struct embertier_pending_prefetch embertier_pending_prefetch;
@@ -105,7 +106,8 @@ EMBERTIER_C_API embertier_error* embertier_open_toml(const char* toml,
 // After a failure the table stays open. Either way the handle stays valid until it is released.
 EMBERTIER_C_API embertier_error* embertier_close(embertier_table* table, bool commit);
 
-// The last release destroys the table, which never commits. Both take NULL.
+// The last release destroys the table, which never commits. Both take NULL. A reference to a table
+// of a collection is one to the collection.
 EMBERTIER_C_API void embertier_retain(embertier_table* table);
 EMBERTIER_C_API void embertier_release(embertier_table* table);
 
@@ -160,6 +162,14 @@ typedef struct embertier_upsert_options {
   const embertier_placement* placement;
 } embertier_upsert_options;
 
+// In a call of a collection, replaces the options' `lr` or `step` for one table.
+typedef struct embertier_table_schedule {
+  size_t struct_size;  // The same in each element of an array.
+  int64_t table;
+  const double* lr;
+  const int64_t* step;
+} embertier_table_schedule;
+
 typedef struct embertier_gradient_options {
   size_t struct_size;
   const double* lr;     // By default the config's.
@@ -167,6 +177,8 @@ typedef struct embertier_gradient_options {
   const uint8_t* skip;  // [n], in host memory: the applied mask of a call that this one completes.
   size_t skip_count;
   const embertier_placement* placement;
+  const embertier_table_schedule* by_table;
+  size_t by_table_count;
 } embertier_gradient_options;
 
 enum { EMBERTIER_COMBINER_SUM = 0, EMBERTIER_COMBINER_MEAN = 1, EMBERTIER_COMBINER_SQRTN = 2 };
@@ -280,7 +292,100 @@ typedef struct embertier_save_options {
 
 EMBERTIER_C_API embertier_error* embertier_save(embertier_table* table, const char* folder,
                                                 const embertier_save_options* options);
+
+typedef struct embertier_load_options {
+  size_t struct_size;
+  embertier_flag without_state;  // Takes the weights alone, so the optimizer may differ.
+} embertier_load_options;
+
 EMBERTIER_C_API embertier_error* embertier_load(embertier_table* table, const char* folder);
+EMBERTIER_C_API embertier_error* embertier_load_with_options(embertier_table* table,
+                                                             const char* folder,
+                                                             const embertier_load_options* options);
+
+// Collections. Calls name a table by its index, which is its place in the config.
+
+// Both give a collection with one reference.
+EMBERTIER_C_API embertier_error* embertier_collection_open_file(
+    const char* path, const embertier_open_options* options, embertier_collection** collection);
+EMBERTIER_C_API embertier_error* embertier_collection_open_toml(
+    const char* toml, const embertier_open_options* options, embertier_collection** collection);
+EMBERTIER_C_API embertier_error* embertier_collection_close(embertier_collection* collection,
+                                                            bool commit);
+// These three take NULL.
+EMBERTIER_C_API void embertier_collection_retain(embertier_collection* collection);
+EMBERTIER_C_API void embertier_collection_release(embertier_collection* collection);
+EMBERTIER_C_API size_t embertier_collection_table_count(const embertier_collection* collection);
+
+// Both results are borrowed: they live as long as the collection. Either may be NULL. The table
+// works in every function above but embertier_commit, embertier_rollback and embertier_close.
+EMBERTIER_C_API embertier_error* embertier_collection_table(embertier_collection* collection,
+                                                            size_t index, const char** name,
+                                                            embertier_table** table);
+EMBERTIER_C_API embertier_error* embertier_collection_index_of(
+    const embertier_collection* collection, const char* name, size_t* index);
+EMBERTIER_C_API embertier_error* embertier_collection_config_toml(
+    const embertier_collection* collection, char** toml);
+EMBERTIER_C_API embertier_error* embertier_collection_stats_json(embertier_collection* collection,
+                                                                 char** json);
+EMBERTIER_C_API embertier_error* embertier_collection_stats_prometheus(
+    embertier_collection* const* collections, size_t collection_count, char** text);
+
+// The keys of one feature after another. Several features may name one table.
+typedef struct embertier_features {
+  size_t struct_size;
+  const int64_t* keys;
+  size_t keys_count;
+  const int64_t* tables;  // [features], in host memory: the table of each.
+  size_t tables_count;
+  const int64_t* counts;  // [features], in host memory: how many of the keys each has.
+  size_t counts_count;
+} embertier_features;
+
+// `rows` and `grads` have each feature's [count, dim], one after another.
+EMBERTIER_C_API embertier_error* embertier_collection_lookup(embertier_collection* collection,
+                                                             const embertier_features* features,
+                                                             float* rows, size_t rows_count,
+                                                             const embertier_placement* placement);
+EMBERTIER_C_API embertier_error* embertier_collection_apply_gradients(
+    embertier_collection* collection, const embertier_features* features, const float* grads,
+    size_t grads_count, const embertier_gradient_options* options);
+// The keys are in host memory, and are copied. `pending` may be NULL; it holds on to the
+// collection.
+EMBERTIER_C_API embertier_error* embertier_collection_prefetch(
+    embertier_collection* collection, const embertier_features* features,
+    embertier_pending_prefetch** pending);
+
+// `tables`, in host memory, has the table of each of F features; if absent, each table is one.
+// `bags` has B bags for the first feature, then B for the next, and so F * B + 1 offsets.
+// `pooled` and `grads` are [B, the sum of the features' dims].
+EMBERTIER_C_API embertier_error* embertier_collection_lookup_pooled(
+    embertier_collection* collection, const int64_t* tables, size_t tables_count,
+    const embertier_bags* bags, float* pooled, size_t pooled_count,
+    const embertier_placement* placement);
+EMBERTIER_C_API embertier_error* embertier_collection_apply_pooled_gradients(
+    embertier_collection* collection, const int64_t* tables, size_t tables_count,
+    const embertier_bags* bags, const float* grads, size_t grads_count,
+    const embertier_gradient_options* options);
+
+// As for a table, and for all tables at one instant.
+EMBERTIER_C_API embertier_error* embertier_collection_flush(embertier_collection* collection);
+EMBERTIER_C_API embertier_error* embertier_collection_commit(embertier_collection* collection,
+                                                             const char* tag, uint64_t* id);
+EMBERTIER_C_API embertier_error* embertier_collection_rollback(embertier_collection* collection,
+                                                               uint64_t id);
+EMBERTIER_C_API embertier_error* embertier_collection_commits(embertier_collection* collection,
+                                                              embertier_commit_list** list);
+EMBERTIER_C_API embertier_error* embertier_collection_save(embertier_collection* collection,
+                                                           const char* folder,
+                                                           const embertier_save_options* options);
+EMBERTIER_C_API embertier_error* embertier_collection_load(embertier_collection* collection,
+                                                           const char* folder,
+                                                           const embertier_load_options* options);
+
+// Removes a stored table that the config lacks.
+EMBERTIER_C_API embertier_error* embertier_collection_drop(embertier_collection* collection,
+                                                           const char* name);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -7,17 +7,13 @@ import importlib
 from types import ModuleType
 
 from embertier import _native
+from embertier._collection import Collection
 from embertier._errors import Error
-from embertier._table import (
-    CommitInfo,
-    ExportBatch,
-    PendingPrefetch,
-    Table,
-    shard_of,
-    to_prometheus,
-)
+from embertier._table import ExportBatch, PendingPrefetch, Table, shard_of
+from embertier._tiered import CommitInfo, to_prometheus
 
 __all__ = [
+    "Collection",
     "CommitInfo",
     "Error",
     "ExportBatch",

@@ -27,6 +27,12 @@ def integer(value: Any, name: str, allowed: range = _INT64) -> int:
     return number
 
 
+def real(value: Any, name: str) -> float:
+    if isinstance(value, str | bytes) or not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    return float(value)
+
+
 def optional_text(value: str | None, name: str) -> bytes:
     if value is not None and not isinstance(value, str):
         raise TypeError(f"{name} must be a string, not {type(value).__name__}")
@@ -87,9 +93,18 @@ class Host:
     def as_bool(self, flags: Array) -> Array:
         return flags.view(np.bool_)
 
+    def joined(self, arrays: list[Array], dtype: str) -> Array:
+        """The elements of all arrays in one vector. A lone array is not copied."""
+        if len(arrays) > 1:
+            return self._concatenate(arrays)
+        return arrays[0].reshape(-1) if arrays else self.empty((0,), dtype)
+
     def raw(self, array: Array | None) -> Any:
         """What the extension takes for an array from the methods above."""
         return array
+
+    def _concatenate(self, arrays: list[Array]) -> Array:
+        return np.concatenate(arrays, axis=None)
 
     @staticmethod
     def _view(value: ArrayLike, name: str) -> Array:
@@ -158,6 +173,9 @@ class Cuda(Host):
         # Unlike __dlpack__, this does not synchronise streams.
         return None if array is None else self._torch.utils.dlpack.to_dlpack(array)
 
+    def _concatenate(self, arrays: list[Array]) -> Array:
+        return self._torch.cat([array.reshape(-1) for array in arrays])
+
     def _ints(self, value: ArrayLike, name: str) -> Array:
         if not _is_tensor(value):
             value = self._torch.tensor(super()._ints(value, name))
@@ -176,10 +194,15 @@ class Cuda(Host):
 HOST = Host()
 
 
+def memory_of(keys: ArrayLike) -> Host:
+    """Where a call with these keys runs."""
+    return Cuda(keys.device) if _is_tensor(keys) and keys.is_cuda else HOST
+
+
 def place_keys(keys: ArrayLike) -> tuple[Host, Array]:
     """Where a call with these keys runs, and the keys as it needs them."""
     # After a large batch the interpreter's own code is out of the CPU's caches, so each step shows.
     if type(keys) is np.ndarray and keys.dtype is _KEY_TYPE and keys.flags.carray:
         return HOST, keys
-    memory = Cuda(keys.device) if _is_tensor(keys) and keys.is_cuda else HOST
+    memory = memory_of(keys)
     return memory, memory.ints(keys, "keys")

@@ -49,7 +49,7 @@ def encode_path(path: str | os.PathLike[str]) -> bytes:
 
 
 def _is_text(config: str) -> bool:
-    looks_like_toml = "\n" in config or re.match(r"\s*\w+\s*=", config) is not None
+    looks_like_toml = "\n" in config or re.match(r"\s*[\w.]+\s*=", config) is not None
     return looks_like_toml and not config.endswith(".toml") and not os.path.exists(config)
 
 
@@ -58,11 +58,17 @@ def _merge(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, A
     for key, value in overrides.items():
         both_sections = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
         merged[key] = _merge(base[key], value) if both_sections else value
-    return merged
+    return {key: value for key, value in merged.items() if value is not None}
 
 
 def _dump(config: Mapping[str, Any]) -> str:
-    return "\n".join(_pairs(config)) + "\n"
+    tables = config.get("tables")
+    if not isinstance(tables, Mapping):
+        return "\n".join(_pairs(config)) + "\n"
+    # A line for each table, since the library limits the dots in a line. YAML reads a table with
+    # no settings as None.
+    own = {name: {} if settings is None else settings for name, settings in tables.items()}
+    return "\n".join([*_pairs({**config, "tables": None}), "[tables]", *_pairs(own)]) + "\n"
 
 
 def _pairs(section: Mapping[str, Any]) -> list[str]:

@@ -24,6 +24,13 @@ class Error(RuntimeError):
         self.applied = applied
 
 
+class UnknownTableError(KeyError, ValueError):
+    """A name that a collection lacks, which is both a missing key and a bad argument."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would quote it.
+
+
 def check_version(what: str, version: int, newest: int) -> None:
     """Refuses what a later release stored."""
     if version > newest:

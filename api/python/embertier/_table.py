@@ -1,19 +1,18 @@
 """The table."""
 
-import copy
-import json
 import math
-import os
-import tomllib
-from collections.abc import Iterable, Iterator, Mapping
-from types import TracebackType
-from typing import Any, Literal, NamedTuple, NoReturn, Self, TypeAlias, overload
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeAlias, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from embertier import _config, _log, _native
-from embertier._arrays import HOST, Array, ArrayLike, Host, integer, optional_text, place_keys
+from embertier import _config, _native
+from embertier._arrays import HOST, Array, ArrayLike, Host, integer, place_keys, real
+from embertier._tiered import Tiered
+
+if TYPE_CHECKING:
+    from embertier._collection import Collection
 
 Combiner: TypeAlias = Literal["sum", "mean", "sqrtn"]
 _COMBINERS = ("sum", "mean", "sqrtn")
@@ -28,27 +27,19 @@ class ExportBatch(NamedTuple):
     steps: NDArray[np.int64]
 
 
-class CommitInfo(NamedTuple):
-    """A durable point of a table."""
-
-    id: int
-    step: int
-    tag: str | None
-
-
 class PendingPrefetch:
     """A prefetch in progress. Dropping it does not cancel the prefetch."""
 
-    def __init__(self, pending: _native.Prefetch, table: "Table") -> None:
+    def __init__(self, pending: _native.Prefetch, owner: Tiered) -> None:
         self._pending = pending
-        self._table = table
+        self._owner = owner
 
     def wait(self) -> None:
         """Returns when the rows are in the fastest tier, room allowing."""
         self._pending.wait()
 
 
-class Table:
+class Table(Tiered):
     """Maps 64-bit keys to rows of `dim` floats.
 
     Keys are an integer array of any shape, and their rows have that shape plus `(dim,)`. Arrays
@@ -59,19 +50,19 @@ class Table:
         config: The path of a TOML file, a dict with the same keys, or TOML text.
     """
 
-    def __init__(self, config: _config.Config) -> None:
-        source = _config.source(config)
-        _log.listener.start()
-        self._native = _native.open(*source)
-        self._config = tomllib.loads(self._native.config().decode())
-        self._dim: int = self._config["dim"]
-        self._slots = {name: slice(at, at + width) for name, at, width in self._native.slots()}
-        self._state_dim = max((columns.stop for columns in self._slots.values()), default=0)
+    _native: _native.Table
+    _kind = "table"
 
-    @property
-    def name(self) -> str:
-        """The config's name."""
-        return str(self._config.get("name", "")).replace("$${", "${")
+    def __init__(self, config: _config.Config) -> None:
+        self._adopt(self._open(_native.open, config), None)
+
+    def _adopt(self, native: _native.Table, collection: "Collection | None") -> Self:
+        self._native = native
+        self._collection = collection
+        self._dim = native.dim()
+        self._slots = {name: slice(at, at + width) for name, at, width in native.slots()}
+        self._state_dim = max((columns.stop for columns in self._slots.values()), default=0)
+        return self
 
     @property
     def dim(self) -> int:
@@ -82,11 +73,6 @@ class Table:
     def slots(self) -> dict[str, int]:
         """The name and width of each part of a row's optimizer state."""
         return {name: columns.stop - columns.start for name, columns in self._slots.items()}
-
-    @property
-    def config(self) -> dict[str, Any]:
-        """A copy of the config as opened, with its defaults and any Redis password."""
-        return copy.deepcopy(self._config)
 
     @property
     def step(self) -> int:
@@ -174,7 +160,7 @@ class Table:
             weights: One for each key; ones by default.
         """
         memory, keys = place_keys(keys)
-        bags, count = _bags(memory, keys, offsets, combiner, weights)
+        bags, count = bag_arguments(memory, keys, offsets, combiner, weights)
         pooled = memory.empty((count, self._dim))
         self._native.lookup_pooled(*bags, memory.raw(pooled), memory.stream)
         return pooled
@@ -242,7 +228,7 @@ class Table:
         """
         memory, keys = place_keys(keys)
         grads = self._rows(memory, keys, grads, "grads")
-        options = _gradient_options(keys, lr, step, skip)
+        options = gradient_arguments(keys, lr, step, skip)
         self._native.apply_gradients(memory.raw(keys), grads, *options, memory.stream)
 
     def apply_pooled_gradients(
@@ -262,9 +248,9 @@ class Table:
         `skip` is the `Error.applied` of a failed call that this one completes.
         """
         memory, keys = place_keys(keys)
-        bags, count = _bags(memory, keys, offsets, combiner, weights)
+        bags, count = bag_arguments(memory, keys, offsets, combiner, weights)
         grads = memory.floats(grads, "grads", (count, self._dim))
-        options = _gradient_options(keys, lr, step, skip)
+        options = gradient_arguments(keys, lr, step, skip)
         self._native.apply_pooled_gradients(*bags, memory.raw(grads), *options, memory.stream)
 
     def erase(self, keys: ArrayLike) -> None:
@@ -294,68 +280,6 @@ class Table:
         limit = 0 if batch_rows is None else integer(batch_rows, "batch_rows", range(1, 2**63))
         return self._batches(self._native.export(bool(state), limit), bool(state))
 
-    def stats(self) -> dict[str, Any]:
-        """Counters since the table was opened, such as `["tiers"]["host"]["hits"]`."""
-        stats: dict[str, Any] = json.loads(self._native.stats().json())
-        return stats
-
-    def flush(self) -> None:
-        """Returns when the last tier has every earlier write."""
-        self._native.flush()
-
-    def commit(self, tag: str | None = None) -> int:
-        """Makes the point that the SSD tier returns to after a crash, and returns its id."""
-        return self._native.commit(optional_text(tag, "tag"))
-
-    def commits(self) -> list[CommitInfo]:
-        """The commits that are kept, oldest first."""
-        return [
-            CommitInfo(number, step, tag.decode(errors="backslashreplace") or None)
-            for number, step, tag in self._native.commits()
-        ]
-
-    def rollback(self, commit_id: int) -> None:
-        """Returns to a commit, and forgets the later ones."""
-        self._native.rollback(integer(commit_id, "commit_id", range(2**64)))
-
-    def save(
-        self, folder: str | os.PathLike[str], delta: bool = False, *, run_id: str | None = None
-    ) -> None:
-        """Writes a snapshot, or this shard's share of one.
-
-        Args:
-            folder: Where; the same for every shard.
-            delta: Writes only what changed since the last save or load.
-            run_id: The same on every shard, and new after each restart. Then what a killed run
-                left in the folder can never become part of this snapshot.
-        """
-        self._native.save(_config.encode_path(folder), bool(delta), optional_text(run_id, "run_id"))
-
-    def load(self, folder: str | os.PathLike[str]) -> None:
-        """Replaces the contents with a snapshot, or applies a delta."""
-        self._native.load(_config.encode_path(folder))
-
-    def close(self, commit: bool = True) -> None:
-        """Closes the table. After a failure it stays open. Closing twice does nothing."""
-        self._native.close(bool(commit))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if kind is not None and "ssd" in self._config and not self._config.get("read_only"):
-            _log.logger.warning(
-                "table %r closes without a commit because of %s; it will reopen at its last commit",
-                self.name,
-                kind.__name__,
-            )
-        self.close(commit=kind is None)
-
     def __len__(self) -> int:
         return self._native.size()
 
@@ -363,17 +287,7 @@ class Table:
         return bool(self.contains([key]).item())
 
     def __repr__(self) -> str:
-        tiers = [t for t in ("gpu", "host", "redis", "ssd") if t == "host" or t in self._config]
-        return f"<embertier.Table {self.name!r}: dim {self._dim}, {' > '.join(tiers)}>"
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            f"table {self.name!r} cannot be pickled or copied; move its rows with save() and load()"
-        )
-
-    def _c_handle(self) -> int:
-        """The address of an `embertier_table` for this table, which this object owns."""
-        return self._native.address()
+        return f"<embertier.Table {self.name!r}: dim {self._dim}, {self._tiers()}>"
 
     def _rows(self, memory: Host, keys: Array, rows: ArrayLike, name: str) -> Any:
         flat = (math.prod(keys.shape), self._dim)
@@ -411,15 +325,7 @@ def shard_of(keys: ArrayLike, shards: int) -> NDArray[np.int64]:
     return _native.shard_of(keys, integer(shards, "shards", range(1, 2**31))).reshape(keys.shape)
 
 
-def to_prometheus(tables: Table | Iterable[Table]) -> str:
-    """The stats of one table or several, in the Prometheus text format."""
-    each = [tables] if isinstance(tables, Table) else list(tables)
-    if not all(isinstance(table, Table) for table in each):
-        raise TypeError("to_prometheus takes a table or a list of tables")
-    return _native.prometheus([table._native.stats() for table in each]).decode()
-
-
-def _bags(
+def bag_arguments(
     memory: Host, keys: Array, offsets: ArrayLike, combiner: str, weights: ArrayLike | None
 ) -> tuple[tuple[Any, Any, int, Any], int]:
     """The extension's arguments for bags, and the number of bags."""
@@ -434,13 +340,11 @@ def _bags(
     return (raw(keys), raw(offsets), _COMBINERS.index(combiner), raw(weights)), len(offsets) - 1
 
 
-def _gradient_options(
+def gradient_arguments(
     keys: Array, lr: float | None, step: int | None, skip: ArrayLike | None
 ) -> tuple[float | None, int | None, Array | None]:
-    if isinstance(lr, str | bytes):
-        raise TypeError(f"lr must be a number, not {type(lr).__name__}")
     return (
-        None if lr is None else float(lr),
+        None if lr is None else real(lr, "lr"),
         None if step is None else integer(step, "step"),
         # The library reads it on the host, wherever the batch is.
         None if skip is None else HOST.mask(skip, "skip", (math.prod(keys.shape),)),

@@ -1,6 +1,5 @@
 // embertier._native: the C++ API over flat arrays. The Python package checks shapes and converts.
 #include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -15,43 +14,14 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "api/c/handle.h"
+#include "api/python/native/arguments.h"
 #include "api/python/native/call.h"
+#include "api/python/native/collection.h"
+#include "api/python/native/handle.h"
 #include "embertier/table.h"
 
 namespace embertier::python {
 namespace {
-
-namespace nb = nanobind;
-
-template <typename T>
-using Array = nb::ndarray<T, nb::c_contig>;
-using Ints = Array<const int64_t>;
-using Floats = Array<const float>;
-using Stream = std::optional<uintptr_t>;  // Given for arrays in device memory.
-
-// Empty for None.
-template <typename T>
-std::span<T> Span(const Array<T>& array) {
-  return {array.data(), array.size()};
-}
-
-Placement On(Stream stream) {
-  return {.on_device = stream.has_value(), .stream = reinterpret_cast<void*>(stream.value_or(0))};
-}
-
-std::string Text(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
-nb::bytes Bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
-
-template <typename T>
-nb::object ToNumpy(std::vector<T> values) {
-  auto* kept = new std::vector<T>(std::move(values));
-  const nb::capsule owner(kept, [](void* p) noexcept { delete static_cast<std::vector<T>*>(p); });
-  return nb::ndarray<nb::numpy, T>(kept->data(), {kept->size()}, owner).cast();
-}
-
-// An array argument, which is never copied: a copy would swallow the results.
-auto InPlace(const char* name) { return nb::arg(name).noconvert().none(); }
 
 absl::StatusOr<Config> ReadConfig(const std::string& source, bool is_path) {
   absl::StatusOr<Config> config = is_path ? LoadConfig(source) : ParseConfig(source);
@@ -100,23 +70,20 @@ Routes Route(std::span<const Key> keys, int shards) {
   return routes;
 }
 
-// Holds the table through a C handle, which other extensions can share.
-class Handle {
- public:
-  explicit Handle(std::unique_ptr<Table> table)
-      : handle_(new embertier_table(std::move(table)), embertier_release) {}
+template <typename Target>
+std::unique_ptr<Target> Open(const nb::bytes& source, bool is_path) {
+  return Get([&, text = Text(source)]() -> absl::StatusOr<std::unique_ptr<Target>> {
+    absl::StatusOr<Config> config = ReadConfig(text, is_path);
+    if (!config.ok()) return config.status();
+    config->interrupted = Interrupted;
+    return Target::Open(*config);
+  });
+}
 
-  Table* operator->() const { return handle_->table.get(); }
-  uintptr_t address() const { return reinterpret_cast<uintptr_t>(handle_.get()); }
-
- private:
-  std::shared_ptr<embertier_table> handle_;
-};
-
-void BindReads(nb::class_<Handle>& table) {
+void BindReads(nb::class_<TableHandle>& table) {
   table.def(
       "lookup",
-      [](Handle& self, const Ints& keys, const Array<float>& rows, const Floats& defaults,
+      [](TableHandle& self, const Ints& keys, const Array<float>& rows, const Floats& defaults,
          bool insert, const Array<uint8_t>& found, const Array<float>& state, Stream stream) {
         Run([&] {
           return self->Lookup(Span(keys), Span(rows),
@@ -127,8 +94,8 @@ void BindReads(nb::class_<Handle>& table) {
       InPlace("state"), nb::arg("stream").none());
   table.def(
       "lookup_pooled",
-      [](Handle& self, const Ints& keys, const Ints& offsets, int combiner, const Floats& weights,
-         const Array<float>& pooled, Stream stream) {
+      [](TableHandle& self, const Ints& keys, const Ints& offsets, int combiner,
+         const Floats& weights, const Array<float>& pooled, Stream stream) {
         const Bags bags{Span(keys), Span(offsets), static_cast<Combiner>(combiner), Span(weights)};
         Run([&] { return self->LookupPooled(bags, Span(pooled), On(stream)); });
       },
@@ -136,38 +103,36 @@ void BindReads(nb::class_<Handle>& table) {
       InPlace("pooled"), nb::arg("stream").none());
   table.def(
       "contains",
-      [](Handle& self, const Ints& keys, const Array<uint8_t>& found, Stream stream) {
+      [](TableHandle& self, const Ints& keys, const Array<uint8_t>& found, Stream stream) {
         Run([&] { return self->Contains(Span(keys), Span(found), On(stream)); });
       },
       InPlace("keys"), InPlace("found"), nb::arg("stream").none());
-  table.def("prefetch", [](Handle& self, const Ints& keys) {
+  table.def("prefetch", [](TableHandle& self, const Ints& keys) {
     return Get([&] { return self->Prefetch(Span(keys)); });
   });
   table.def(
       "export",
-      [](Handle& self, bool state, size_t batch_rows) {
+      [](TableHandle& self, bool state, size_t batch_rows) {
         return Get([&] { return self->Export({state, batch_rows}); });
       },
       nb::keep_alive<0, 1>());
-  table.def("size", [](Handle& self) { return Get([&] { return self->Size(); }); });
-  table.def("stats", [](Handle& self) { return Get([&] { return self->GetStats(); }); });
-  table.def("step", [](Handle& self) { return self->step(); });
-  table.def("config", [](Handle& self) { return Bytes(FormatConfig(self->config())); });
-  table.def("slots", [](Handle& self) {
+  table.def("size", [](TableHandle& self) { return Get([&] { return self->Size(); }); });
+  table.def("step", [](TableHandle& self) { return self->step(); });
+  table.def("dim", [](TableHandle& self) { return self->dim(); });
+  table.def("slots", [](TableHandle& self) {
     nb::list slots;
     for (const Slot& slot : self->slots()) {
       slots.append(nb::make_tuple(slot.name, slot.offset, slot.width));
     }
     return slots;
   });
-  table.def("address", &Handle::address);
 }
 
-void BindWrites(nb::class_<Handle>& table) {
+void BindWrites(nb::class_<TableHandle>& table) {
   table.def(
       "upsert",
-      [](Handle& self, const Ints& keys, const Floats& rows, const Floats& state, const Ints& steps,
-         const Ints& scores, Stream stream) {
+      [](TableHandle& self, const Ints& keys, const Floats& rows, const Floats& state,
+         const Ints& steps, const Ints& scores, Stream stream) {
         const std::span unsigned_scores(reinterpret_cast<const uint64_t*>(scores.data()),
                                         scores.size());
         Run([&] {
@@ -179,13 +144,13 @@ void BindWrites(nb::class_<Handle>& table) {
       nb::arg("stream").none());
   table.def(
       "accumulate",
-      [](Handle& self, const Ints& keys, const Floats& deltas, Stream stream) {
+      [](TableHandle& self, const Ints& keys, const Floats& deltas, Stream stream) {
         Run([&] { return self->Accumulate(Span(keys), Span(deltas), On(stream)); });
       },
       InPlace("keys"), InPlace("deltas"), nb::arg("stream").none());
   table.def(
       "apply_gradients",
-      [](Handle& self, const Ints& keys, const Floats& grads, std::optional<double> lr,
+      [](TableHandle& self, const Ints& keys, const Floats& grads, std::optional<double> lr,
          std::optional<int64_t> step, const Array<const uint8_t>& skip, Stream stream) {
         Run([&] {
           return self->ApplyGradients(Span(keys), Span(grads), {lr, step, Span(skip), On(stream)});
@@ -195,9 +160,9 @@ void BindWrites(nb::class_<Handle>& table) {
       InPlace("skip"), nb::arg("stream").none());
   table.def(
       "apply_pooled_gradients",
-      [](Handle& self, const Ints& keys, const Ints& offsets, int combiner, const Floats& weights,
-         const Floats& grads, std::optional<double> lr, std::optional<int64_t> step,
-         const Array<const uint8_t>& skip, Stream stream) {
+      [](TableHandle& self, const Ints& keys, const Ints& offsets, int combiner,
+         const Floats& weights, const Floats& grads, std::optional<double> lr,
+         std::optional<int64_t> step, const Array<const uint8_t>& skip, Stream stream) {
         const Bags bags{Span(keys), Span(offsets), static_cast<Combiner>(combiner), Span(weights)};
         Run([&] {
           return self->ApplyPooledGradients(bags, Span(grads), {lr, step, Span(skip), On(stream)});
@@ -208,38 +173,44 @@ void BindWrites(nb::class_<Handle>& table) {
       nb::arg("stream").none());
   table.def(
       "erase",
-      [](Handle& self, const Ints& keys, Stream stream) {
+      [](TableHandle& self, const Ints& keys, Stream stream) {
         Run([&] { return self->Erase(Span(keys), On(stream)); });
       },
       InPlace("keys"), nb::arg("stream").none());
-  table.def("clear", [](Handle& self) { Run([&] { return self->Clear(); }); });
-  table.def("erase_older_than", [](Handle& self, int64_t step) {
+  table.def("clear", [](TableHandle& self) { Run([&] { return self->Clear(); }); });
+  table.def("erase_older_than", [](TableHandle& self, int64_t step) {
     return Get([&] { return self->EraseOlderThan(step); });
   });
   table.def("set_step",
-            [](Handle& self, int64_t step) { Run([&] { return self->SetStep(step); }); });
+            [](TableHandle& self, int64_t step) { Run([&] { return self->SetStep(step); }); });
 }
 
-void BindDurability(nb::class_<Handle>& table) {
-  table.def("flush", [](Handle& self) { Run([&] { return self->Flush(); }); });
-  table.def("commit", [](Handle& self, const nb::bytes& tag) {
+// What a table and a collection both have.
+template <typename Self>
+void BindTiered(nb::class_<Self>& tiered) {
+  tiered.def("name", [](Self& self) { return self->config().name; });
+  tiered.def("config", [](Self& self) { return Bytes(FormatConfig(self->config())); });
+  tiered.def("address", &Self::address);
+  tiered.def("stats", [](Self& self) { return Get([&] { return self->GetStats(); }); });
+  tiered.def("flush", [](Self& self) { Run([&] { return self->Flush(); }); });
+  tiered.def("commit", [](Self& self, const nb::bytes& tag) {
     return Get([&, text = Text(tag)] { return self->Commit(text); });
   });
-  table.def("commits", [](Handle& self) {
+  tiered.def("commits", [](Self& self) {
     nb::list commits;
     for (const CommitInfo& commit : Get([&] { return self->Commits(); })) {
       commits.append(nb::make_tuple(commit.id, commit.step, Bytes(commit.tag)));
     }
     return commits;
   });
-  table.def("rollback", [](Handle& self, uint64_t id) { Run([&] { return self->Rollback(id); }); });
-  table.def("save", [](Handle& self, const nb::bytes& folder, bool delta, const nb::bytes& run_id) {
+  tiered.def("rollback", [](Self& self, uint64_t id) { Run([&] { return self->Rollback(id); }); });
+  tiered.def("save", [](Self& self, const nb::bytes& folder, bool delta, const nb::bytes& run_id) {
     Run([&, path = Text(folder), run = Text(run_id)] { return self->Save(path, {delta, run}); });
   });
-  table.def("load", [](Handle& self, const nb::bytes& folder) {
-    Run([&, path = Text(folder)] { return self->Load(path); });
+  tiered.def("load", [](Self& self, const nb::bytes& folder, bool state) {
+    Run([&, path = Text(folder)] { return self->Load(path, {state}); });
   });
-  table.def("close", [](Handle& self, bool commit) { Run([&] { return self->Close({commit}); }); });
+  tiered.def("close", [](Self& self, bool commit) { Run([&] { return self->Close({commit}); }); });
 }
 
 void BindResults(nb::module_& module) {
@@ -267,12 +238,10 @@ void BindFunctions(nb::module_& module) {
     return Bytes(FormatConfig(Get([&, text = Text(source)] { return ReadConfig(text, is_path); })));
   });
   module.def("open", [](const nb::bytes& source, bool is_path) {
-    return Handle(Get([&, text = Text(source)]() -> absl::StatusOr<std::unique_ptr<Table>> {
-      absl::StatusOr<Config> config = ReadConfig(text, is_path);
-      if (!config.ok()) return config.status();
-      config->interrupted = Interrupted;
-      return Table::Open(*config);
-    }));
+    return TableHandle(new embertier_table(Open<Table>(source, is_path)));
+  });
+  module.def("open_collection", [](const nb::bytes& source, bool is_path) {
+    return CollectionHandle(new embertier_collection(Open<Collection>(source, is_path)));
   });
   module.def("shard_of", [](const Ints& keys, int shards) {
     std::vector<int64_t> owners(keys.size());
@@ -293,10 +262,13 @@ void Bind(nb::module_& module) {
   nb::set_leak_warnings(false);  // A table may stay open until the process ends.
   InstallHooks();
   BindResults(module);
-  nb::class_<Handle> table(module, "Table");
+  nb::class_<TableHandle> table(module, "Table");
   BindReads(table);
   BindWrites(table);
-  BindDurability(table);
+  BindTiered(table);
+  nb::class_<CollectionHandle> collection(module, "Collection");
+  BindCollection(collection);
+  BindTiered(collection);
   BindFunctions(module);
 }
 

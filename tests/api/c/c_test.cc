@@ -13,6 +13,7 @@
 
 #include "api/c/handle.h"
 #include "embertier/table.h"
+#include "tests/api/c/results.h"
 #include "tests/support/checks.h"
 #include "tests/support/files.h"
 
@@ -29,6 +30,10 @@ static_assert(offsetof(embertier_placement, stream) == 16);
 static_assert(offsetof(embertier_lookup_options, placement) == 64);
 static_assert(offsetof(embertier_upsert_options, placement) == 56);
 static_assert(offsetof(embertier_gradient_options, placement) == 40);
+static_assert(offsetof(embertier_gradient_options, by_table_count) == 56);
+static_assert(offsetof(embertier_table_schedule, step) == 24);
+static_assert(offsetof(embertier_features, counts_count) == 48);
+static_assert(offsetof(embertier_load_options, without_state) == 8);
 static_assert(offsetof(embertier_bags, weights_count) == 56);
 static_assert(offsetof(embertier_export_options, batch_rows) == 16);
 static_assert(offsetof(embertier_export_batch, steps) == 40);
@@ -44,23 +49,6 @@ lr = 0.5
 [host]
 rows = 1000
 )";
-
-absl::Status Take(embertier_error* error) {
-  absl::Status status(static_cast<Code>(embertier_error_code(error)),
-                      embertier_error_message(error));
-  embertier_error_free(error);
-  return status;
-}
-
-testing::AssertionResult Refused(embertier_error* error, const std::string& text = "") {
-  return Fails(Take(error), Code::kInvalidArgument, text);
-}
-
-std::string TakeText(char* text) {
-  std::string copy = text;
-  embertier_text_free(text);
-  return copy;
-}
 
 Handle Open(const std::string& toml, const embertier_open_options* options = nullptr) {
   embertier_table* table = nullptr;
@@ -244,7 +232,7 @@ TEST(CTest, DescribesTheTable) {
   const embertier_open_options options{
       .struct_size = sizeof(options), .shard_rank = 1, .shard_count = 3};
   const Handle table = Open(kAdagrad, &options);
-  const Table& inner = *table->table;
+  const Table& inner = *table->target;
   EXPECT_EQ(embertier_version(), Version());
   EXPECT_EQ(embertier_state_dim(table.get()), 2);
   ASSERT_EQ(embertier_slot_count(table.get()), 1);

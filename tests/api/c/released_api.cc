@@ -1,6 +1,7 @@
 // The released C++ API, as programs spell it. If this stops compiling, so do they: only add to it.
 #include <type_traits>
 
+#include "embertier/collection.h"
 #include "embertier/table.h"
 
 namespace embertier {
@@ -106,7 +107,7 @@ constexpr void Use(const Values&...) {}
   Use(*table.Commit(), table.Commit(commits[0].tag), table.Rollback(commits[0].id),
       commits[0].step);
   Use(table.Save(path), table.Save(path, SaveOptions{.delta = true, .run_id = ""}),
-      table.Load(path));
+      table.Load(path), table.Load(path, LoadOptions{.state = false}));
   Use(table.Close(), table.Close(CloseOptions{.commit = false}));
 }
 
@@ -123,6 +124,40 @@ constexpr void Use(const Values&...) {}
       tier.compactions, tier.compaction_bytes, tier.write_latency);
   const Latency& latency = tier.read_latency;
   Use(latency.count, latency.p50, latency.p90, latency.p99);
+}
+
+[[maybe_unused]] void Collections(const std::filesystem::path& path, std::span<const Key> keys,
+                                  std::span<float> rows, const Bags& bags) {
+  const TableConfig table{.name = "",
+                          .dim = 1,
+                          .dtype = DType(),
+                          .seed = 1,
+                          .initializer = InitializerConfig(),
+                          .optimizer = OptimizerConfig()};
+  const std::unique_ptr<Collection> opened =
+      *Collection::Open({.interrupted = {}, .tables = {table}});
+  Collection& group = *opened;
+  Use(group.config(), group.table_count(), group.table(*group.IndexOf("")).dim(), group.Drop(""));
+
+  const Feature features[] = {{.table = 0, .keys = 1}};
+  const size_t tables[] = {0};
+  const TableSchedule by_table[] = {{.table = 0, .lr = 1, .step = 1}};
+  const GradientOptions gradient{.placement = {}, .by_table = by_table};
+  Use(group.Lookup(features, keys, rows), group.Lookup(features, keys, rows, Placement()));
+  Use(group.LookupPooled(tables, bags, rows), group.LookupPooled(tables, bags, rows, Placement()));
+  Use(group.ApplyGradients(features, keys, rows),
+      group.ApplyGradients(features, keys, rows, gradient));
+  Use(group.ApplyPooledGradients(tables, bags, rows),
+      group.ApplyPooledGradients(tables, bags, rows, gradient));
+  Use((*group.Prefetch(features, keys))->Wait());
+
+  Use(group.Flush(), *group.Commit(), group.Commit(""), group.Rollback((*group.Commits())[0].id));
+  Use(group.Save(path), group.Save(path, SaveOptions()), group.Load(path),
+      group.Load(path, LoadOptions()));
+  Use(group.Close(), group.Close(CloseOptions()));
+  const TableStats stats = group.GetStats()->tables[0];
+  Use(stats.name, stats.rows, stats.step, stats.keys_looked_up, stats.store_reads,
+      stats.nonfinite_gradients);
 }
 
 }  // namespace

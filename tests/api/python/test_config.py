@@ -56,6 +56,21 @@ def test_overrides_merge_and_paths_become_absolute(tmp_path, monkeypatch):
     assert _config.to_dict({"dim": 1, "ssd": {"path": "x"}})["ssd"]["path"] == str(tmp_path / "x")
 
 
+def test_tables_keep_their_order_and_their_names():
+    names = ["z", "user-id", "user_id", "a.b", 'q"\\\n', "${HOME}", "é😀", "A", "a"]
+    config = {"tables": dict.fromkeys(names), "dim": 1}
+    assert list(_config.to_dict(config)["tables"]) == names
+    changed = _config.to_dict(config, tables={"z": None, "a": {"dim": 2}})["tables"]
+    assert list(changed) == names[1:] and changed["a"] == {"dim": 2}
+
+
+def test_a_dict_may_have_the_most_tables():
+    tables = {f"model.{i}": {"optimizer": {"kind": "sgd", "lr": 0.5}} for i in range(8192, 0, -1)}
+    assert list(_config.to_dict({"dim": 1, "tables": tables})["tables"]) == list(tables)
+    with pytest.raises(ValueError, match="at most 8192 tables"):
+        _config.to_toml({"dim": 1, "tables": tables | {"more": {}}})
+
+
 def test_bad_configs_name_the_fault(tmp_path):
     with pytest.raises(ValueError, match="capacity"):
         Table({"dim": 1, "host": {"capacty": "1GiB"}})

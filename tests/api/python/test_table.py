@@ -246,6 +246,17 @@ def test_snapshots_and_deltas_reach_another_table(table, tmp_path):
         assert contents(replica) == contents(table)
 
 
+def test_weights_load_under_another_optimizer(tmp_path):
+    with Table({"dim": 4} | ADAM) as source:
+        train(source, 3)
+        source.save(tmp_path)
+        with Table({"dim": 4} | ADAM | {"optimizer": {"kind": "adagrad"}}) as target:
+            target.load(tmp_path, state=False)
+            rows, state = target.lookup_with_state(np.arange(200))
+            assert_array_equal(rows, source.lookup(np.arange(200)))
+            assert len(target) == len(source) and not state["accumulator"].any()
+
+
 def test_only_shards_of_one_run_complete_a_snapshot(tmp_path):
     def completes(rank, run_id):
         Table({"dim": 4, "shard": {"rank": rank, "count": 2}}).save(tmp_path, run_id=run_id)

@@ -1,0 +1,143 @@
+"""What a table and a collection share: a config, stats, commits and snapshots."""
+
+import copy
+import functools
+import json
+import os
+import tomllib
+from collections.abc import Callable, Iterable
+from types import TracebackType
+from typing import Any, ClassVar, NamedTuple, NoReturn, Self, TypeVar
+
+from embertier import _config, _log, _native
+from embertier._arrays import integer, optional_text
+
+Native = TypeVar("Native")
+
+
+class CommitInfo(NamedTuple):
+    """A durable point of a table or a collection."""
+
+    id: int
+    step: int
+    tag: str | None
+
+
+class Tiered:
+    """Rows in one set of tiers."""
+
+    _native: "_native.Tiered"
+    _kind: ClassVar[str]  # For messages.
+
+    @property
+    def name(self) -> str:
+        """The config's name."""
+        return self._native.name()
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """A copy of the config as opened, with its defaults and any Redis password."""
+        return copy.deepcopy(self._as_opened)
+
+    def stats(self) -> dict[str, Any]:
+        """Counters since opening, such as `["tiers"]["host"]["hits"]`.
+
+        A collection also has `["tables"][name]`.
+        """
+        stats: dict[str, Any] = json.loads(self._native.stats().json())
+        return stats
+
+    def flush(self) -> None:
+        """Returns when the last tier has every earlier write."""
+        self._native.flush()
+
+    def commit(self, tag: str | None = None) -> int:
+        """Makes the point that the SSD tier returns to after a crash, and returns its id."""
+        return self._native.commit(optional_text(tag, "tag"))
+
+    def commits(self) -> list[CommitInfo]:
+        """The commits that are kept, oldest first."""
+        return [
+            CommitInfo(number, step, tag.decode(errors="backslashreplace") or None)
+            for number, step, tag in self._native.commits()
+        ]
+
+    def rollback(self, commit_id: int) -> None:
+        """Returns to a commit, and forgets the later ones."""
+        self._native.rollback(integer(commit_id, "commit_id", range(2**64)))
+
+    def save(
+        self, folder: str | os.PathLike[str], delta: bool = False, *, run_id: str | None = None
+    ) -> None:
+        """Writes a snapshot, or this shard's share of one.
+
+        Args:
+            folder: Where; the same for every shard. A collection puts an ordinary snapshot of each
+                table in it, under the table's name.
+            delta: Writes only what changed since the last save or load.
+            run_id: The same on every shard, and new after each restart. Then what a killed run
+                left in the folder can never become part of this snapshot.
+        """
+        self._native.save(_config.encode_path(folder), bool(delta), optional_text(run_id, "run_id"))
+
+    def load(self, folder: str | os.PathLike[str], state: bool = True) -> None:
+        """Replaces the contents with a snapshot, or applies a delta.
+
+        Args:
+            folder: What `save` wrote.
+            state: With False, takes the weights alone, so the optimizer may differ.
+        """
+        self._native.load(_config.encode_path(folder), bool(state))
+
+    def close(self, commit: bool = True) -> None:
+        """Closes it. After a failure it stays open. Closing twice does nothing."""
+        self._native.close(bool(commit))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if kind is not None and "ssd" in self._as_opened and not self._as_opened.get("read_only"):
+            _log.logger.warning(
+                "%s %r closes without a commit because of %s; it will reopen at its last commit",
+                self._kind,
+                self.name,
+                kind.__name__,
+            )
+        self.close(commit=kind is None)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"{self._kind} {self.name!r} cannot be pickled or copied; move its rows with save() "
+            "and load()"
+        )
+
+    @staticmethod
+    def _open(opener: Callable[[bytes, bool], Native], config: _config.Config) -> Native:
+        source = _config.source(config)
+        _log.listener.start()
+        return opener(*source)
+
+    def _c_handle(self) -> int:
+        """The address of its `embertier_table` or `embertier_collection`, which it owns."""
+        return self._native.address()
+
+    def _tiers(self) -> str:
+        return " > ".join(tier for tier in ("gpu", "host", "redis", "ssd") if tier in self._as_opened)
+
+    @functools.cached_property
+    def _as_opened(self) -> dict[str, Any]:
+        return tomllib.loads(self._native.config().decode())
+
+
+def to_prometheus(tables: Tiered | Iterable[Tiered]) -> str:
+    """The stats of one or several tables or collections, in the Prometheus text format."""
+    each = [tables] if isinstance(tables, Tiered) else list(tables)
+    if not all(isinstance(table, Tiered) for table in each):
+        raise TypeError("to_prometheus takes a table, a collection or a list of them")
+    return _native.prometheus([table._native.stats() for table in each]).decode()
