@@ -19,11 +19,13 @@
 #define TOML_ENABLE_FORMATTERS 0
 #define TOML_MAX_NESTED_VALUES 16
 // Its test for white space takes most letters beyond ASCII for impossible. They are no white space.
+// NOLINTBEGIN(bugprone-macro-parentheses): these are the names of files.
 #if __has_include(<toml++/toml.hpp>)
 #define TOML_PART(name) <toml++/impl/name.hpp>
 #else
 #define TOML_PART(name) <toml++/impl/name.h>
 #endif
+// NOLINTEND(bugprone-macro-parentheses)
 #include TOML_PART(preprocessor)
 #pragma push_macro("TOML_UNREACHABLE")
 #undef TOML_UNREACHABLE

@@ -43,11 +43,10 @@ class Collection(Tiered):
             `[tables.NAME]` for each table.
     """
 
-    _native: _native.Collection
     _kind = "collection"
 
     def __init__(self, config: _config.Config) -> None:
-        self._native = self._open(_native.open_collection, config)
+        self._native: _native.Collection = self._open(_native.open_collection, config)
         self._dims = dict(self._native.tables())
         self._indexes = {name: index for index, name in enumerate(self._dims)}
         self._width = sum(self._dims.values())
@@ -196,7 +195,7 @@ class Collection(Tiered):
         self, keys: ArrayLike, tables: ArrayLike, counts: ArrayLike, out: ArrayLike | None = None
     ) -> Array:
         memory, keys = place_keys(keys)
-        features = HOST.ints(tables, "tables"), HOST.ints(counts, "counts")
+        features = _features(tables, counts)
         shape = (self._native.row_floats(*features, math.prod(keys.shape)),)
         rows = memory.empty(shape) if out is None else memory.output(out, shape)
         self._native.lookup(memory.raw(keys), *features, memory.raw(rows), memory.stream)
@@ -214,7 +213,7 @@ class Collection(Tiered):
         skip: ArrayLike | None = None,
     ) -> None:
         memory, keys = place_keys(keys)
-        features = HOST.ints(tables, "tables"), HOST.ints(counts, "counts")
+        features = _features(tables, counts)
         shape = (self._native.row_floats(*features, math.prod(keys.shape)),)
         grads = memory.raw(memory.floats(grads, "grads", shape))
         options = self._gradient_arguments(keys, lr, step, skip)
@@ -223,7 +222,7 @@ class Collection(Tiered):
     def _prefetch_flat(
         self, keys: ArrayLike, tables: ArrayLike, counts: ArrayLike
     ) -> PendingPrefetch:
-        features = HOST.ints(tables, "tables"), HOST.ints(counts, "counts")
+        features = _features(tables, counts)
         return PendingPrefetch(self._native.prefetch(HOST.ints(keys, "keys"), *features), self)
 
     def _index(self, name: str) -> int:
@@ -292,6 +291,10 @@ class Collection(Tiered):
                 _blame(name, error)
             by_table.append((index, own_lr, own_step))
         return lr, step, skip, by_table
+
+
+def _features(tables: ArrayLike, counts: ArrayLike) -> tuple[Array, Array]:
+    return HOST.ints(tables, "tables"), HOST.ints(counts, "counts")
 
 
 def _by_table(value: Mapping[str, Any], what: str) -> Mapping[str, Any]:

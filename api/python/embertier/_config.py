@@ -67,7 +67,7 @@ def _dump(config: Mapping[str, Any]) -> str:
         return "\n".join(_pairs(config)) + "\n"
     # A line for each table, since the library limits the dots in a line. YAML reads a table with
     # no settings as None.
-    own = {name: {} if settings is None else settings for name, settings in tables.items()}
+    own: dict[str, Any] = {name: {} if each is None else each for name, each in tables.items()}
     return "\n".join([*_pairs({**config, "tables": None}), "[tables]", *_pairs(own)]) + "\n"
 
 

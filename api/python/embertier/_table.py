@@ -50,14 +50,13 @@ class Table(Tiered):
         config: The path of a TOML file, a dict with the same keys, or TOML text.
     """
 
-    _native: _native.Table
     _kind = "table"
 
     def __init__(self, config: _config.Config) -> None:
         self._adopt(self._open(_native.open, config), None)
 
     def _adopt(self, native: _native.Table, collection: "Collection | None") -> Self:
-        self._native = native
+        self._native: _native.Table = native
         self._collection = collection
         self._dim = native.dim()
         self._slots = {name: slice(at, at + width) for name, at, width in native.slots()}

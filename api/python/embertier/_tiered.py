@@ -128,7 +128,7 @@ class Tiered:
         return self._native.address()
 
     def _tiers(self) -> str:
-        return " > ".join(tier for tier in ("gpu", "host", "redis", "ssd") if tier in self._as_opened)
+        return " > ".join(t for t in ("gpu", "host", "redis", "ssd") if t in self._as_opened)
 
     @functools.cached_property
     def _as_opened(self) -> dict[str, Any]:

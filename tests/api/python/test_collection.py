@@ -215,7 +215,7 @@ def test_skip_completes_a_gradient_call_that_failed(pooled):
     with pytest.raises(embertier.Error) as caught:
         apply(step={"a": 1, "b": 7})
     applied = caught.value.applied
-    assert_array_equal(applied, np.concatenate([group[name].lookup(keys)[:, 0] < 0 for name in "ab"]))
+    assert_array_equal(applied.reshape(2, 20), [group[n].lookup(keys)[:, 0] < 0 for n in "ab"])
     group["b"].erase(others)
     apply(step={"a": 1, "b": 7}, skip=applied)
     for name, step in (("a", 1), ("b", 7)):
