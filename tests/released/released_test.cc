@@ -1,4 +1,5 @@
 // Opens what release f8c7d6e stored. tests/fixtures/released/make.sh describes the files.
+#include "embertier/collection.h"
 #include "tests/released/history.h"
 #include "tests/support/layouts.h"
 #include "tests/support/process.h"
@@ -106,6 +107,36 @@ TEST_P(ReleasedSnapshotTest, LoadsWithItsDeltaAndTrainsOnAsTheReleaseWould) {
   EXPECT_EQ(Listing(*table), Expected(dtype_, "last"));
   UpToTrained(*table);
   EXPECT_EQ(Listing(*table), Expected(dtype_, "trained"));
+}
+
+TEST_P(ReleasedSnapshotTest, LoadsIntoATableOfACollection) {
+  test::Tiers tiers("host_ssd");
+  const Config items = ItemsConfig(dtype_);
+  Config config = tiers.MakeConfig(kDim, /*cache_rows=*/8);
+  config.seed.reset();
+  config.tables = {{.name = "users", .dim = 16},
+                   {.name = items.name,
+                    .dtype = dtype_,
+                    .initializer = items.initializer,
+                    .optimizer = items.optimizer}};
+  const auto group = Value(Collection::Open(config));
+  Table& table = group->table(1);
+
+  // As the folder of a model whose tables were saved one by one.
+  for (const char* part : {"full", "delta"}) {
+    fs::create_directory(tiers.folder() / part);
+    fs::copy(fixture_ / part, tiers.folder() / part / items.name);
+    ASSERT_OK(group->Load(tiers.folder() / part));
+  }
+  EXPECT_EQ(Listing(table), Expected(dtype_, "last"));
+  UpToTrained(table);
+  EXPECT_EQ(Listing(table), Expected(dtype_, "trained"));
+
+  ASSERT_OK(group->table(0).Upsert(test::Range(0, 1), test::RandomFloats(16, 1)));
+  ASSERT_OK(table.Load(fixture_ / "full"));
+  EXPECT_EQ(Listing(table), Expected(dtype_, "saved"));
+  EXPECT_EQ(Value(group->table(0).Size()), 1);
+  EXPECT_OK(group->Close());
 }
 
 }  // namespace

@@ -32,7 +32,7 @@ int Calls(const RedisServer& server, const std::string& command) {
   return line.empty() ? 0 : std::stoi(line.substr(line.find('=') + 1));
 }
 
-class RedisCollectionTest : public testing::Test {
+class RedisCollectionStoreTest : public testing::Test {
  protected:
   // The hash that has `field`.
   std::string HashWith(const std::string& field) const {
@@ -51,7 +51,7 @@ class RedisCollectionTest : public testing::Test {
 };
 
 // These values come from docs/redis.md.
-TEST_F(RedisCollectionTest, WritesFormatTwo) {
+TEST_F(RedisCollectionStoreTest, WritesFormatTwo) {
   ASSERT_OK(WriteTables(*OpenCollection(config_), InTables({258}, {5}), 1, kNarrow));
   EXPECT_EQ(server_.List({"HMGET", kRecord, "format", "layout", "weights_layout", "row_bytes"}),
             (std::vector<std::string>{"2", "a collection", "a collection", "0"}));
@@ -63,7 +63,7 @@ TEST_F(RedisCollectionTest, WritesFormatTwo) {
   EXPECT_EQ(redis::BucketOf(-1, 4096, 32767), 2383);
 }
 
-TEST_F(RedisCollectionTest, ACallTakesACommandForEachBucketWhateverTheNumberOfTables) {
+TEST_F(RedisCollectionStoreTest, ACallTakesACommandForEachBucketWhateverTheNumberOfTables) {
   const auto home = OpenHome(config_, TestCollectionSpec(kNarrow));
   std::vector<StoredTable> tables;
   KeyList keys;
@@ -83,7 +83,7 @@ TEST_F(RedisCollectionTest, ACallTakesACommandForEachBucketWhateverTheNumberOfTa
   EXPECT_NEAR(Calls(server_, "hmget"), 16 + renewals, 1);
 }
 
-TEST_F(RedisCollectionTest, OneWideTableDoesNotKeepTheScansOfTheOthersToShortPages) {
+TEST_F(RedisCollectionStoreTest, OneWideTableDoesNotKeepTheScansOfTheOthersToShortPages) {
   constexpr size_t kWidest = 512 << 10;
   const auto home = OpenHome(config_, TestCollectionSpec(kWidest));
   ASSERT_OK(home->SetTables({{{0, kNarrow, kNarrow}, {1, kWidest, kWidest}}}));
@@ -93,7 +93,7 @@ TEST_F(RedisCollectionTest, OneWideTableDoesNotKeepTheScansOfTheOthersToShortPag
   EXPECT_LT(Calls(server_, "hscan"), 50);
 }
 
-TEST_F(RedisCollectionTest, ClearTablesGetsPastADamagedRowAndAFullServer) {
+TEST_F(RedisCollectionStoreTest, ClearTablesGetsPastADamagedRowAndAFullServer) {
   const auto home = OpenCollection(config_);
   ASSERT_OK(WriteTables(*home, narrow_, 1, kNarrow));
   server_.Command({"HSET", HashWith(field_), field_, "short"});
@@ -109,7 +109,7 @@ TEST_F(RedisCollectionTest, ClearTablesGetsPastADamagedRowAndAFullServer) {
   EXPECT_EQ(StatsOf(*home).rows, 300);
 }
 
-TEST_F(RedisCollectionTest, ClearTablesEmptiesBucketsOfManyPagesAndLeavesTheHomeUnclean) {
+TEST_F(RedisCollectionStoreTest, ClearTablesEmptiesBucketsOfManyPagesAndLeavesTheHomeUnclean) {
   auto home = OpenHome(config_, TestCollectionSpec(8192));
   ASSERT_OK(home->SetTables({{{1, 8192, 8192}, {2, 8192, 8192}}}));
   std::vector<Key> keys;
@@ -129,7 +129,7 @@ TEST_F(RedisCollectionTest, ClearTablesEmptiesBucketsOfManyPagesAndLeavesTheHome
   EXPECT_EQ(state.rows, 600);
 }
 
-TEST_F(RedisCollectionTest, AWriteThatTimedOutCannotLandAfterClearTables) {
+TEST_F(RedisCollectionStoreTest, AWriteThatTimedOutCannotLandAfterClearTables) {
   Proxy proxy(server_.port());
   const auto home = OpenCollection(Hasty(proxy.url()));
   const KeyList key = InTables({258}, {5});
@@ -145,7 +145,7 @@ TEST_F(RedisCollectionTest, AWriteThatTimedOutCannotLandAfterClearTables) {
   EXPECT_EQ(Value(ReadTables(*OpenCollection(config_, true), key, kNarrow)), TableVersions());
 }
 
-TEST_F(RedisCollectionTest, NeitherAReaderNorASupersededWriterClearsATable) {
+TEST_F(RedisCollectionStoreTest, NeitherAReaderNorASupersededWriterClearsATable) {
   const auto old = OpenCollection(config_);
   ASSERT_OK(WriteTables(*old, wide_, 1, kWide));
   const auto reader = OpenCollection(config_, /*read_only=*/true);
@@ -156,7 +156,7 @@ TEST_F(RedisCollectionTest, NeitherAReaderNorASupersededWriterClearsATable) {
   EXPECT_EQ(Value(ScanTables(*reader, {3}, kWide)), TablesAt(wide_, 1));
 }
 
-TEST_F(RedisCollectionTest, LossInOneTableIsAnErrorInAll) {
+TEST_F(RedisCollectionStoreTest, LossInOneTableIsAnErrorInAll) {
   const auto home = OpenCollection(config_);
   ASSERT_OK(WriteTables(*home, narrow_, 1, kNarrow));
   server_.Dump();
@@ -168,13 +168,13 @@ TEST_F(RedisCollectionTest, LossInOneTableIsAnErrorInAll) {
   EXPECT_TRUE(Fails(home->ClearTables({{1}}), Code::kDataLoss, "lost writes"));
 }
 
-TEST_F(RedisCollectionTest, ATermThatIsSpeltOddlyIsDamage) {
+TEST_F(RedisCollectionStoreTest, ATermThatIsSpeltOddlyIsDamage) {
   OpenCollection(config_);
   server_.Command({"HSET", kRecord, "term", "007"});
   EXPECT_TRUE(Fails(OpenRedisHome(config_, TestCollectionSpec(kWide)), Code::kDataLoss, "damaged"));
 }
 
-TEST_F(RedisCollectionTest, CopiesKeepTablesApartAndForgetAllWhenTheTablesAreSetAgain) {
+TEST_F(RedisCollectionStoreTest, CopiesKeepTablesApartAndForgetAllWhenTheTablesAreSetAgain) {
   const auto copies = OpenCollectionCopies(config_);
   ASSERT_OK(WriteTables(*copies, narrow_, 1, kNarrow));
   ASSERT_OK(WriteTables(*copies, wide_, 2, kWide));
@@ -194,7 +194,7 @@ TEST_F(RedisCollectionTest, CopiesKeepTablesApartAndForgetAllWhenTheTablesAreSet
   EXPECT_EQ(Value(ReadTables(*copies, both, kNarrow)), TablesAt(both, 3));
 }
 
-TEST_F(RedisCollectionTest, CopiesShareOneBudgetThatFollowsTheTraffic) {
+TEST_F(RedisCollectionStoreTest, CopiesShareOneBudgetThatFollowsTheTraffic) {
   config_.rows = 400;
   const uint64_t narrow_cost = redis::ServerBytesPerRow(kNarrow);
   const uint64_t wide_cost = redis::ServerBytesPerRow(kWide);
