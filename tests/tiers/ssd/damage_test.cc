@@ -1,5 +1,6 @@
 // Damage in each kind of file: what an open table can still do, and what a rescue gets out.
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <set>
 
@@ -32,16 +33,20 @@ struct Rescued {
   uint64_t unnamed = 0;
 };
 
-// Two commits, of which the second replaces and erases some rows of the first.
+// Two commits, of which the second replaces and erases some rows of the first, and clears one
+// of mixed tables.
 class DamagePlace : public SsdPlace {
  public:
   static constexpr size_t kKeys = 400;
 
-  explicit DamagePlace(SsdEngine engine = SsdEngine::kLog, const std::string& notes = "notes")
-      : SsdPlace(engine) {
+  explicit DamagePlace(SsdKind kind = {}, const std::string& notes = "notes") : SsdPlace(kind) {
     const auto home = OpenHome();
     EXPECT_OK(WriteVersion(*home, KeysFrom(0, kKeys), 1));
     EXPECT_OK(home->Commit({.step = 1, .rows = kKeys}, "first"));
+    if (mixed) {
+      EXPECT_OK(home->ClearTables(std::array<TableId, 1>{3}));
+      std::erase_if(model, [](const auto& row) { return MixedTableOf(row.first) == 3; });
+    }
     for (const Key key : KeysFrom(50, 200)) model[key] = 2;
     for (const Key key : KeysFrom(100, 20)) model.erase(key);
     EXPECT_OK(WriteVersion(*home, KeysFrom(50, 200), 2));
@@ -62,11 +67,20 @@ class DamagePlace : public SsdPlace {
     ASSIGN_OR_RETURN(const auto commit,
                      ReadStoredCommit(config, spec, id, [&](const Damage& damage) {
                        got.files.insert(damage.file);
-                       got.lost.insert(damage.keys.begin(), damage.keys.end());
+                       for (const Key key : damage.keys) {
+                         got.lost.insert(mixed ? MixedKey(key, damage.table.value_or(1)) : key);
+                       }
                        got.unnamed += damage.unnamed_rows;
                      }));
     got.state = commit->state();
-    ASSIGN_OR_RETURN(const auto scan, commit->Scan(spec.row_bytes, {{0, got.state.rows}}));
+    std::unique_ptr<RowScan> scan;
+    if (mixed) {
+      std::array<uint64_t, kMixedTables.size()> rows = {};
+      for (const auto& [key, version] : model) ++rows[key % rows.size()];
+      scan = ScanMixed(*commit, rows);
+    } else {
+      ASSIGN_OR_RETURN(scan, commit->Scan(spec.row_bytes, {{0, got.state.rows}}));
+    }
     ASSIGN_OR_RETURN(got.rows, ScanVersions(*scan));
     return got;
   }
@@ -116,11 +130,11 @@ class DamagePlace : public SsdPlace {
   Versions model = AtVersion(KeysFrom(0, kKeys), 1);
 };
 
-class SsdDamageTest : public testing::TestWithParam<SsdEngine>, public DamagePlace {
+class SsdDamageTest : public testing::TestWithParam<SsdKind>, public DamagePlace {
  protected:
   SsdDamageTest() : DamagePlace(GetParam()) {}
 };
-INSTANTIATE_ENGINES(SsdDamageTest);
+INSTANTIATE_FORMATS(SsdDamageTest);
 
 TEST_P(SsdDamageTest, ARescueReadsEachCommitAndWritesNothing) {
   const FaultyFiles no_writes([](const FileEvent& event) {
@@ -144,7 +158,7 @@ TEST_P(SsdDamageTest, ARescueReadsEachCommitAndWritesNothing) {
 }
 
 TEST_P(SsdDamageTest, OneFlippedBitAnywhereCostsARescueOneRowAtMost) {
-  const bool log = GetParam() == SsdEngine::kLog;
+  const bool log = GetParam().engine == SsdEngine::kLog;
   std::vector<fs::path> paths = {shard() / "MANIFEST"};
   for (const auto& entry : fs::directory_iterator(log ? shard() : shard() / "commit-2")) {
     const fs::path name = entry.path().filename();
@@ -181,11 +195,13 @@ TEST_P(SsdDamageTest, OneFlippedBitAnywhereCostsARescueOneRowAtMost) {
 }
 
 TEST_P(SsdDamageTest, ARescueGoesPastWiderDamageAndYieldsNoOlderRow) {
+  const uint64_t first_commit_bytes = (mixed ? 6 : 4) * kSegmentBytes;
   for (const bool newest : {false, true}) {
     const fs::path path = RowFile(newest);
     const std::string sound = ReadText(path);
     for (const size_t offset : {20, 5000, 9000}) {
-      Scramble(path, offset + (newest && GetParam() == SsdEngine::kLog ? 4 * kSegmentBytes : 0),
+      Scramble(path,
+               offset + (newest && GetParam().engine == SsdEngine::kLog ? first_commit_bytes : 0),
                300);
       const Rescued got = Value(Rescue());
       EXPECT_TRUE(std::ranges::includes(model, got.rows)) << path << offset;
@@ -201,7 +217,7 @@ TEST_P(SsdDamageTest, ARescueGoesPastWiderDamageAndYieldsNoOlderRow) {
 }
 
 TEST_P(SsdDamageTest, ACommitBeyondRescuePointsToAnOlderOne) {
-  const fs::path path = GetParam() == SsdEngine::kLog ? shard() / "commit-2" : RowFile(true);
+  const fs::path path = GetParam().engine == SsdEngine::kLog ? shard() / "commit-2" : RowFile(true);
   fs::resize_file(path, 30);
   EXPECT_TRUE(Fails(Rescue(), Code::kDataLoss, path));
   EXPECT_TRUE(Fails(Rescue(), Code::kDataLoss, "--commit"));
@@ -239,20 +255,47 @@ TEST_P(SsdDamageTest, WritesAndCommitsGoOnBesideAWidelyDamagedBlock) {
   const Warnings warnings;
   Scramble(RowFile(), 100, 40);
   const auto home = OpenHome();
-  const std::vector<Key> damaged = DamagedKeys(*home);
-  ASSERT_FALSE(damaged.empty());
+  std::vector<Key> damaged = DamagedKeys(*home);
   Churn(*home, 40);  // RocksDB would stop writes at 36 files that it has not compacted.
+  std::erase_if(damaged,
+                [&](Key key) { return key >= 100 && model.contains(key) && model[key] > 2; });
+  ASSERT_FALSE(damaged.empty());
   EXPECT_EQ(DamagedKeys(*home), damaged);
   EXPECT_TRUE(Fails(ScanVersions(*home), Code::kDataLoss, kWayOut));
-  EXPECT_EQ(warnings.Has("compaction has stopped"), GetParam() == SsdEngine::kRocksDb);
+  EXPECT_EQ(warnings.Has("compaction has stopped"), GetParam().engine == SsdEngine::kRocksDb);
   const Rescued got = Value(Rescue(home->Commits().back().id));
   EXPECT_TRUE(Accounts(got));
   EXPECT_EQ(got.rows.size(), model.size() - damaged.size());
 }
 
+class CollectionDamageTest : public testing::TestWithParam<SsdKind>, public DamagePlace {
+ protected:
+  CollectionDamageTest() : DamagePlace({GetParam().engine, /*mixed=*/true}) {}
+};
+INSTANTIATE_ENGINES(CollectionDamageTest);
+
+TEST_P(CollectionDamageTest, ClearingTheDamagedTableMakesTheRestWhole) {
+  const Warnings warnings;
+  Scramble(RowFile(), 20, 20);
+  auto home = OpenHome();
+  const std::vector<Key> damaged = DamagedKeys(*home);
+  ASSERT_FALSE(damaged.empty());
+  for (const Key key : damaged) ASSERT_EQ(MixedTableOf(key), 0);
+  ASSERT_OK(home->ClearTables(std::array<TableId, 1>{0}));
+  std::erase_if(model, [](const auto& row) { return MixedTableOf(row.first) == 0; });
+  EXPECT_TRUE(DamagedKeys(*home).empty());
+  ASSERT_OK(WriteVersion(*home, {5}, 3));
+  model[5] = 3;
+  ASSERT_OK(home->Commit({}, ""));
+  home.reset();
+  home = OpenHome();
+  EXPECT_TRUE(DamagedKeys(*home).empty());
+  EXPECT_EQ(Value(ScanVersions(*home)), model);
+}
+
 TEST(RocksDbDamageTest, CompactionMendsAFlippedBit) {
   const Warnings warnings;
-  DamagePlace place(SsdEngine::kRocksDb);
+  DamagePlace place({SsdEngine::kRocksDb});
   FlipBit(place.RowFile(), 100);
   const auto home = place.OpenHome();
   place.Churn(*home, 4);
@@ -263,7 +306,7 @@ TEST(RocksDbDamageTest, CompactionMendsAFlippedBit) {
 }
 
 TEST(RocksDbDamageTest, NoFlippedBitInTheFooterOrThePropertiesReachesRocksDb) {
-  const DamagePlace place(SsdEngine::kRocksDb);
+  const DamagePlace place({SsdEngine::kRocksDb});
   const fs::path path = place.RowFile(/*newest=*/true);
   const std::string sound = ReadText(path);
   const size_t footer = sound.size() - 53;
@@ -283,7 +326,7 @@ TEST(RocksDbDamageTest, NoFlippedBitInTheFooterOrThePropertiesReachesRocksDb) {
 }
 
 TEST(RocksDbDamageTest, AKeyThatTheDamagedBlockErasedIsAbsent) {
-  const DamagePlace place(SsdEngine::kRocksDb);
+  const DamagePlace place({SsdEngine::kRocksDb});
   FlipBit(place.RowFile(/*newest=*/true), 100);
   const auto home = place.OpenHome();
   EXPECT_TRUE(Fails(ReadVersions(*home, {99}), Code::kDataLoss));
@@ -291,7 +334,7 @@ TEST(RocksDbDamageTest, AKeyThatTheDamagedBlockErasedIsAbsent) {
 }
 
 TEST(RocksDbDamageTest, RowsOutliveNotesThatAreTooLargeToMend) {
-  const DamagePlace place(SsdEngine::kRocksDb, std::string(2 * ssd::kMostBytesToTry, 'n'));
+  const DamagePlace place({SsdEngine::kRocksDb}, std::string(2 * ssd::kMostBytesToTry, 'n'));
   FlipBit(place.shard() / "commit-2" / "NOTES", 1000);
   const Rescued got = Value(place.Rescue());
   EXPECT_EQ(got.rows, place.model);
@@ -299,27 +342,61 @@ TEST(RocksDbDamageTest, RowsOutliveNotesThatAreTooLargeToMend) {
   EXPECT_EQ(got.files.size(), 1);
 }
 
-TEST(LogDamageTest, ACommitFileOfAnySizeIsMended) {
+TEST(NotesDamageTest, ALogsAndACollectionsAreMendedAtAnySize) {
   const std::string notes(8 * ssd::kMostBytesToTry + 3, 'n');
-  const DamagePlace place(SsdEngine::kLog, notes);
-  EXPECT_EQ(Value(ScanVersions(*place.OpenHome())), place.model);
-  const fs::path path = place.shard() / "commit-2";
-  const uint64_t size = fs::file_size(path);
-  for (const uint64_t offset : {uint64_t{0}, size / 2, size - 45, size - 33, size - 32, size - 1}) {
-    FlipBit(path, offset);
-    const Rescued got = Value(place.Rescue());
-    EXPECT_EQ(got.rows, place.model);
-    EXPECT_TRUE(got.state.notes == notes);
-    FlipBit(path, offset);
+  for (const SsdKind kind : SsdKinds(/*mixed_too=*/true)) {
+    const bool log = kind.engine == SsdEngine::kLog;
+    if (!log && !kind.mixed) continue;
+    const DamagePlace place(kind, notes);
+    EXPECT_EQ(Value(ScanVersions(*place.OpenHome())), place.model);
+    const fs::path path = place.shard() / (log ? "commit-2" : "commit-2/NOTES");
+    const uint64_t size = fs::file_size(path);
+    for (const uint64_t offset :
+         {uint64_t{0}, size / 2, size - 45, size - 33, size - 32, size - 1}) {
+      FlipBit(path, offset);
+      const Rescued got = Value(place.Rescue());
+      EXPECT_EQ(got.rows, place.model);
+      EXPECT_TRUE(got.state.notes == notes);
+      FlipBit(path, offset);
+    }
   }
 }
 
+TEST(RocksDbDamageTest, ACollectionWithoutItsNotesPointsToAnOlderCommit) {
+  const DamagePlace place({SsdEngine::kRocksDb, /*mixed=*/true});
+  Scramble(place.shard() / "commit-2" / "NOTES", 8, 4);
+  EXPECT_TRUE(Fails(place.Rescue(), Code::kDataLoss, "--commit"));
+}
+
 TEST(LogDamageTest, TheRecordsMakeUpForALostKeyList) {
-  DamagePlace place;
-  const auto home = place.OpenHome();
-  Scramble(place.RowFile(), 127 * kRecordBytes, 127 * sizeof(Key));
-  EXPECT_EQ(Value(place.Rescue()).rows, place.model);
-  EXPECT_EQ(Value(ScanVersions(*home)), place.model);
+  for (const bool mixed : {false, true}) {
+    const DamagePlace place({SsdEngine::kLog, mixed});
+    const auto home = place.OpenHome();
+    const size_t records = mixed ? 120 : 127;
+    const size_t table_bytes = mixed ? sizeof(TableId) : 0;
+    Scramble(place.RowFile(), records * (kRecordBytes + table_bytes),
+             records * (sizeof(Key) + table_bytes));
+    const Rescued got = Value(place.Rescue());
+    EXPECT_EQ(got.rows, place.model);
+    EXPECT_EQ(got.files.size(), 1);
+    EXPECT_EQ(Value(ScanVersions(*home)), place.model);
+  }
+}
+
+TEST(LogDamageTest, ARowWhoseTableIsInDoubtIsNotPassedOver) {
+  const DamagePlace place({SsdEngine::kLog, /*mixed=*/true});
+  const auto home = Value(ssd::OpenEngine(place.config, place.spec, place.tuning));
+  ASSERT_OK(home->SetTables(kMixedTables));
+  // The first record, its key and its table.
+  constexpr size_t kList = 120 * (kRecordBytes + sizeof(TableId));
+  for (const size_t offset : {size_t{0}, kList, kList + 120 * sizeof(Key)}) {
+    Scramble(place.RowFile(), offset, 2);
+  }
+  EXPECT_TRUE(Fails(ScanTables(*home, {0}, kStoreRowBytes), Code::kDataLoss, place.RowFile()));
+  EXPECT_OK(ScanTables(*home, {300}, kStoreRowBytes));
+  const Rescued got = Value(place.Rescue());
+  EXPECT_TRUE(place.Accounts(got));
+  EXPECT_EQ(got.unnamed, 1);
 }
 
 TEST(LogDamageTest, CompactionGoesRoundASegmentWhoseKeysAreInDoubt) {

@@ -31,7 +31,7 @@ INSTANTIATE_TEST_SUITE_P(Ssd, StoreConformance,
                          HomeName);
 
 class SsdCommitTest : public EngineTest {};
-INSTANTIATE_ENGINES(SsdCommitTest);
+INSTANTIATE_FORMATS(SsdCommitTest);
 
 TEST_P(SsdCommitTest, OpensAtTheNewestCommit) {
   auto home = OpenHome();
@@ -121,10 +121,10 @@ INSTANTIATE_ENGINES(SsdDirectoryTest);
 TEST_P(SsdDirectoryTest, RemembersItsEngine) {
   ASSERT_OK(OpenHome()->Commit({.step = 7}, ""));
   const Footprint::Tier footprint = SsdFootprint(config, 48);
-  config.engine = GetParam() == SsdEngine::kLog ? SsdEngine::kRocksDb : SsdEngine::kLog;
-  ExpectRefusal(Code::kFailedPrecondition, NameOf(GetParam()));
+  config.engine = GetParam().engine == SsdEngine::kLog ? SsdEngine::kRocksDb : SsdEngine::kLog;
+  ExpectRefusal(Code::kFailedPrecondition, NameOf(GetParam().engine));
   config.engine.reset();
-  EXPECT_TRUE(StatsOf(*OpenHome()).detail.starts_with(NameOf(GetParam())));
+  EXPECT_TRUE(StatsOf(*OpenHome()).detail.starts_with(NameOf(GetParam().engine)));
   EXPECT_NE(Value(ProbeSsd(config, spec)).find("at step 7"), std::string::npos);
   EXPECT_EQ(SsdFootprint(config, 48).host_bytes, footprint.host_bytes);
 }

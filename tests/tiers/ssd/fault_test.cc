@@ -1,4 +1,5 @@
 // Errors, full disks and power cuts, at each file operation of a short life.
+#include <array>
 #include <atomic>
 #include <cerrno>
 #include <optional>
@@ -48,7 +49,7 @@ TEST(FileTest, APowerCutForgetsWhatWasNotSynced) {
 // up to the first error. Each answer on the way is checked against a map.
 class Life {
  public:
-  explicit Life(SsdEngine engine) : place_(engine) {}
+  explicit Life(SsdKind kind) : place_(kind) {}
 
   absl::Status Run() {
     RETURN_IF_ERROR(Reopen());
@@ -65,6 +66,10 @@ class Life {
     uncertain_.reset();
     RETURN_IF_ERROR(home_->Erase(KeysFrom(0, 20)));
     for (const Key key : KeysFrom(0, 20)) rows_.erase(key);
+    if (place_.mixed) {
+      RETURN_IF_ERROR(home_->ClearTables(std::array<TableId, 1>{300}));
+      std::erase_if(rows_, [](const auto& row) { return MixedTableOf(row.first) == 300; });
+    }
     RETURN_IF_ERROR(Write(SomeKeys(200, kKeys, 99)));
     RETURN_IF_ERROR(Commit().status());
     RETURN_IF_ERROR(Reopen());
@@ -122,9 +127,12 @@ class Life {
 class SsdFaultTest : public EngineTest {
  protected:
   // RocksDB is slow to open, and has many more operations.
-  static int Stride() { return GetParam() == SsdEngine::kLog || SlowTestsWanted() ? 1 : 11; }
+  static int Stride() {
+    if (GetParam().engine == SsdEngine::kLog || SlowTestsWanted()) return 1;
+    return GetParam().mixed ? 23 : 11;
+  }
 };
-INSTANTIATE_ENGINES(SsdFaultTest);
+INSTANTIATE_FORMATS(SsdFaultTest);
 
 TEST_P(SsdFaultTest, AnErrorAnywhereIsNeverAWrongAnswer) {
   int failures = 0;
@@ -151,7 +159,8 @@ TEST_P(SsdFaultTest, AnErrorAnywhereIsNeverAWrongAnswer) {
     failures += status.ok() ? 0 : 1;
     ASSERT_FALSE(absl::IsInternal(status) || absl::IsNotFound(status)) << status;
     // Only tidying may fail unreported. RocksDB also has files that no row depends on.
-    if (GetParam() == SsdEngine::kLog && failed != FileOp::kRemove && failed != FileOp::kOpen) {
+    if (GetParam().engine == SsdEngine::kLog && failed != FileOp::kRemove &&
+        failed != FileOp::kOpen) {
       ASSERT_TRUE(Fails(status, Code::kUnavailable, "Input/output error")) << target;
     }
   }
@@ -180,7 +189,7 @@ TEST_P(SsdFaultTest, APowerCutAnywhereLeavesTheLastCommit) {
 }
 
 TEST_P(SsdFaultTest, AFullDiskIsAnErrorUntilSpaceIsFreed) {
-  const bool log = GetParam() == SsdEngine::kLog;
+  const bool log = GetParam().engine == SsdEngine::kLog;
   const std::vector<Key> keys = KeysFrom(0, 600);
   for (const std::string_view full_file : {log ? "data" : ".sst", "commit-", "MANIFEST.tmp"}) {
     std::atomic<bool> full = false;

@@ -114,11 +114,11 @@ TEST_P(SsdGrowthTest, EveryPathThatMovesAllRowsIsLinear) {
 }
 
 class SsdAgeTest : public EngineTest {};
-INSTANTIATE_ENGINES(SsdAgeTest);
+INSTANTIATE_FORMATS(SsdAgeTest);
 
 TEST_P(SsdAgeTest, TheDirectoryDoesNotGrowWithTheNumberOfCommits) {
   const auto home = OpenHome();
-  const std::string notes(GetParam() == SsdEngine::kLog ? 100 : 10000, 'n');
+  const std::string notes(GetParam().engine == SsdEngine::kLog ? 100 : 10000, 'n');
   uint64_t turn = 0;
   // The most files and bytes over some commits.
   const auto peak_over = [&](int commits) {

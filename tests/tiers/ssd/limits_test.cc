@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
 #include <cerrno>
 #include <cstdlib>
@@ -92,7 +93,7 @@ class SsdFullDiskTest : public EngineTest {
   SmallDisk disk{folder.path()};
   std::unique_ptr<ssd::Engine> home = OpenHome();
 };
-INSTANTIATE_ENGINES(SsdFullDiskTest);
+INSTANTIATE_FORMATS(SsdFullDiskTest);
 
 TEST_P(SsdFullDiskTest, OpensRollsBackAndCommitsErases) {
   WriteUntilItFails();
@@ -123,7 +124,7 @@ TEST_P(SsdFullDiskTest, EraseAndClearWorkAndGiveSpaceBack) {
 }
 
 class SsdLimitTest : public EngineTest {};
-INSTANTIATE_ENGINES(SsdLimitTest);
+INSTANTIATE_FORMATS(SsdLimitTest);
 
 TEST_P(SsdLimitTest, ErasesMadeWithNoSpaceAtAllAreCommittedOnceThereIsSome) {
   std::atomic<bool> full = false;
@@ -148,10 +149,42 @@ TEST_P(SsdLimitTest, ErasesMadeWithNoSpaceAtAllAreCommittedOnceThereIsSome) {
   }
 }
 
-TEST(LogLimitTest, ScatteredErasesGiveSpaceBackOnAFullDisk) {
-  const SsdPlace place;
-  SmallDisk disk(place.folder.path());
+class CollectionLimitTest : public EngineTest {};
+INSTANTIATE_ENGINES(CollectionLimitTest);
+
+TEST_P(CollectionLimitTest, TablesAreClearedWithNoSpaceAtAll) {
+  const SsdPlace place({GetParam().engine, /*mixed=*/true});
+  std::atomic<bool> full = false;
+  const FaultyFiles disk(
+      [&](const FileEvent& event) { return full && event.op == FileOp::kWrite ? ENOSPC : 0; });
   const auto home = place.OpenHome();
+  const std::vector<Key> keys = KeysFrom(0, 300);
+  ASSERT_OK(WriteVersion(*home, keys, 1));
+  full = true;
+  ASSERT_TRUE(Fails(home->Commit({}, ""), Code::kResourceExhausted));
+  ASSERT_OK(home->ClearTables(std::array<TableId, 2>{3, 300}));
+  ASSERT_OK(home->Erase(KeysFrom(0, 10)));
+  Versions model = AtVersion(KeysFrom(10, 290), 1);
+  std::erase_if(model, [](const auto& row) {
+    return MixedTableOf(row.first) == 3 || MixedTableOf(row.first) == 300;
+  });
+  EXPECT_EQ(Value(ReadVersions(*home, keys)), model);
+  EXPECT_EQ(Value(ScanVersions(*home)), model);
+  EXPECT_EQ(Value(ScanVersions(*Value(home->ScanOnly(KeyList(keys))))), model);
+  full = false;
+  ASSERT_OK(WriteVersion(*home, {11}, 2));
+  model[11] = 2;
+  ASSERT_OK(home->Commit({}, ""));
+  EXPECT_EQ(Value(ScanVersions(*Value(place.TryOpenReader()))), model);
+}
+
+class LogLimitTest : public EngineTest {};
+INSTANTIATE_TEST_SUITE_P(, LogLimitTest, testing::Values(SsdKind(), SsdKind{.mixed = true}),
+                         testing::PrintToStringParamName());
+
+TEST_P(LogLimitTest, ScatteredErasesGiveSpaceBackOnAFullDisk) {
+  SmallDisk disk(folder.path());
+  const auto home = OpenHome();
   std::vector<Key> doomed = KeysFrom(0, 127 * 100);
   ASSERT_OK(WriteVersion(*home, doomed, 1));
   ASSERT_OK(home->Commit({}, ""));
@@ -159,14 +192,13 @@ TEST(LogLimitTest, ScatteredErasesGiveSpaceBackOnAFullDisk) {
   const uint64_t full = disk.Used();
   std::erase_if(doomed, [](Key key) { return key % 20 == 0; });
   ASSERT_OK(home->Erase(doomed));
-  for (int turn = 0; turn < 3 * place.config.keep_commits; ++turn) ASSERT_OK(home->Commit({}, ""));
+  for (int turn = 0; turn < 3 * config.keep_commits; ++turn) ASSERT_OK(home->Commit({}, ""));
   EXPECT_LT(disk.Used(), full / 2);
   EXPECT_EQ(Value(ScanVersions(*home)).size(), 127 * 5);
 }
 
-TEST(LogLimitTest, ACallThatRunsOutOfMemoryAnywhereCanBeRepeated) {
-  const SsdPlace place;
-  auto home = place.OpenHome();
+TEST_P(LogLimitTest, ACallThatRunsOutOfMemoryAnywhereCanBeRepeated) {
+  auto home = OpenHome();
   const std::vector<Key> keys = KeysFrom(0, 1500);
   ASSERT_OK(WriteVersion(*home, keys, 1));
   Versions model = AtVersion(keys, 1);
@@ -200,19 +232,18 @@ TEST(LogLimitTest, ACallThatRunsOutOfMemoryAnywhereCanBeRepeated) {
     return status;
   }));
   home.reset();
-  EXPECT_EQ(Value(ScanVersions(*place.OpenHome())), model);
+  EXPECT_EQ(Value(ScanVersions(*OpenHome())), model);
 }
 
-TEST(LogLimitTest, BackgroundCompactionOutlivesALackOfMemory) {
-  SsdPlace place;
-  place.tuning.background = true;
+TEST_P(LogLimitTest, BackgroundCompactionOutlivesALackOfMemory) {
+  tuning.background = true;
   std::atomic<int> failures = 0;
   const FaultyFiles starved([&, caller = std::this_thread::get_id()](const FileEvent& event) {
     if (event.op != FileOp::kWrite || std::this_thread::get_id() == caller) return 0;
     ++failures;
     throw std::bad_alloc();
   });
-  const auto home = place.OpenHome();
+  const auto home = OpenHome();
   Versions model;
   uint64_t turn = 0;
   EXPECT_TRUE(Eventually([&] {
@@ -235,7 +266,7 @@ TEST_P(SsdLimitTest, AForkedChildWorksOrIsToldToBeSpawned) {
     EXPECT_EQ(InChild([&] {
                 alarm(60);
                 const absl::Status status = own.TryOpen().status();
-                const bool log = GetParam() == SsdEngine::kLog;
+                const bool log = GetParam().engine == SsdEngine::kLog;
                 return (log ? IsOk(status) : Fails(status, Code::kFailedPrecondition, "spawn")) ? 0
                                                                                                 : 1;
               }),

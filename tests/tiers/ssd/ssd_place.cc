@@ -5,9 +5,27 @@
 
 #include <set>
 
+#include "base/status.h"
 #include "kernels/hash.h"
 
 namespace embertier::test {
+
+std::vector<SsdKind> SsdKinds(bool mixed_too) {
+  std::vector<SsdKind> kinds;
+  for (const SsdEngine engine : {SsdEngine::kLog, SsdEngine::kRocksDb}) {
+    kinds.push_back({engine});
+    if (mixed_too) kinds.push_back({engine, /*mixed=*/true});
+  }
+  return kinds;
+}
+
+absl::StatusOr<std::unique_ptr<ssd::Engine>> SsdPlace::TryOpen(bool read_only) const {
+  StoreSpec own = spec;
+  own.read_only = own.read_only || read_only;
+  ASSIGN_OR_RETURN(auto home, ssd::OpenEngine(config, own, tuning));
+  if (mixed) return MixTables(std::move(home));
+  return home;
+}
 
 TierStats StatsOf(Store& store) {
   TierStats stats;
