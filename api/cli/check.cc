@@ -6,7 +6,9 @@
 #include "base/names.h"
 #include "base/status.h"
 #include "embertier/table.h"
+#include "engine/config/tables.h"
 #include "engine/probe.h"
+#include "kernels/row_spec.h"
 
 namespace embertier::cli {
 namespace {
@@ -28,15 +30,45 @@ Json MemoryJson(const Footprint::Tier& tier) {
           {"device_bytes", tier.device_bytes}};
 }
 
+Json TableJson(const Config& table) {
+  return {{"name", table.name},
+          {"dim", table.dim},
+          {"dtype", NameOf(table.dtype)},
+          {"optimizer", NameOf(table.optimizer.kind)},
+          {"row_bytes", RowSpec(table).layout.row_bytes()}};
+}
+
+Report DescribeTables(const Config& config, const Footprint& footprint) {
+  const std::string name = config.name.empty() ? "" : " " + Quoted(config.name);
+  const std::vector<Config> tables = ConfigsOfTables(config);
+  if (config.tables.empty()) {
+    return {absl::StrCat("table", name, ": dim ", config.dim, ", ", NameOf(config.dtype),
+                         ", optimizer ", NameOf(config.optimizer.kind), "; ",
+                         HumanCount(footprint.row_bytes), " bytes a row\n"),
+            TableJson(tables.front())};
+  }
+  std::vector<std::vector<std::string>> lines = {
+      {"table", "dim", "dtype", "optimizer", "bytes a row"}};
+  std::vector<Json> entries;
+  for (const Config& table : tables) {
+    entries.push_back(TableJson(table));
+    lines.push_back({Printable(table.name), HumanCount(table.dim), NameOf(table.dtype),
+                     NameOf(table.optimizer.kind), HumanCount(entries.back()["row_bytes"])});
+  }
+  return {absl::StrCat("collection", name, ": ", Counted(tables.size(), "table"), "\n\n",
+                       Columns(lines, "lrllr")),
+          {{"name", config.name}, {"tables", entries}, {"row_bytes", footprint.row_bytes}}};
+}
+
 absl::StatusOr<Report> Check(const Arguments& arguments) {
   const std::string path = arguments.Text("CONFIG");
   ASSIGN_OR_RETURN(const Config config, LoadConfig(path));
   const absl::StatusOr<Footprint> footprint = EstimateFootprint(config);
   if (!footprint.ok()) return Within(path, footprint.status());
 
-  Report report;
   Footprint::Tier total;
-  std::vector<std::vector<std::string>> lines = {{"tier", "rows", "memory", "state"}};
+  std::vector<std::vector<std::string>> lines = {
+      {"tier", config.tables.empty() ? "rows" : "widest rows", "memory", "state"}};
   std::vector<Json> tiers;
   std::string failures;
   for (const TierProbe& probe : ProbeTiers(config)) {
@@ -59,21 +91,14 @@ absl::StatusOr<Report> Check(const Arguments& arguments) {
                      {"memory", MemoryJson(tier)}});
   }
 
-  report.failed = !failures.empty();
-  report.text = absl::StrCat(
-      config.name.empty() ? "table" : "table \"" + Printable(config.name) + "\"", ": dim ",
-      config.dim, ", ", NameOf(config.dtype), ", optimizer ", NameOf(config.optimizer.kind), "; ",
-      HumanCount(footprint->row_bytes), " bytes a row\n\n", Columns(lines, "lr"),
-      "\nmemory in all: ", MemoryText(total), ", and scratch in proportion to a batch\n", failures);
-  report.json = {{"ok", !report.failed},
-                 {"name", config.name},
-                 {"dim", config.dim},
-                 {"dtype", NameOf(config.dtype)},
-                 {"optimizer", NameOf(config.optimizer.kind)},
-                 {"row_bytes", footprint->row_bytes},
-                 {"tiers", tiers},
-                 {"memory", MemoryJson(total)}};
-  return report;
+  const Report tables = DescribeTables(config, *footprint);
+  Json json = {{"ok", failures.empty()}};
+  json.update(tables.json);
+  json.update({{"tiers", tiers}, {"memory", MemoryJson(total)}});
+  return Report{
+      absl::StrCat(tables.text, "\n", Columns(lines, "lr"), "\nmemory in all: ", MemoryText(total),
+                   ", and scratch in proportion to a batch\n", failures),
+      json, !failures.empty()};
 }
 
 }  // namespace
@@ -81,7 +106,7 @@ absl::StatusOr<Report> Check(const Arguments& arguments) {
 Command CheckCommand() {
   return {"check",
           "Validate a config, probe each tier, and print the memory that it will use",
-          {{"CONFIG", "The table's TOML file", Parameter::kRequired}},
+          {{"CONFIG", "The TOML file of a collection or a table", Parameter::kRequired}},
           Check};
 }
 

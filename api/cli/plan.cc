@@ -1,27 +1,92 @@
 // embertier plan: replays a trace through the eviction policy at a range of capacities.
 #include <algorithm>
+#include <cmath>
 #include <map>
 
 #include "absl/container/flat_hash_set.h"
+#include "api/cli/budget_split.h"
 #include "api/cli/commands.h"
-#include "api/cli/simulator.h"
 #include "api/cli/terminal.h"
 #include "api/cli/trace.h"
 #include "base/names.h"
 #include "base/status.h"
 #include "embertier/table.h"
+#include "engine/config/tables.h"
+#include "engine/sizing.h"
+#include "kernels/hash.h"
+#include "kernels/row_spec.h"
 
 namespace embertier::cli {
 namespace {
 
 constexpr size_t kBarWidth = 40;
 
-// Capacities in rows, each with the configured caches that have it.
+struct Use {
+  uint64_t ids = 0;
+  uint64_t distinct = 0;
+};
+
+// The part of a trace that belongs to a config's shard.
+struct Traffic {
+  Use all;
+  std::vector<Use> tables;
+  std::vector<ClassTrace> classes;
+  double widest_row_cost = 0;  // In bytes of [host] capacity.
+};
+
+absl::StatusOr<Traffic> ReadTraffic(const Config& config, const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const HostCache::Options host, HostOptionsOf(WithDefaults(config)));
+  Traffic traffic;
+  std::map<size_t, ClassTrace> by_row_bytes;
+  std::vector<ClassTrace*> class_of;
+  for (const Config& table : ConfigsOfTables(config)) {
+    const size_t row_bytes = RowSpec(table).layout.row_bytes();
+    class_of.push_back(&by_row_bytes[row_bytes]);
+    class_of.back()->row_cost = HostCache::BytesPerRow(host.role, row_bytes);
+  }
+  traffic.widest_row_cost = by_row_bytes.rbegin()->second.row_cost;
+  traffic.tables.resize(class_of.size());
+
+  ASSIGN_OR_RETURN(const Trace trace, ReadTrace(arguments.Text("IDS"), config, arguments));
+  absl::flat_hash_set<Key> seen;
+  for (size_t i = 0; i < trace.ids.size(); ++i) {
+    if (ShardOf(trace.ids[i], config.shard.count) != config.shard.rank) continue;
+    const size_t table = trace.TableOf(i);
+    // Two of 2^64 pairs of table and id may become one key, which no hit ratio will show.
+    const Key key = trace.ids[i] ^ static_cast<Key>(table == 0 ? 0 : Mix64(table));
+    const uint64_t first_use = seen.insert(key).second ? 1 : 0;
+    class_of[table]->keys.push_back(key);
+    class_of[table]->distinct += first_use;
+    for (Use* use : {&traffic.all, &traffic.tables[table]}) {
+      ++use->ids;
+      use->distinct += first_use;
+    }
+  }
+  if (seen.empty()) return absl::InvalidArgumentError("no id of the trace belongs to this shard");
+  for (auto& [row_bytes, each] : by_row_bytes) {
+    each.row_cost /= traffic.widest_row_cost;
+    if (!each.keys.empty()) traffic.classes.push_back(std::move(each));
+  }
+  return traffic;
+}
+
+Report DescribeTables(const Config& config, const std::vector<Use>& uses) {
+  std::vector<std::vector<std::string>> lines = {{"table", "ids", "distinct"}};
+  Json entries = Json::array();
+  for (size_t i = 0; i < config.tables.size(); ++i) {
+    const std::string& name = config.tables[i].name;
+    lines.push_back({Printable(name), HumanCount(uses[i].ids), HumanCount(uses[i].distinct)});
+    entries.push_back({{"name", name}, {"ids", uses[i].ids}, {"distinct", uses[i].distinct}});
+  }
+  return {Columns(lines, "lrr"), entries};
+}
+
+// Capacities in widest rows, each with the configured caches that have it.
 absl::StatusOr<std::map<uint64_t, std::vector<std::string>>> Capacities(const Config& config,
-                                                                        uint64_t distinct) {
+                                                                        uint64_t enough) {
   std::map<uint64_t, std::vector<std::string>> capacities;
   for (const uint64_t thousandths : {1, 2, 5, 10, 20, 50, 100, 200, 500, 1000}) {
-    capacities.try_emplace(std::max<uint64_t>(distinct * thousandths / 1000, 1));
+    capacities.try_emplace(std::max<uint64_t>(enough * thousandths / 1000, 1));
   }
   ASSIGN_OR_RETURN(const Footprint footprint, EstimateFootprint(config));
   for (const Footprint::Tier& tier : footprint.tiers) {
@@ -46,46 +111,56 @@ absl::StatusOr<Report> Plan(const Arguments& arguments) {
   if (policy == EvictionPolicy::kScore) {
     return UsageError("a trace has no scores for the policy \"score\"; choose one with --policy");
   }
-  ASSIGN_OR_RETURN(std::vector<Key> ids, ReadTrace(arguments.Text("IDS"), arguments));
-  const ShardConfig shard = config.shard;
-  std::erase_if(ids, [&](Key id) { return ShardOf(id, shard.count) != shard.rank; });
-  if (ids.empty()) return absl::InvalidArgumentError("no id of the trace belongs to this shard");
-  absl::flat_hash_set<Key> seen;
-  for (const Key id : ids) seen.insert(id);
-  const uint64_t distinct = std::exchange(seen, {}).size();
+  ASSIGN_OR_RETURN(Traffic traffic, ReadTraffic(config, arguments));
+  const Use all = traffic.all;
   const auto hit_ratio = [&](uint64_t misses) {
-    return 1 - static_cast<double>(misses) / static_cast<double>(ids.size());
+    return 1 - static_cast<double>(misses) / static_cast<double>(all.ids);
   };
 
-  ASSIGN_OR_RETURN(const auto capacities, Capacities(config, distinct));
-  std::vector<std::vector<std::string>> lines = {{"rows", "host memory", "hits"}};
+  const BudgetSplit split(policy, std::move(traffic.classes));
+  ASSIGN_OR_RETURN(const auto capacities, Capacities(config, split.enough()));
+  const bool collection = !config.tables.empty();
+  std::vector<std::vector<std::string>> lines = {
+      {collection ? "capacity" : "rows", "host memory", "hits"}};
   std::vector<Json> points;
   Progress progress("replaying");
   for (const auto& [rows, tiers] : capacities) {
     progress.Update(points.size(), capacities.size());
-    const uint64_t misses = rows >= distinct ? distinct : CountMisses(policy, rows, ids);
+    const uint64_t misses = split.Misses(rows);
+    const auto budget =
+        static_cast<uint64_t>(std::ceil(static_cast<double>(rows) * traffic.widest_row_cost));
     ASSIGN_OR_RETURN(const uint64_t bytes, HostBytes(config, rows));
     std::string bar(static_cast<size_t>(hit_ratio(misses) * kBarWidth), '#');
     bar.resize(kBarWidth, '.');
     for (const std::string& tier : tiers) absl::StrAppend(&bar, "  <- [", tier, "]");
-    lines.push_back({HumanCount(rows), HumanBytes(bytes), Percent(hit_ratio(misses)), bar});
+    lines.push_back({collection ? HumanBytes(budget) : HumanCount(rows), HumanBytes(bytes),
+                     Percent(hit_ratio(misses)), bar});
     points.push_back({{"rows", rows},
                       {"host_bytes", bytes},
                       {"misses", misses},
                       {"hit_ratio", hit_ratio(misses)},
                       {"tiers", tiers}});
+    if (collection) points.back()["capacity"] = budget;
   }
 
+  const ShardConfig shard = config.shard;
   const std::string scope =
       shard.count == 1 ? "" : absl::StrCat(" of shard ", shard.rank, " of ", shard.count);
-  return Report{absl::StrCat(HumanCount(ids.size()), " ids", scope, ", ", HumanCount(distinct),
-                             " distinct; policy ", NameOf(policy), "\n\n", Columns(lines, "rrr"),
-                             "\nThe first use of an id always misses, so no capacity passes ",
-                             Percent(hit_ratio(distinct)), " on this trace.\n"),
-                {{"ids", ids.size()},
-                 {"distinct", distinct},
+  Report report{absl::StrCat(HumanCount(all.ids), " ids", scope, ", ", HumanCount(all.distinct),
+                             " distinct; policy ", NameOf(policy), "\n\n"),
+                {{"ids", all.ids},
+                 {"distinct", all.distinct},
                  {"policy", NameOf(policy)},
                  {"points", points}}};
+  if (collection) {
+    Report tables = DescribeTables(config, traffic.tables);
+    absl::StrAppend(&report.text, tables.text, "\n");
+    report.json["tables"] = std::move(tables.json);
+  }
+  absl::StrAppend(&report.text, Columns(lines, "rrr"),
+                  "\nThe first use of an id always misses, so no capacity passes ",
+                  Percent(hit_ratio(all.distinct)), " on this trace.\n");
+  return report;
 }
 
 }  // namespace
@@ -93,10 +168,13 @@ absl::StatusOr<Report> Plan(const Arguments& arguments) {
 Command PlanCommand() {
   return {"plan",
           "From a trace of ids, draw the hit ratio at each capacity",
-          {{"CONFIG", "The table's TOML file", Parameter::kRequired},
-           {"IDS", "The ids in order of use: delimited text, or a .npy file", Parameter::kRequired},
+          {{"CONFIG", "The TOML file of a collection or a table", Parameter::kRequired},
+           {"IDS",
+            "The ids in order of use, in a column for each table: delimited text, or a .npy file",
+            Parameter::kRequired},
            ColumnFlag(),
            LimitFlag(),
+           TextIdsFlag(),
            {.name = "--policy",
             .help = "The eviction policy, instead of the config's",
             .choices = {"adaptive", "lru", "lfu"}}},

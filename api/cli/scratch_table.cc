@@ -36,8 +36,8 @@ absl::StatusOr<fs::path> FolderBeside(const fs::path& ssd_path) {
   return folder;
 }
 
-absl::Status WithScratchTable(Config config, const fs::path& folder,
-                              absl::FunctionRef<absl::Status(Table&)> use) {
+absl::Status WithScratchTables(Config config, const fs::path& folder,
+                               absl::FunctionRef<absl::Status(Collection&)> use) {
   std::random_device random;
   config.name = absl::StrFormat("embertier-bench-%08x%08x", random(), random());
   config.read_only = false;
@@ -60,10 +60,10 @@ absl::Status WithScratchTable(Config config, const fs::path& folder,
     LogWarning(absl::StrCat("cannot remove ", config.name, " from Redis: ", status.message()));
   };
 
-  ASSIGN_OR_RETURN(const std::unique_ptr<Table> table, Table::Open(config));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Collection> collection, Collection::Open(config));
   opened = true;
-  absl::Status status = use(*table);
-  status.Update(table->Close({.commit = false}));
+  absl::Status status = use(*collection);
+  status.Update(collection->Close({.commit = false}));
   return status;
 }
 

@@ -1,4 +1,4 @@
-// A table on a config's servers and disks that shares no data with the config's own table.
+// Tables on a config's servers and disks that share no data with the config's own.
 #ifndef EMBERTIER_API_CLI_SCRATCH_TABLE_H_
 #define EMBERTIER_API_CLI_SCRATCH_TABLE_H_
 
@@ -6,7 +6,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "embertier/table.h"
+#include "embertier/collection.h"
 
 namespace embertier::cli {
 
@@ -14,9 +14,9 @@ namespace embertier::cli {
 absl::StatusOr<std::filesystem::path> FolderBeside(const std::filesystem::path& ssd_path);
 
 // Opens `config` under a random name, with its SSD tier in a new folder inside `folder`. Runs
-// `use`, and removes all that the table stored, whatever `use` gave.
-absl::Status WithScratchTable(Config config, const std::filesystem::path& folder,
-                              absl::FunctionRef<absl::Status(Table&)> use);
+// `use`, and removes all that it stored, whatever `use` gave.
+absl::Status WithScratchTables(Config config, const std::filesystem::path& folder,
+                               absl::FunctionRef<absl::Status(Collection&)> use);
 
 }  // namespace embertier::cli
 

@@ -36,6 +36,12 @@ std::string Percent(double ratio) { return absl::StrFormat("%.1f%%", ratio * 100
 
 std::string Printable(const std::string& text) { return absl::Utf8SafeCEscape(text); }
 
+std::string Quoted(const std::string& text) { return absl::StrCat("\"", Printable(text), "\""); }
+
+std::string Counted(uint64_t count, const char* noun) {
+  return absl::StrCat(HumanCount(count), " ", noun, count == 1 ? "" : "s");
+}
+
 std::string Columns(const std::vector<std::vector<std::string>>& rows,
                     const std::string& alignment) {
   std::vector<size_t> widths;

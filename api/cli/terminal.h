@@ -9,12 +9,14 @@
 
 namespace embertier::cli {
 
-std::string HumanBytes(uint64_t bytes);    // "1.5 GiB"
-std::string HumanCount(uint64_t count);    // "1,500,000"
-std::string HumanSeconds(double seconds);  // "1.50 ms"
-std::string Percent(double ratio);         // "12.5%"
+std::string HumanBytes(uint64_t bytes);                 // "1.5 GiB"
+std::string HumanCount(uint64_t count);                 // "1,500,000"
+std::string HumanSeconds(double seconds);               // "1.50 ms"
+std::string Percent(double ratio);                      // "12.5%"
+std::string Counted(uint64_t count, const char* noun);  // "1 table", "4,096 tables"
 // With line breaks and other control characters written as escapes.
 std::string Printable(const std::string& text);
+std::string Quoted(const std::string& text);  // Printable, in double quotes.
 
 // Lines of aligned cells. `alignment` has 'l' or 'r' for each column; missing ones are 'l'.
 std::string Columns(const std::vector<std::vector<std::string>>& rows,

@@ -4,7 +4,10 @@
 #include <cerrno>
 #include <cmath>
 #include <map>
+#include <span>
 
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
@@ -125,15 +128,35 @@ std::string Folded(std::string_view name) {
   return folded;
 }
 
-std::vector<size_t> Matches(const TextTable::Column& column, const Fields& header) {
-  std::vector<size_t> matches;
-  for (size_t i = 0; i < header.size(); ++i) {
-    const std::string name = Folded(header[i]);
-    const auto same = [&](const std::string& each) { return Folded(each) == name; };
-    if (!name.empty() && std::ranges::any_of(column.names, same)) matches.push_back(i);
+// A row, taken for the names of the columns.
+class Names {
+ public:
+  explicit Names(const Fields& header) {
+    for (size_t i = 0; i < header.size(); ++i) {
+      exact_[header[i]].push_back(i);
+      if (std::string name = Folded(header[i]); !name.empty()) folded_[name].push_back(i);
+    }
   }
-  return matches;
-}
+
+  // The very spelling of a name outranks others, since two tables may differ in no more than that.
+  std::vector<size_t> Matches(const TextTable::Column& column) const {
+    std::vector<size_t> matches;
+    for (const std::string& name : column.names) {
+      const std::vector<size_t>* places = nullptr;
+      if (const auto found = folded_.find(Folded(name)); found != folded_.end()) {
+        places = &found->second;
+      }
+      if (const auto found = exact_.find(name); found != exact_.end()) places = &found->second;
+      if (places != nullptr) matches.insert(matches.end(), places->begin(), places->end());
+    }
+    return matches;
+  }
+  bool operator()(const TextTable::Column& column) const { return !Matches(column).empty(); }
+
+ private:
+  absl::flat_hash_map<std::string_view, std::vector<size_t>> exact_;
+  absl::flat_hash_map<std::string, std::vector<size_t>> folded_;
+};
 
 // pandas heads unnamed columns ",0,1", above a first column of row numbers.
 bool NumbersTheColumns(const Fields& fields, const Fields& next) {
@@ -150,37 +173,71 @@ struct Sample {
     size_t end = 0;
   };
 
-  Sample(std::string_view text, std::string_view by, bool whole) : separator(by) {
-    std::map<size_t, size_t> counts;  // Of rows with a number, by width.
+  // A row is data only if it has a number, unless `all_text`.
+  Sample(std::string_view text, std::string_view by, bool whole, bool all_text)
+      : separator(by), wordy(all_text) {
+    struct Shape {
+      size_t rows = 0;
+      size_t width = 0;
+    };
+    std::map<size_t, Shape> shapes;  // By the number of fields.
     Fields fields;
     for (size_t at = 0; at < text.size() && rows.size() < kSampleRows;) {
       const size_t length = SplitRow(text.substr(at), separator, whole, fields);
       if (length == kNone) break;
       at += length;
-      const size_t row_width = WidthOf(fields);
-      if (row_width == 0) continue;
+      if (WidthOf(fields) == 0) continue;
       rows.push_back({fields, at});
-      const auto number = [](std::string_view field) {
-        return ParseKey(field) || (field.find(',') == kNone && ParseNumber(field));
+      const auto value = [&](std::string_view field) {
+        return wordy || ParseKey(field) || (field.find(',') == kNone && ParseNumber(field));
       };
-      if ((fields.size() > 1 || separator == "\n") && std::ranges::any_of(fields, number) &&
-          ++counts[row_width] > agreeing) {
-        agreeing = counts[row_width];
-        width = row_width;
+      if ((fields.size() == 1 && separator != "\n") || std::ranges::none_of(fields, value))
+        continue;
+      // Blanks at the end of a line are no empty fields.
+      const size_t row_size = separator == kSpaces ? WidthOf(fields) : fields.size();
+      Shape& shape = shapes[row_size];
+      shape.width = std::max(shape.width, WidthOf(fields));
+      if (++shape.rows > agreeing || row_size == size) {
+        agreeing = shape.rows;
+        size = row_size;
+        width = shape.width;
       }
     }
   }
 
-  bool IsData(const Fields& fields) const {
+  // By the separator that most rows agree on.
+  static Sample Best(std::string_view text, bool whole,
+                     std::span<const TextTable::Column> columns) {
+    Sample best(text, kSeparators[columns.size() > 1 ? 1 : 0], whole, false);
+    const auto consider = [&](std::string_view separator, bool all_text) {
+      Sample other(text, separator, whole, all_text);
+      if (other.agreeing > best.agreeing) best = std::move(other);
+    };
+    for (const std::string_view separator : std::span(kSeparators).subspan(1)) {
+      consider(separator, false);
+    }
+    const auto settled = [&] { return best.agreeing * 2 > best.rows.size(); };
+    if (!columns.front().text || settled()) return best;
+    for (const std::string_view separator : {"\t", ";", ",", "|"}) consider(separator, true);
+    if (!settled()) consider("\n", true);
+    return best;
+  }
+
+  // A title that a spreadsheet has padded starts with a word, and ends in empty fields.
+  bool IsData(const Fields& fields, bool text_fields) const {
     if (fields.front().starts_with('#')) return false;
-    if (LooksNumeric(fields.front())) return true;
-    return WidthOf(fields) == width && std::ranges::any_of(fields, LooksNumeric);
+    if (!wordy && LooksNumeric(fields.front())) return true;
+    const bool has_gaps = fields.size() == size && (text_fields || fields.front().empty());
+    return (has_gaps || WidthOf(fields) == width) &&
+           (wordy || std::ranges::any_of(fields, LooksNumeric));
   }
 
   std::string_view separator;
+  bool wordy;
   std::vector<Row> rows;  // Without the blank ones.
-  size_t width = 1;       // The commonest.
-  size_t agreeing = 0;    // Rows of that width.
+  size_t size = 0;        // The commonest number of fields.
+  size_t agreeing = 0;    // Rows with that many.
+  size_t width = 1;       // The greatest among those.
 };
 
 }  // namespace
@@ -225,11 +282,7 @@ absl::Status TextTable::Survey() {
   }
   if (buffer_.starts_with(kByteOrderMark)) buffer_.erase(0, kByteOrderMark.size());
 
-  Sample sample(buffer_, kSeparators[0], at_end_);
-  for (const std::string_view separator : kSeparators) {
-    Sample other(buffer_, separator, at_end_);
-    if (other.agreeing > sample.agreeing) sample = std::move(other);
-  }
+  const Sample sample = Sample::Best(buffer_, at_end_, columns_);
   if (sample.rows.empty() && at_end_) return refuse("the file has no rows");
   if (sample.agreeing == 0) {
     return refuse(
@@ -238,6 +291,9 @@ absl::Status TextTable::Survey() {
   }
   separator_ = sample.separator;
   width_ = sample.width;
+  for (const Column& column : columns_) {  // The last ones may be empty throughout the sample.
+    if (column.position < sample.size) width_ = std::max(width_, column.position.value_or(0) + 1);
+  }
 
   // A title may hold numbers, so a row that names every column outranks all above it, unless one
   // of those is plainly data.
@@ -246,12 +302,22 @@ absl::Status TextTable::Survey() {
     return WidthOf(row.fields) == width_ && LooksNumeric(row.fields.front());
   });
   auto header = std::find_if(rows.begin(), plain_data, [&](const Sample::Row& row) {
-    return std::ranges::all_of(columns_, [&](auto& c) { return !Matches(c, row.fields).empty(); });
+    return std::ranges::all_of(columns_, Names(row.fields));
   });
   const bool named = header != plain_data;
   if (!named) {
-    header = std::ranges::find_if(rows, [&](auto& row) { return sample.IsData(row.fields); });
-    if (rows.end() - header > 1 && NumbersTheColumns(header[0].fields, header[1].fields)) ++header;
+    header = std::ranges::find_if(rows, [&](const Sample::Row& row) {
+      return sample.IsData(row.fields, columns_.front().text);
+    });
+    if (rows.end() - header > 1 && width_ > columns_.size() &&
+        NumbersTheColumns(header[0].fields, header[1].fields)) {
+      ++header;
+    }
+    // Among words, only a name tells a header from data.
+    if (sample.wordy && header != rows.end() &&
+        std::ranges::any_of(columns_, Names(header->fields))) {
+      ++header;
+    }
     if (header == rows.begin()) return absl::OkStatus();
     --header;
   }
@@ -262,9 +328,8 @@ absl::Status TextTable::Survey() {
   // Columns may be empty throughout the sample, so a header may be wider than the rows. A narrower
   // one that names no column is a title, which a spreadsheet has padded with separators.
   const bool as_long = header + 1 != rows.end() && names.size() == header[1].fields.size();
-  const auto in_names = [&](const Column& column) { return !Matches(column, names).empty(); };
   if (named || WidthOf(names) == width_ ||
-      (as_long && (WidthOf(names) > width_ || std::ranges::any_of(columns_, in_names)))) {
+      (as_long && (WidthOf(names) > width_ || std::ranges::any_of(columns_, Names(names))))) {
     width_ = WidthOf(names);
     header_.assign(names.begin(), names.begin() + width_);
   }
@@ -273,6 +338,7 @@ absl::Status TextTable::Survey() {
 
 absl::Status TextTable::PlaceColumns() {
   const Fields header(header_.begin(), header_.end());
+  const Names in_header(header);
   const auto refuse = [&](const Column& column, const char* problem) {
     const std::string names = absl::Utf8SafeCEscape(Shortened(absl::StrJoin(header_, ", "), 300));
     return absl::OutOfRangeError(absl::StrCat(
@@ -282,17 +348,20 @@ absl::Status TextTable::PlaceColumns() {
   // Position says nothing once a header shows another order, or a leading column of row numbers.
   bool usual_order = header.empty() || !header.front().empty();
   for (const Column& column : columns_) {
-    const std::vector<size_t> matches = Matches(column, header);
+    const std::vector<size_t> matches = in_header.Matches(column);
     if (matches.size() > 1) return refuse(column, "several columns could hold");
     if (!matches.empty() && matches.front() != column.position) usual_order = false;
   }
+  absl::flat_hash_set<size_t> taken;
   for (const Column& column : columns_) {
     size_t position = column.position.value_or(width_ == 1 ? 0 : kNone);
-    if (column.must_be_named || (!usual_order && !column.names.empty())) position = kNone;
-    if (const std::vector<size_t> matches = Matches(column, header); !matches.empty()) {
-      position = matches.front();
+    if (!usual_order && !column.names.empty()) position = kNone;
+    if (column.must_be_named && (has_header() || !column.position)) position = kNone;
+    const std::vector<size_t> matches = in_header.Matches(column);
+    if (!matches.empty()) position = matches.front();
+    if (position >= width_ || !taken.insert(position).second) {
+      return refuse(column, "cannot tell which column holds");
     }
-    if (position >= width_) return refuse(column, "cannot tell which column holds");
     positions_.push_back(position);
   }
   return absl::OkStatus();
@@ -330,7 +399,7 @@ absl::StatusOr<bool> TextTable::Next() {
 }
 
 absl::StatusOr<Key> TextTable::KeyAt(size_t column) const {
-  const std::string_view text = fields_[positions_[column]];
+  const std::string_view text = TextAt(column);
   if (const std::optional<Key> key = ParseKey(text)) return *key;
   if (const std::optional<Key> key = ParseExactScientific(text)) return *key;
   if (text.find_first_of("eE") != kNone && ParseNumber(text)) {
@@ -340,12 +409,12 @@ absl::StatusOr<Key> TextTable::KeyAt(size_t column) const {
 }
 
 absl::StatusOr<double> TextTable::NumberAt(size_t column) const {
-  if (const std::optional<double> number = ParseNumber(fields_[positions_[column]])) return *number;
+  if (const std::optional<double> number = ParseNumber(TextAt(column))) return *number;
   return Refuse(column, "is not a number, such as 4 or 3.5");
 }
 
 absl::Status TextTable::Refuse(size_t column, const std::string& problem) const {
-  const std::string text = absl::Utf8SafeCEscape(Shortened(fields_[positions_[column]], 60));
+  const std::string text = absl::Utf8SafeCEscape(Shortened(TextAt(column), 60));
   if (text.empty()) return RefuseLine(absl::StrCat("the ", columns_[column].label, " is missing"));
   return RefuseLine(absl::StrCat("the ", columns_[column].label, " \"", text, "\" ", problem));
 }

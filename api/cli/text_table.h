@@ -27,7 +27,8 @@ class TextTable {
     std::vector<std::string> names;  // Any of these in the header; case and punctuation aside.
     // From 0, if no name is found. Without it, the column must be named, or be the only one.
     std::optional<size_t> position = {};
-    bool must_be_named = false;
+    bool must_be_named = false;  // Even with a position, if the file has a header.
+    bool text = false;           // Its fields need not be numbers.
   };
 
   // Gives OutOfRange if a column is not there, or could be one of several.
@@ -41,11 +42,14 @@ class TextTable {
   absl::StatusOr<bool> Next();
 
   // Of the current row. `column` counts within those given to Open.
+  std::string_view TextAt(size_t column) const { return fields_[positions_[column]]; }
   absl::StatusOr<Key> KeyAt(size_t column) const;
   absl::StatusOr<double> NumberAt(size_t column) const;
   // "FILE:LINE: LABEL "TEXT" `problem`".
   absl::Status Refuse(size_t column, const std::string& problem) const;
 
+  bool has_header() const { return !header_.empty(); }
+  size_t width() const { return width_; }
   uint64_t bytes_read() const { return bytes_read_; }
 
  private:

@@ -1,5 +1,7 @@
 #include "api/cli/trace.h"
 
+#include <xxhash.h>
+
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
@@ -14,47 +16,99 @@
 #include "api/cli/terminal.h"
 #include "api/cli/text_table.h"
 #include "base/status.h"
+#include "engine/config/tables.h"
 
 namespace embertier::cli {
 namespace {
 
 constexpr uint64_t kMaxIds = 2'000'000'000;
 
+static_assert(kMostTables <= UINT16_MAX);
+
 struct Request {
   std::string path;
+  std::span<const TableConfig> tables;  // Empty for a plain table.
   std::string column_name;
-  std::optional<size_t> column;  // From 0.
+  std::optional<size_t> column;  // From 0. Of a collection, the first table's.
   uint64_t limit = 0;
+  bool text_ids = false;
 };
 
-absl::StatusOr<std::vector<Key>> ReadText(const Request& request) {
-  TextTable::Column column{.label = "id", .position = request.column};
-  if (!request.column_name.empty()) {
-    column = {.label = request.column_name, .names = {request.column_name}, .must_be_named = true};
-  } else if (!request.column) {
-    column.names = {"id", "ids", "key", "keys"};
+std::vector<TextTable::Column> ColumnsOf(const Request& request) {
+  if (request.tables.empty()) {
+    TextTable::Column column{.label = "id", .position = request.column, .text = request.text_ids};
+    if (!request.column_name.empty()) {
+      column.label = request.column_name;
+      column.names = {request.column_name};
+      column.must_be_named = true;
+    } else if (!request.column) {
+      column.names = {"id", "ids", "key", "keys"};
+    }
+    return {column};
   }
-  absl::StatusOr<std::unique_ptr<TextTable>> opened = TextTable::Open(request.path, {column});
-  if (absl::IsOutOfRange(opened.status())) {
-    return UsageError(absl::StrCat(opened.status().message(),
-                                   "; give --column a name, or a number counted from 1"));
+  std::vector<TextTable::Column> columns;
+  for (const TableConfig& table : request.tables) {
+    columns.push_back(
+        {.label = "id of table " + Quoted(table.name),
+         .names = request.column ? std::vector<std::string>() : std::vector{table.name},
+         .position = request.column.value_or(0) + columns.size(),
+         .must_be_named = !request.column,
+         .text = request.text_ids});
   }
-  ASSIGN_OR_RETURN(const std::unique_ptr<TextTable> table, std::move(opened));
+  return columns;
+}
 
+constexpr const char* kFirstColumn =
+    "if the tables' columns stand side by side in the config's order, give --column the number of "
+    "the first";
+
+absl::Status RefuseWidth(const Request& request, size_t columns) {
+  return UsageError(absl::StrCat(request.path, " has ", Counted(columns, "column"),
+                                 " and no header, and the config has ",
+                                 Counted(request.tables.size(), "table"), "; ", kFirstColumn));
+}
+
+absl::StatusOr<std::unique_ptr<TextTable>> OpenText(const Request& request) {
+  absl::StatusOr<std::unique_ptr<TextTable>> file =
+      TextTable::Open(request.path, ColumnsOf(request));
+  if (absl::IsOutOfRange(file.status())) {
+    return UsageError(absl::StrCat(file.status().message(), "; ",
+                                   request.tables.empty()
+                                       ? "give --column a name, or a number counted from 1"
+                                       : kFirstColumn));
+  }
+  if (file.ok() && !request.tables.empty() && !request.column && !(*file)->has_header() &&
+      (*file)->width() != request.tables.size()) {
+    return RefuseWidth(request, (*file)->width());
+  }
+  return file;
+}
+
+absl::StatusOr<Trace> ReadText(const Request& request) {
+  ASSIGN_OR_RETURN(const std::unique_ptr<TextTable> file, OpenText(request));
   std::error_code error;
   const uint64_t size = std::filesystem::file_size(request.path, error);
+  const size_t columns = std::max<size_t>(request.tables.size(), 1);
   Progress progress("reading ids");
-  std::vector<Key> ids;
-  while (ids.size() < request.limit) {
-    ASSIGN_OR_RETURN(const bool more, table->Next());
+  Trace trace;
+  while (trace.ids.size() < request.limit) {
+    ASSIGN_OR_RETURN(const bool more, file->Next());
     if (!more) break;
-    ASSIGN_OR_RETURN(const Key id, table->KeyAt(0));
-    ids.push_back(id);
-    if (ids.size() % 65536 != 0) continue;
-    // A pipe has no size.
-    progress.Update(error ? ids.size() : table->bytes_read(), error ? 0 : size);
+    for (size_t column = 0; column < columns && trace.ids.size() < request.limit; ++column) {
+      const std::string_view text = file->TextAt(column);
+      if (text.empty()) continue;
+      const absl::StatusOr<Key> id = request.text_ids
+                                         ? static_cast<Key>(XXH3_64bits(text.data(), text.size()))
+                                         : file->KeyAt(column);
+      if (!id.ok()) return WithAdvice(id.status(), "--text-ids takes ids of any form");
+      trace.ids.push_back(*id);
+      if (!request.tables.empty()) trace.tables.push_back(static_cast<uint16_t>(column));
+      if (trace.ids.size() % 65536 != 0) continue;
+      // A pipe has no size.
+      progress.Update(error ? trace.ids.size() : file->bytes_read(), error ? 0 : size);
+    }
   }
-  return ids;
+  return trace;
 }
 
 // An array of integers in NumPy's format, seen as [rows, columns].
@@ -121,7 +175,8 @@ absl::StatusOr<Npy> ReadNpyHeader(std::istream& file) {
   return npy;
 }
 
-absl::StatusOr<std::vector<Key>> ReadNpy(const Request& request) {
+absl::StatusOr<Trace> ReadNpy(const Request& request) {
+  if (request.text_ids) return UsageError("--text-ids is for text, and a .npy file has numbers");
   std::error_code error;
   const uint64_t size = std::filesystem::file_size(request.path, error);
   if (error) return absl::ErrnoToStatus(error.value(), "cannot read " + request.path);
@@ -131,17 +186,29 @@ absl::StatusOr<std::vector<Key>> ReadNpy(const Request& request) {
   if (!header.ok()) return Within(request.path, header.status());
   const Npy& npy = *header;
   const uint64_t start = file.tellg();
-  if (npy.rows == 0 || npy.columns == 0) return std::vector<Key>();
+  if (npy.rows == 0 || npy.columns == 0) return Trace();
   if ((size - start) / npy.item_bytes / npy.columns < npy.rows) {
     return absl::DataLossError(request.path + ": the file is shorter than its shape says");
   }
-  if (!request.column_name.empty() || request.column.value_or(0) >= npy.columns) {
-    return UsageError(
-        absl::StrCat("--column must be a number from 1 to ", npy.columns, " for ", request.path));
+  const uint64_t tables = request.tables.size();
+  if (tables > npy.columns || (tables > 0 && !request.column && tables != npy.columns)) {
+    return RefuseWidth(request, npy.columns);
+  }
+  const uint64_t first = request.column.value_or(0);
+  const uint64_t wanted = request.column ? std::max<uint64_t>(tables, 1) : npy.columns;
+  if (!request.column_name.empty() || first > npy.columns - wanted) {
+    return UsageError(absl::StrCat("--column must be a number from 1 to ",
+                                   request.column ? npy.columns - wanted + 1 : npy.columns, " for ",
+                                   request.path));
   }
 
   const uint64_t items = npy.rows * npy.columns;
-  std::vector<Key> ids(std::min(request.limit, request.column ? npy.rows : items));
+  Trace trace;
+  std::vector<Key>& ids = trace.ids;
+  ids.resize(std::min(request.limit, npy.rows * wanted));
+  for (size_t i = 0; tables > 0 && i < ids.size(); ++i) {
+    trace.tables.push_back(static_cast<uint16_t>(i % tables));
+  }
   std::vector<char> chunk(size_t{1} << 20);
   Progress progress("reading ids");
   for (uint64_t item = 0, filled = 0; filled < ids.size();) {
@@ -152,20 +219,22 @@ absl::StatusOr<std::vector<Key>> ReadNpy(const Request& request) {
     for (uint64_t i = 0; i < count; ++i, ++item) {
       const uint64_t row = npy.column_major ? item % npy.rows : item / npy.columns;
       const uint64_t column = npy.column_major ? item / npy.rows : item % npy.columns;
-      const uint64_t place = request.column ? row : row * npy.columns + column;
-      if (request.column.value_or(column) != column || place >= ids.size()) continue;
+      const uint64_t place = row * wanted + column - first;
+      if (column < first || column >= first + wanted || place >= ids.size()) continue;
       ids[place] = npy.Decode(&chunk[i * npy.item_bytes]);
       ++filled;
     }
     progress.Update(filled, ids.size());
   }
-  return ids;
+  return trace;
 }
 
 }  // namespace
 
 Parameter ColumnFlag() {
-  return {"--column", "The column of ids: its name in the header, or its number from 1"};
+  return {"--column",
+          "The column of ids: its name in the header, or its number from 1. For a "
+          "collection, the number of the first table's"};
 }
 
 Parameter LimitFlag() {
@@ -173,8 +242,14 @@ Parameter LimitFlag() {
           "100M"};
 }
 
-absl::StatusOr<std::vector<Key>> ReadTrace(const std::string& path, const Arguments& arguments) {
-  Request request{.path = path};
+Parameter TextIdsFlag() {
+  return {"--text-ids", "Take each field of the trace as text, and its hash as the id",
+          Parameter::kSwitch};
+}
+
+absl::StatusOr<Trace> ReadTrace(const std::string& path, const Config& config,
+                                const Arguments& arguments) {
+  Request request{.path = path, .tables = config.tables, .text_ids = arguments.Has("--text-ids")};
   ASSIGN_OR_RETURN(request.limit, arguments.Count("--limit", 1, kMaxIds));
   if (int64_t number = 0; absl::SimpleAtoi(arguments.Text("--column"), &number)) {
     if (number < 1) return UsageError("--column counts from 1");
@@ -182,13 +257,17 @@ absl::StatusOr<std::vector<Key>> ReadTrace(const std::string& path, const Argume
   } else {
     request.column_name = arguments.Text("--column");
   }
-  ASSIGN_OR_RETURN(std::vector<Key> ids,
-                   absl::EndsWithIgnoreCase(path, ".npy") ? ReadNpy(request) : ReadText(request));
-  if (ids.empty()) return absl::InvalidArgumentError(path + ": the file has no ids");
-  if (ids.size() == request.limit) {
-    std::fprintf(stderr, "Stopped reading at --limit: %s ids.\n", HumanCount(ids.size()).c_str());
+  if (!config.tables.empty() && !request.column_name.empty()) {
+    return UsageError(absl::StrCat("each table reads the column of its own name; ", kFirstColumn));
   }
-  return ids;
+  ASSIGN_OR_RETURN(Trace trace,
+                   absl::EndsWithIgnoreCase(path, ".npy") ? ReadNpy(request) : ReadText(request));
+  if (trace.ids.empty()) return absl::InvalidArgumentError(path + ": the file has no ids");
+  if (trace.ids.size() == request.limit) {
+    std::fprintf(stderr, "Stopped reading at --limit: %s ids.\n",
+                 HumanCount(request.limit).c_str());
+  }
+  return trace;
 }
 
 }  // namespace embertier::cli
