@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdlib>
 #include <cstring>
+#include <map>
 
 #include "absl/container/flat_hash_map.h"
 #include "api/cli/commands.h"
@@ -148,19 +149,16 @@ Report Summarize(const std::vector<Setting>& settings, const Tallies& tallies, u
   return {text, json, !same};
 }
 
-absl::StatusOr<Report> Diff(const Arguments& arguments) {
-  CatchInterrupts();
-  ASSIGN_OR_RETURN(const Manifest a, snapshot::ReadManifest(arguments.Text("A")));
-  ASSIGN_OR_RETURN(const Manifest b, snapshot::ReadManifest(arguments.Text("B")));
-  RETURN_IF_ERROR(snapshot::CheckParts(arguments.Text("A"), a));
-  RETURN_IF_ERROR(snapshot::CheckParts(arguments.Text("B"), b));
+absl::StatusOr<Report> DiffTables(const SavedTable& in_a, const SavedTable& in_b) {
+  const Manifest& a = in_a.manifest;
+  const Manifest& b = in_b.manifest;
   const char* const scratch = std::getenv("TMPDIR");
   Spill spill(scratch != nullptr && *scratch != '\0' ? scratch : "/tmp", sizeof(Digest),
               (a.rows() + a.erased()) * 2 * (sizeof(Key) + sizeof(Digest)));
   for (const size_t side : {0, 1}) {
-    const std::string name = side == 0 ? "A" : "B";
+    const SavedTable& table = side == 0 ? in_a : in_b;
     RETURN_IF_ERROR(
-        ForEachBatch("reading " + name, arguments.Text(name), side == 0 ? a : b,
+        ForEachBatch("reading " + Printable(table.folder), table.folder, table.manifest,
                      {.slots = CommonSlots(a.schema, b.schema)},
                      [&](const snapshot::Chunk& batch) { return AddDigests(batch, side, spill); }));
   }
@@ -171,6 +169,56 @@ absl::StatusOr<Report> Diff(const Arguments& arguments) {
                       {"steps", "keys last written at another step"}}};
   RETURN_IF_ERROR(CompareDigests(spill, tallies));
   return Summarize(CompareSettings(a, b), tallies, a.rows());
+}
+
+absl::StatusOr<Report> DiffCollections(const std::string& a, const std::string& b) {
+  ASSIGN_OR_RETURN(const std::vector<SavedTable> in_a, ReadSavedTables(a));
+  ASSIGN_OR_RETURN(const std::vector<SavedTable> in_b, ReadSavedTables(b));
+  std::map<std::string, std::array<const SavedTable*, 2>> pairs;
+  for (const SavedTable& table : in_a) pairs[table.name][0] = &table;
+  for (const SavedTable& table : in_b) pairs[table.name][1] = &table;
+
+  std::string text;
+  std::array<std::vector<std::string>, 2> only;
+  Json entries = Json::array();
+  uint64_t rows = 0;
+  for (const auto& [name, pair] : pairs) {
+    if (pair[0] == nullptr || pair[1] == nullptr) {
+      only[pair[0] == nullptr ? 1 : 0].push_back(name);
+      text += AboutTable(name, pair[0] == nullptr ? "only in B" : "only in A");
+      continue;
+    }
+    ASSIGN_OR_RETURN(const Report report, DiffTables(*pair[0], *pair[1]));
+    rows += pair[0]->manifest.rows();
+    entries.push_back({{"name", name}});
+    entries.back().update(report.json);
+    if (report.failed) text += AboutTable(name, report.text);
+  }
+  const bool same = text.empty();
+  if (same) {
+    text = absl::StrCat("the same: ", Counted(pairs.size(), "table"), ", ", Counted(rows, "row"),
+                        "\n");
+  }
+  return Report{text,
+                {{"same", same},
+                 {"tables_only_in_a", only[0]},
+                 {"tables_only_in_b", only[1]},
+                 {"tables", entries}},
+                !same};
+}
+
+absl::StatusOr<Report> Diff(const Arguments& arguments) {
+  CatchInterrupts();
+  const std::string a = arguments.Text("A");
+  const std::string b = arguments.Text("B");
+  if (HoldsCollection(a) && HoldsCollection(b)) return DiffCollections(a, b);
+  std::vector<SavedTable> tables;
+  for (const std::string& folder : {a, b}) {
+    if (HoldsCollection(folder)) continue;
+    ASSIGN_OR_RETURN(tables.emplace_back(), ReadSavedTable(folder));
+  }
+  if (tables.size() == 2) return DiffTables(tables[0], tables[1]);
+  return PointToTable(HoldsCollection(a) ? a : b, "a comparison with a table");
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // `embertier export`: turns a snapshot into the files of TFRA or HierarchicalKV, or into CSV.
 #include <algorithm>
 #include <random>
+#include <set>
 
 #include "absl/strings/str_format.h"
 #include "api/cli/commands.h"
@@ -25,14 +26,14 @@ class Outputs {
   Outputs() = default;
   ~Outputs() {
     for (const Output& output : outputs_) {
-      RemoveFile(output.named ? output.path : output.file.path()).IgnoreError();
+      RemoveFile(output.named ? output.path : output.temporary).IgnoreError();
     }
   }
   Outputs(const Outputs&) = delete;
   Outputs& operator=(const Outputs&) = delete;
 
   absl::Status Add(const fs::path& path) {
-    if (std::error_code ignored; fs::exists(path, ignored)) {
+    if (std::error_code ignored; fs::exists(path, ignored) || !paths_.insert(path).second) {
       return absl::AlreadyExistsError(
           absl::StrCat(path.native(), " exists; remove it, or export to another place"));
     }
@@ -41,25 +42,34 @@ class Outputs {
     std::random_device random;
     const std::string temporary = absl::StrFormat("embertier-%08x%08x.tmp", random(), random());
     ASSIGN_OR_RETURN(File file, File::Open(FolderOf(path) / temporary, File::Mode::kCreate));
-    outputs_.push_back({path, std::move(file)});
+    outputs_.push_back({path, file.path()});
+    open_.push_back({std::move(file)});
     return absl::OkStatus();
   }
 
-  // Files are numbered in the order of Add.
+  // The open files are numbered in the order of Add.
   absl::Status Append(size_t index, std::span<const std::byte> bytes) {
-    Output& output = outputs_[index];
-    return output.file.WriteAt(std::exchange(output.size, output.size + bytes.size()), bytes);
+    OpenFile& each = open_[index];
+    return each.file.WriteAt(std::exchange(each.size, each.size + bytes.size()), bytes);
   }
 
+  absl::Status CloseFiles() {
+    for (const OpenFile& each : open_) RETURN_IF_ERROR(each.file.Sync());
+    open_.clear();
+    return absl::OkStatus();
+  }
+
+  // The files are closed.
   absl::StatusOr<std::vector<Json>> Finish() {
-    for (const Output& output : outputs_) RETURN_IF_ERROR(output.file.Sync());
     std::vector<Json> names;
+    std::set<fs::path> folders;
     for (Output& output : outputs_) {
-      RETURN_IF_ERROR(RenameFile(output.file.path(), output.path));
+      RETURN_IF_ERROR(RenameFile(output.temporary, output.path));
       output.named = true;
       names.emplace_back(output.path.native());
+      folders.insert(FolderOf(output.path));
     }
-    RETURN_IF_ERROR(SyncDirectory(FolderOf(outputs_[0].path)));
+    for (const fs::path& folder : folders) RETURN_IF_ERROR(SyncDirectory(folder));
     outputs_.clear();
     return names;
   }
@@ -67,9 +77,12 @@ class Outputs {
  private:
   struct Output {
     fs::path path;
+    fs::path temporary;
+    bool named = false;
+  };
+  struct OpenFile {
     File file;
     uint64_t size = 0;
-    bool named = false;
   };
 
   static fs::path FolderOf(const fs::path& path) {
@@ -77,22 +90,27 @@ class Outputs {
   }
 
   std::vector<Output> outputs_;
+  std::vector<OpenFile> open_;
+  std::set<fs::path> paths_;
 };
 
+// Of one table.
 struct Export {
   absl::Status Stream(const std::vector<Slot>& slots,
                       const std::function<absl::Status(const Chunk&)>& write) const {
     return ForEachBatch("exporting", source, manifest, {.slots = slots}, write);
   }
 
-  fs::path source;
-  Manifest manifest;
+  const fs::path& source;
+  const Manifest& manifest;
   fs::path destination;
-  Outputs outputs;
+  Outputs& outputs;
 };
 
 // One shard of each table. TFRA spreads the keys over its own shards when it restores them.
-absl::Status ToTfra(Export& job, std::string table, const std::string& scope) {
+// `present` has the names in the destination, sorted.
+absl::Status ToTfra(Export& job, std::string table, const std::string& scope,
+                    const std::vector<std::string>& present) {
   const snapshot::Schema& schema = job.manifest.schema;
   if (table.empty()) return UsageError("the snapshot has no table name; give --table");
   table = TfraStem(std::move(table));
@@ -101,18 +119,12 @@ absl::Status ToTfra(Export& job, std::string table, const std::string& scope) {
     stems.push_back(
         TfraStem(absl::StrCat(table, scope.empty() ? "" : "_", scope, "_", ToTfraSlot(slot.name))));
   }
-  if (stems.size() > 1 && scope.empty()) {
-    LogWarning(absl::StrCat("slots have short names, such as ", Printable(stems[1]),
-                            "; TFRA finds them only under its own names, so see --slot-scope"));
-  }
-  RETURN_IF_ERROR(MakeDirectories(job.destination));
-  ASSIGN_OR_RETURN(const std::vector<std::string> present, ListDirectory(job.destination));
   for (const std::string& stem : stems) {
     // TFRA would read the shards of an earlier save along with ours.
-    for (const std::string& name : present) {
-      if (!name.starts_with(stem + "_mht_")) continue;
+    const auto name = std::ranges::lower_bound(present, stem + "_mht_");
+    if (name != present.end() && name->starts_with(stem + "_mht_")) {
       return absl::AlreadyExistsError(
-          absl::StrCat((job.destination / name).native(), " exists; export to another folder"));
+          absl::StrCat((job.destination / *name).native(), " exists; export to another folder"));
     }
     for (const char* kind : {"keys", "values"}) {
       RETURN_IF_ERROR(job.outputs.Add(job.destination / (stem + "_mht_1of1_rank0_size1-" + kind)));
@@ -150,10 +162,10 @@ absl::Status ToHkv(Export& job) {
     return job.outputs.Append(2, std::as_bytes(batch.steps));
   };
   RETURN_IF_ERROR(job.Stream({}, write));
-  if (!job.manifest.schema.slots.empty()) LogWarning("the format has no optimizer state");
   if (reserved > 0) {
     LogWarning(
-        absl::StrCat("keys from -4 to -1, which HierarchicalKV reserves by default: ", reserved));
+        absl::StrCat(Printable(job.destination),
+                     ": keys from -4 to -1, which HierarchicalKV reserves by default: ", reserved));
   }
   return absl::OkStatus();
 }
@@ -182,15 +194,45 @@ absl::Status ToCsv(Export& job) {
   });
 }
 
-absl::StatusOr<std::vector<Json>> WriteFiles(Export& job, const Arguments& arguments) {
+void WarnAboutState(const std::vector<SavedTable>& tables, const Arguments& arguments) {
+  const auto stateful = std::ranges::find_if(
+      tables, [](const SavedTable& table) { return !table.manifest.schema.slots.empty(); });
+  if (stateful == tables.end()) return;
+  if (arguments.Text("--to") == "hkv") LogWarning("the format has no optimizer state");
+  if (arguments.Text("--to") != "tfra" || !arguments.Text("--slot-scope").empty()) return;
+  const std::string stem = TfraStem(
+      absl::StrCat(stateful->name, "_", ToTfraSlot(stateful->manifest.schema.slots.front().name)));
+  LogWarning(absl::StrCat("slots have short names, such as ", Printable(stem),
+                          "; TFRA finds them only under its own names, so see --slot-scope"));
+}
+
+// TFRA keeps a model's tables in one folder. Otherwise each of a collection gets a place in DEST.
+absl::StatusOr<std::vector<Json>> WriteFiles(const std::vector<SavedTable>& tables, bool collection,
+                                             const Arguments& arguments) {
   const std::string format = arguments.Text("--to");
+  const fs::path destination = arguments.Text("DEST");
+  std::vector<std::string> present;
   if (format == "tfra") {
-    RETURN_IF_ERROR(ToTfra(job, arguments.Optional("--table").value_or(job.manifest.name),
-                           arguments.Text("--slot-scope")));
-  } else {
-    RETURN_IF_ERROR(format == "hkv" ? ToHkv(job) : ToCsv(job));
+    RETURN_IF_ERROR(MakeDirectories(destination));
+    ASSIGN_OR_RETURN(present, ListDirectory(destination));
+    std::ranges::sort(present);
   }
-  return job.outputs.Finish();
+  Outputs outputs;
+  for (const SavedTable& table : tables) {
+    Export job{table.folder, table.manifest, destination, outputs};
+    absl::Status status;
+    if (format == "tfra") {
+      status = ToTfra(job, table.name, arguments.Text("--slot-scope"), present);
+    } else {
+      if (collection)
+        job.destination /= table.folder.filename().concat(format == "csv" ? ".csv" : "");
+      status = format == "hkv" ? ToHkv(job) : ToCsv(job);
+    }
+    RETURN_IF_ERROR(collection ? Within("table " + Quoted(table.name), status) : status);
+    RETURN_IF_ERROR(outputs.CloseFiles());
+  }
+  WarnAboutState(tables, arguments);
+  return outputs.Finish();
 }
 
 absl::StatusOr<Report> Run(const Arguments& arguments) {
@@ -198,25 +240,36 @@ absl::StatusOr<Report> Run(const Arguments& arguments) {
   if (format != "tfra" && (arguments.Has("--table") || arguments.Has("--slot-scope"))) {
     return UsageError("--table and --slot-scope are for --to tfra");
   }
-  Export job{.source = arguments.Text("SNAPSHOT"), .destination = arguments.Text("DEST")};
-  if (job.destination.empty()) return UsageError("DEST is empty");
-  if (format == "csv" && !job.destination.has_filename()) {
-    return UsageError("for csv, DEST is a file, such as items.csv");
+  const fs::path source = arguments.Text("SNAPSHOT");
+  const fs::path destination = arguments.Text("DEST");
+  if (destination.empty()) return UsageError("DEST is empty");
+  const bool collection = HoldsCollection(source);
+  std::vector<SavedTable> tables;
+  if (collection) {
+    if (arguments.Has("--table")) return PointToTable(source, "--table");
+    ASSIGN_OR_RETURN(tables, ReadSavedTables(source));
+  } else {
+    if (format == "csv" && !destination.has_filename()) {
+      return UsageError("for csv, DEST is a file, such as items.csv");
+    }
+    ASSIGN_OR_RETURN(tables.emplace_back(), ReadSavedTable(source));
+    tables[0].name = arguments.Optional("--table").value_or(tables[0].name);
   }
-  ASSIGN_OR_RETURN(job.manifest, snapshot::ReadManifest(job.source));
-  if (job.manifest.schema.delta) {
+  uint64_t rows = 0;
+  for (const SavedTable& table : tables) {
+    rows += table.manifest.rows();
+    if (!table.manifest.schema.delta) continue;
     return absl::FailedPreconditionError(
-        absl::StrCat(job.source.native(), " is a delta, which has only some rows; load it into a ",
+        absl::StrCat(source.native(), " is a delta, which has only some rows; load it into a ",
                      "table after its parent, and export a full snapshot of that"));
   }
-  RETURN_IF_ERROR(snapshot::CheckParts(job.source, job.manifest));
   CatchInterrupts();
-  const absl::StatusOr<std::vector<Json>> files = WriteFiles(job, arguments);
+  const absl::StatusOr<std::vector<Json>> files = WriteFiles(tables, collection, arguments);
   if (!files.ok()) return snapshot::OrElsewhere(files.status());
-  const uint64_t rows = job.manifest.rows();
-  return Report{
-      absl::StrCat("exported ", HumanCount(rows), " rows to ", Printable(job.destination), "\n"),
-      {{"rows", rows}, {"files", *files}}};
+  return Report{absl::StrCat("exported ", HumanCount(rows), " rows",
+                             collection ? " of " + Counted(tables.size(), "table") : "", " to ",
+                             Printable(destination), "\n"),
+                {{"rows", rows}, {"files", *files}}};
 }
 
 }  // namespace
@@ -226,7 +279,7 @@ Command ExportCommand() {
           "Write a snapshot's rows for TFRA or HierarchicalKV, or as CSV",
           {{"--to", "The format to write", Parameter::kRequired, "", {"tfra", "hkv", "csv"}},
            {"SNAPSHOT", "A full snapshot's folder", Parameter::kRequired},
-           {"DEST", "A folder, or for csv a file", Parameter::kRequired},
+           {"DEST", "A folder, or for one table as csv a file", Parameter::kRequired},
            {"--table", "tfra: the variable's name; by default the snapshot's"},
            {"--slot-scope", "tfra: what stands between the table's name and a slot's"}},
           Run};

@@ -75,12 +75,11 @@ absl::StatusOr<fs::path> FolderOfFiles(const fs::path& source) {
 // the longest.
 std::optional<std::string> OwnerOf(const std::string& name, const std::string& ending,
                                    const TfraTables& tables) {
-  std::optional<std::string> owner;
-  if (!name.ends_with("_" + ending)) return owner;
-  for (const auto& [table, shards] : tables) {
-    if (name.starts_with(table + "_") && table.size() + ending.size() < name.size()) owner = table;
+  if (!name.ends_with("_" + ending)) return std::nullopt;
+  for (size_t end = name.size() - ending.size(); end-- > 0;) {
+    if (name[end] == '_' && tables.contains(name.substr(0, end))) return name.substr(0, end);
   }
-  return owner;
+  return std::nullopt;
 }
 
 bool IsAuxiliary(const std::string& name, const TfraTables& tables) {
@@ -116,6 +115,59 @@ absl::StatusOr<std::vector<ForeignShard>> AllShards(const fs::path& folder, cons
   return shards;
 }
 
+struct TfraFolder {
+  static absl::StatusOr<TfraFolder> Read(const fs::path& source) {
+    TfraFolder folder;
+    ASSIGN_OR_RETURN(folder.path, FolderOfFiles(source));
+    ASSIGN_OR_RETURN(const std::vector<std::string> files, ListDirectory(folder.path));
+    for (const std::string& file : files) AddIfTfraFile(file, folder.tables);
+    if (folder.tables.empty()) {
+      return absl::NotFoundError(absl::StrCat(
+          folder.path.native(), " has no TFRA files, such as NAME_mht_1of1_rank0_size1-keys; TFRA ",
+          "writes them with save_to_file_system or a FileSystemSaver"));
+    }
+    for (const auto& [name, shards] : folder.tables) {
+      if (!IsAuxiliary(name, folder.tables)) folder.variables.push_back(name);
+    }
+    return folder;
+  }
+
+  // The tables `names`, with their slots.
+  absl::StatusOr<ForeignModel> Gather(const std::vector<std::string>& names) const {
+    ForeignModel model;
+    std::map<std::string, size_t> places;
+    for (const std::string& name : names) {
+      places[name] = model.tables.size();
+      model.tables.push_back({name});
+      ASSIGN_OR_RETURN(model.tables.back().weights, AllShards(path, name, tables.at(name)));
+    }
+    for (const auto& entry : tables) {
+      const std::string& other = entry.first;
+      std::optional<std::string> owner;
+      const auto* const slot = std::ranges::find_if(kSlotNames, [&](const char* each) {
+        owner = OwnerOf(other, each, tables);
+        return owner && places.contains(*owner);
+      });
+      if (slot == kSlotNames.end()) {
+        if (!places.contains(other)) model.left_out.push_back(other);
+        continue;
+      }
+      ForeignTable& table = model.tables[places[owner.value_or("")]];
+      if (table.slots.contains(*slot)) {
+        return absl::FailedPreconditionError(
+            absl::StrCat(path.native(), " has two tables for slot ", *slot, " of ", table.name,
+                         ", such as ", other, "; move the files of one away"));
+      }
+      ASSIGN_OR_RETURN(table.slots[*slot], AllShards(path, other, entry.second));
+    }
+    return model;
+  }
+
+  fs::path path;
+  TfraTables tables;
+  std::vector<std::string> variables;  // The tables that belong to no other.
+};
+
 }  // namespace
 
 std::string TfraStem(std::string name) {
@@ -123,42 +175,20 @@ std::string TfraStem(std::string name) {
   return name;
 }
 
-absl::StatusOr<ForeignTable> FindTfraTable(const fs::path& source, std::string name) {
-  ASSIGN_OR_RETURN(const fs::path folder, FolderOfFiles(source));
-  ASSIGN_OR_RETURN(const std::vector<std::string> files, ListDirectory(folder));
-  TfraTables tables;
-  for (const std::string& file : files) AddIfTfraFile(file, tables);
-  if (tables.empty()) {
-    return absl::NotFoundError(absl::StrCat(
-        folder.native(), " has no TFRA files, such as NAME_mht_1of1_rank0_size1-keys; TFRA writes ",
-        "them with save_to_file_system or a FileSystemSaver"));
+absl::StatusOr<ForeignModel> FindTfraTable(const fs::path& source, std::string name) {
+  ASSIGN_OR_RETURN(const TfraFolder folder, TfraFolder::Read(source));
+  const std::vector<std::string>& choices = folder.variables;
+  name = name.empty() && choices.size() == 1 ? choices[0] : TfraStem(std::move(name));
+  if (!folder.tables.contains(name)) {
+    return UsageError(absl::StrCat("give --all, or --table and one of the tables in ",
+                                   folder.path.native(), ": ", absl::StrJoin(choices, ", ")));
   }
-  std::vector<std::string> choices;
-  for (const auto& [each, shards] : tables) {
-    if (!IsAuxiliary(each, tables)) choices.push_back(each);
-  }
-  ForeignTable table{name.empty() && choices.size() == 1 ? choices[0] : TfraStem(std::move(name))};
-  if (!tables.contains(table.name)) {
-    return UsageError(absl::StrCat("--table must name one of the tables in ", folder.native(), ": ",
-                                   absl::StrJoin(choices, ", ")));
-  }
-  ASSIGN_OR_RETURN(table.weights, AllShards(folder, table.name, tables[table.name]));
-  for (const auto& entry : tables) {
-    const std::string& other = entry.first;
-    const auto* const slot = std::ranges::find_if(
-        kSlotNames, [&](const char* each) { return OwnerOf(other, each, tables) == table.name; });
-    if (slot == kSlotNames.end()) {
-      if (other != table.name) table.left_out.push_back(other);
-      continue;
-    }
-    if (table.slots.contains(*slot)) {
-      return absl::FailedPreconditionError(
-          absl::StrCat(folder.native(), " has two tables for slot ", *slot, " of ", table.name,
-                       ", such as ", other, "; move the files of one away"));
-    }
-    ASSIGN_OR_RETURN(table.slots[*slot], AllShards(folder, other, entry.second));
-  }
-  return table;
+  return folder.Gather({name});
+}
+
+absl::StatusOr<ForeignModel> FindTfraTables(const fs::path& source) {
+  ASSIGN_OR_RETURN(const TfraFolder folder, TfraFolder::Read(source));
+  return folder.Gather(folder.variables);
 }
 
 absl::StatusOr<ForeignTable> FindHkvTable(const fs::path& source, const fs::path& values) {

@@ -20,12 +20,18 @@ struct ForeignTable {
   std::string name;
   std::vector<ForeignShard> weights;
   std::map<std::string, std::vector<ForeignShard>> slots;  // Each with its own keys and order.
-  std::vector<std::string> left_out;                       // Other tables in the same folder.
+};
+
+struct ForeignModel {
+  std::vector<ForeignTable> tables;
+  std::vector<std::string> left_out;  // Other tables in the same folder.
 };
 
 // `source` holds the files, or is the SavedModel or checkpoint folder around them. `name` may be
 // empty if there is only one table. A missing shard is an error.
-absl::StatusOr<ForeignTable> FindTfraTable(const std::filesystem::path& source, std::string name);
+absl::StatusOr<ForeignModel> FindTfraTable(const std::filesystem::path& source, std::string name);
+// Likewise, every table that is neither a slot nor a restrict policy's.
+absl::StatusOr<ForeignModel> FindTfraTables(const std::filesystem::path& source);
 
 // What TFRA's file names start with, for a variable's name.
 std::string TfraStem(std::string name);

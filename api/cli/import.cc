@@ -1,6 +1,7 @@
 // `embertier import`: turns the files of TFRA or HierarchicalKV into a snapshot.
 #include <algorithm>
 #include <cstring>
+#include <deque>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_join.h"
@@ -13,7 +14,7 @@
 #include "base/log.h"
 #include "base/names.h"
 #include "base/status.h"
-#include "engine/snapshot/writer.h"
+#include "engine/snapshot/collection.h"
 #include "kernels/half.h"
 
 namespace embertier::cli {
@@ -80,12 +81,15 @@ class Importer {
     for (const auto& [name, shards] : table_.slots) sources_.push_back({&shards});
   }
 
-  absl::StatusOr<Report> Run(const std::filesystem::path& folder) {
-    RETURN_IF_ERROR(Plan());
+  // Comes first, and reads only the files' sizes.
+  absl::StatusOr<snapshot::Writers::Target> Plan(TableId id, const std::filesystem::path& folder) {
+    RETURN_IF_ERROR(FindLayout());
+    return snapshot::Writers::Target{id, folder, manifest_, {.expected_rows = sources_[0].records}};
+  }
+
+  absl::StatusOr<Report> Run(const std::filesystem::path& folder, snapshot::Writer& writer) {
     const RowLayout layout = manifest_.schema.layout();
     const uint64_t rows = sources_[0].records;
-    ASSIGN_OR_RETURN(const auto writer,
-                     snapshot::Writer::Begin(folder, manifest_, {.expected_rows = rows}));
     Spill spill(folder, layout.weight_bytes(), rows * (layout.row_bytes() + kIndexBytesPerKey));
     for (size_t source = 0; source < sources_.size(); ++source) {
       RETURN_IF_ERROR(snapshot::OrElsewhere(Read(source, spill)));
@@ -93,13 +97,10 @@ class Importer {
     Progress progress("writing");
     for (size_t group = 0; group < spill.groups(); ++group) {
       RETURN_IF_ERROR(CheckInterrupt());
-      RETURN_IF_ERROR(Join(spill, group, *writer));
+      RETURN_IF_ERROR(Join(spill, group, writer));
       progress.Update(rows_, rows);
     }
-    RETURN_IF_ERROR(writer->Finish().status());
-    if (manifest_.optimizer.kind == OptimizerKind::kAdam && manifest_.step == 0) {
-      LogWarning("Adam's bias correction starts over, since the files have no step; see --step");
-    }
+    joined_ = std::vector<std::byte>();
     return Summarize();
   }
 
@@ -111,7 +112,7 @@ class Importer {
     uint64_t orphans = 0;  // Records of keys that have none.
   };
 
-  absl::Status Plan() {
+  absl::Status FindLayout() {
     for (Source& source : sources_) {
       for (const ForeignShard& shard : *source.shards) {
         ASSIGN_OR_RETURN(const uint64_t keys, Measure(shard, encoding_));
@@ -119,7 +120,9 @@ class Importer {
       }
     }
     const size_t dim = encoding_.dim;
-    if (dim == 0) return UsageError("the table is empty, so its dim does not show; give --dim");
+    if (dim == 0)
+      return UsageError(absl::StrCat("the table ", Quoted(table_.name),
+                                     " is empty, so its dim does not show; give --dim"));
     manifest_.schema = {dim, encoding_.dtype};
     std::vector<Slot>& slots = manifest_.schema.slots;
     for (const auto& [name, shards] : table_.slots) {
@@ -233,10 +236,6 @@ class Importer {
                        {"keys_without_slot", lacking},
                        {"rows_without_weights", source.orphans}});
     }
-    const std::vector<std::string>& left_out = table_.left_out;
-    if (!left_out.empty()) {
-      absl::StrAppend(&text, "not imported: ", Printable(absl::StrJoin(left_out, ", ")), "\n");
-    }
     return {text,
             {{"name", manifest_.name},
              {"rows", rows_},
@@ -244,8 +243,7 @@ class Importer {
              {"dtype", NameOf(schema.dtype)},
              {"optimizer", NameOf(manifest_.optimizer.kind)},
              {"repeated", repeated},
-             {"slots", slots},
-             {"left_out", left_out}}};
+             {"slots", slots}}};
   }
 
   const ForeignTable table_;
@@ -258,9 +256,34 @@ class Importer {
   uint64_t rows_ = 0;
 };
 
+absl::StatusOr<ForeignModel> FindSource(const Arguments& arguments) {
+  const std::string source = arguments.Text("SOURCE");
+  if (arguments.Has("--all")) return FindTfraTables(source);
+  if (arguments.Text("--from") == "tfra") return FindTfraTable(source, arguments.Text("--table"));
+  ASSIGN_OR_RETURN(ForeignTable table, FindHkvTable(source, arguments.Text("--values")));
+  table.name = arguments.Text("--table");
+  return ForeignModel{{table}};
+}
+
+Report SummarizeCollection(const std::vector<Report>& tables) {
+  Report report{"", {{"rows", 0}}};
+  uint64_t rows = 0;
+  for (const Report& table : tables) {
+    report.text += AboutTable(table.json["name"], table.text);
+    rows += table.json["rows"].get<uint64_t>();
+    report.json["tables"].push_back(table.json);
+  }
+  report.json["rows"] = rows;
+  return report;
+}
+
 absl::StatusOr<Report> Import(const Arguments& arguments) {
   const bool tfra = arguments.Text("--from") == "tfra";
   if (tfra && arguments.Has("--values")) return UsageError("--values is for --from hkv");
+  const bool all = arguments.Has("--all");
+  if (all && (!tfra || arguments.Has("--table"))) {
+    return UsageError("--all is for --from tfra, in place of --table");
+  }
   Encoding encoding{arguments.Text("--key-dtype") == "int32" ? sizeof(int32_t) : sizeof(Key),
                     FromName<DType>(arguments.Text("--dtype")).value_or(DType::kFloat32)};
   if (arguments.Has("--dim")) {
@@ -268,14 +291,40 @@ absl::StatusOr<Report> Import(const Arguments& arguments) {
   }
   ASSIGN_OR_RETURN(const int64_t step, arguments.Count("--step", 0, INT64_MAX));
   ASSIGN_OR_RETURN(const double accumulator, arguments.Real("--initial-accumulator", 0, 1e30));
-  const std::string source = arguments.Text("SOURCE");
-  ASSIGN_OR_RETURN(ForeignTable table, tfra ? FindTfraTable(source, arguments.Text("--table"))
-                                            : FindHkvTable(source, arguments.Text("--values")));
-  if (!tfra) table.name = arguments.Text("--table");
+  ASSIGN_OR_RETURN(ForeignModel model, FindSource(arguments));
   const std::filesystem::path folder = arguments.Text("SNAPSHOT");
   RETURN_IF_ERROR(CheckHoldsNoSnapshot(folder));
   CatchInterrupts();
-  return Importer(std::move(table), encoding, step, static_cast<float>(accumulator)).Run(folder);
+
+  std::deque<Importer> importers;
+  std::vector<snapshot::Writers::Target> targets;
+  for (ForeignTable& table : model.tables) {
+    const std::filesystem::path own = all ? folder / snapshot::TableFolder(table.name) : folder;
+    importers.emplace_back(std::move(table), encoding, step, static_cast<float>(accumulator));
+    ASSIGN_OR_RETURN(auto target, importers.back().Plan(targets.size(), own));
+    targets.push_back(std::move(target));
+  }
+  ASSIGN_OR_RETURN(auto writers, snapshot::Writers::Begin(targets, all));
+  std::vector<Report> reports;
+  for (const snapshot::Writers::Target& target : targets) {
+    ASSIGN_OR_RETURN(reports.emplace_back(),
+                     importers[target.table].Run(target.folder, writers.of(target.table)));
+  }
+  RETURN_IF_ERROR(writers.Finish().status());
+
+  const auto adam = [](const snapshot::Writers::Target& target) {
+    return target.manifest.optimizer.kind == OptimizerKind::kAdam;
+  };
+  if (step == 0 && std::ranges::any_of(targets, adam)) {
+    LogWarning("Adam's bias correction starts over, since the files have no step; see --step");
+  }
+  Report report = all ? SummarizeCollection(reports) : reports.front();
+  report.json["left_out"] = model.left_out;
+  if (!model.left_out.empty()) {
+    absl::StrAppend(&report.text, "not imported: ", Printable(absl::StrJoin(model.left_out, ", ")),
+                    "\n");
+  }
+  return report;
 }
 
 }  // namespace
@@ -289,6 +338,7 @@ Command ImportCommand() {
        {"SOURCE", "tfra: the folder; hkv: the file of keys, or its folder", Parameter::kRequired},
        {"SNAPSHOT", "The folder to write", Parameter::kRequired},
        {"--table", "The table's name; needed if a TFRA folder has several"},
+       {"--all", "tfra: every table, as a collection's snapshot", Parameter::kSwitch},
        {"--dim", "Floats in a row; by default derived from the files' sizes"},
        {"--dtype",
         "The type of the values",

@@ -17,6 +17,15 @@ namespace {
 using snapshot::Manifest;
 using snapshot::ShortName;
 
+std::string KindText(const Manifest& manifest) {
+  return absl::StrCat(manifest.schema.delta ? "delta of " + ShortName(manifest.parent) : "full",
+                      manifest.incomplete ? ", incomplete" : "");
+}
+
+std::string WeightsText(const Manifest& manifest) {
+  return absl::StrCat(manifest.schema.dim, " x ", NameOf(manifest.schema.dtype));
+}
+
 Report Summarize(const Manifest& manifest) {
   const snapshot::Schema& schema = manifest.schema;
   const uint64_t bytes = snapshot::PartBytes(manifest);
@@ -32,12 +41,11 @@ Report Summarize(const Manifest& manifest) {
   return {
       Columns(
           {{"snapshot", id},
-           {"kind", absl::StrCat(schema.delta ? "delta of " + ShortName(manifest.parent) : "full",
-                                 manifest.incomplete ? ", incomplete" : "")},
+           {"kind", KindText(manifest)},
            {"table", Printable(manifest.name)},
            {"rows", HumanCount(manifest.rows())},
            {"erased", HumanCount(manifest.erased())},
-           {"weights", absl::StrCat(schema.dim, " x ", NameOf(schema.dtype))},
+           {"weights", WeightsText(manifest)},
            {"optimizer", NameOf(manifest.optimizer.kind)},
            {"state", SlotNames(schema.slots)},
            {"initializer",
@@ -63,6 +71,28 @@ Report Summarize(const Manifest& manifest) {
        {"shard_count", manifest.shard_count},
        {"parts", parts},
        {"bytes", bytes}}};
+}
+
+Report Summarize(const std::vector<SavedTable>& tables) {
+  std::vector<std::vector<std::string>> lines = {
+      {"table", "rows", "weights", "optimizer", "step", "size", "kind"}};
+  Json entries = Json::array();
+  uint64_t rows = 0;
+  uint64_t bytes = 0;
+  for (const auto& [name, folder, manifest] : tables) {
+    const uint64_t own_bytes = snapshot::PartBytes(manifest);
+    rows += manifest.rows();
+    bytes += own_bytes;
+    lines.push_back({Printable(name), HumanCount(manifest.rows()), WeightsText(manifest),
+                     NameOf(manifest.optimizer.kind), HumanCount(manifest.step),
+                     HumanBytes(own_bytes), KindText(manifest)});
+    entries.push_back(Summarize(manifest).json);
+    entries.back().update({{"name", name}, {"folder", folder.native()}});
+  }
+  return {absl::StrCat("a collection of ", Counted(tables.size(), "table"), ": ",
+                       Counted(rows, "row"), ", ", HumanBytes(bytes), "\n\n",
+                       Columns(lines, "lrllrr")),
+          {{"rows", rows}, {"bytes", bytes}, {"tables", entries}}};
 }
 
 Report DescribeRow(const snapshot::Schema& schema, const snapshot::Chunk& batch, size_t row) {
@@ -123,10 +153,14 @@ absl::StatusOr<Report> Inspect(const Arguments& arguments) {
                                    Printable(arguments.Text("--key")), "\""));
   }
   const std::string folder = arguments.Text("SNAPSHOT");
-  ASSIGN_OR_RETURN(const Manifest manifest, snapshot::ReadManifest(folder));
-  RETURN_IF_ERROR(snapshot::CheckParts(folder, manifest));
-  if (key) return FindRow(folder, manifest, *key);
-  return Summarize(manifest);
+  if (HoldsCollection(folder)) {
+    if (key) return PointToTable(folder, "--key");
+    ASSIGN_OR_RETURN(const std::vector<SavedTable> tables, ReadSavedTables(folder));
+    return Summarize(tables);
+  }
+  ASSIGN_OR_RETURN(const SavedTable table, ReadSavedTable(folder));
+  if (key) return FindRow(folder, table.manifest, *key);
+  return Summarize(table.manifest);
 }
 
 }  // namespace

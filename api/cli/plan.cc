@@ -35,16 +35,17 @@ struct Traffic {
 };
 
 absl::StatusOr<Traffic> ReadTraffic(const Config& config, const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const HostCache::Options host, HostOptionsOf(WithDefaults(config)));
+  ASSIGN_OR_RETURN(const HostPlan host, HostPlanOf(WithDefaults(config)));
   Traffic traffic;
+  traffic.widest_row_cost = HostCache::BytesPerRow(host.size_classes.back());
   std::map<size_t, ClassTrace> by_row_bytes;
+  for (const HostCache::Options& each : host.size_classes) {
+    by_row_bytes[each.row_bytes].row_cost = HostCache::BytesPerRow(each) / traffic.widest_row_cost;
+  }
   std::vector<ClassTrace*> class_of;
   for (const Config& table : ConfigsOfTables(config)) {
-    const size_t row_bytes = RowSpec(table).layout.row_bytes();
-    class_of.push_back(&by_row_bytes[row_bytes]);
-    class_of.back()->row_cost = HostCache::BytesPerRow(host.role, row_bytes);
+    class_of.push_back(&by_row_bytes[RowSpec(table).layout.row_bytes()]);
   }
-  traffic.widest_row_cost = by_row_bytes.rbegin()->second.row_cost;
   traffic.tables.resize(class_of.size());
 
   ASSIGN_OR_RETURN(const Trace trace, ReadTrace(arguments.Text("IDS"), config, arguments));
@@ -64,7 +65,6 @@ absl::StatusOr<Traffic> ReadTraffic(const Config& config, const Arguments& argum
   }
   if (seen.empty()) return absl::InvalidArgumentError("no id of the trace belongs to this shard");
   for (auto& [row_bytes, each] : by_row_bytes) {
-    each.row_cost /= traffic.widest_row_cost;
     if (!each.keys.empty()) traffic.classes.push_back(std::move(each));
   }
   return traffic;

@@ -42,6 +42,7 @@ absl::Status WithScratchTables(Config config, const fs::path& folder,
   config.name = absl::StrFormat("embertier-bench-%08x%08x", random(), random());
   config.read_only = false;
   config.shard = {};
+  if (config.tables.empty()) config.tables = {{.name = "table"}};
   if (config.ssd) {
     config.ssd->path = folder / config.name;
     if (mkdir(config.ssd->path.c_str(), 0700) != 0) {

@@ -13,8 +13,8 @@ namespace embertier::cli {
 // An existing folder outside `ssd_path`, on the same file system.
 absl::StatusOr<std::filesystem::path> FolderBeside(const std::filesystem::path& ssd_path);
 
-// Opens `config` under a random name, with its SSD tier in a new folder inside `folder`. Runs
-// `use`, and removes all that it stored, whatever `use` gave.
+// Opens `config`, a table's as a collection of one, under a random name, with its SSD tier in a new
+// folder inside `folder`. Runs `use`, and removes all that it stored, whatever `use` gave.
 absl::Status WithScratchTables(Config config, const std::filesystem::path& folder,
                                absl::FunctionRef<absl::Status(Collection&)> use);
 

@@ -1,11 +1,13 @@
 #include "api/cli/snapshot_rows.h"
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 
 #include "api/cli/command.h"
 #include "api/cli/terminal.h"
 #include "base/status.h"
+#include "engine/snapshot/collection.h"
 
 namespace embertier::cli {
 
@@ -15,10 +17,48 @@ bool NamesSnapshot(const std::filesystem::path& path) {
   return std::filesystem::is_directory(path, ignored);
 }
 
+bool HoldsCollection(const std::filesystem::path& folder) {
+  std::error_code ignored;
+  return !std::filesystem::is_regular_file(folder / snapshot::kManifestFile, ignored) &&
+         !snapshot::ListTables(folder).empty();
+}
+
+absl::StatusOr<SavedTable> ReadSavedTable(const std::filesystem::path& folder) {
+  ASSIGN_OR_RETURN(const snapshot::Manifest manifest, snapshot::ReadManifest(folder));
+  RETURN_IF_ERROR(snapshot::CheckParts(folder, manifest));
+  return SavedTable{manifest.name, folder, manifest};
+}
+
+absl::StatusOr<std::vector<SavedTable>> ReadSavedTables(const std::filesystem::path& folder) {
+  const std::vector<std::string> names = snapshot::ListTables(folder);
+  ASSIGN_OR_RETURN(auto manifests, snapshot::ReadManifests(folder, names));
+  std::vector<SavedTable> tables;
+  for (size_t i = 0; i < names.size(); ++i) {
+    tables.push_back({names[i], folder / snapshot::TableFolder(names[i]), std::move(manifests[i])});
+    RETURN_IF_ERROR(snapshot::CheckParts(tables.back().folder, tables.back().manifest));
+  }
+  return tables;
+}
+
+absl::Status PointToTable(const std::filesystem::path& folder, const std::string& needer) {
+  const std::vector<std::string> names = snapshot::ListTables(folder);
+  const std::filesystem::path example =
+      folder / (names.empty() ? "TABLE" : snapshot::TableFolder(names.front()));
+  return UsageError(absl::StrCat(folder.native(), " is a collection's snapshot, and ", needer,
+                                 " needs one table's; name its folder, such as ",
+                                 example.native()));
+}
+
 absl::Status CheckHoldsNoSnapshot(const std::filesystem::path& folder) {
   if (folder.empty()) return absl::InvalidArgumentError("the snapshot's path is empty");
   std::error_code ignored;
-  if (!std::filesystem::exists(folder / snapshot::kManifestFile, ignored)) return absl::OkStatus();
+  const auto has_manifest = [&](const std::string& table) {
+    return std::filesystem::exists(folder / snapshot::TableFolder(table) / snapshot::kManifestFile,
+                                   ignored);
+  };
+  if (!has_manifest("") && std::ranges::none_of(snapshot::ListTables(folder), has_manifest)) {
+    return absl::OkStatus();
+  }
   return absl::AlreadyExistsError(absl::StrCat(
       folder.native(), " already holds a snapshot; remove it, or name another folder"));
 }

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <functional>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "engine/snapshot/reader.h"
@@ -13,6 +14,20 @@ namespace embertier::cli {
 
 // For an argument that may be a snapshot's folder or a config file.
 bool NamesSnapshot(const std::filesystem::path& path);
+
+// A table's snapshot, alone or within a collection's. Its parts are there, at their full sizes.
+struct SavedTable {
+  std::string name;
+  std::filesystem::path folder;
+  snapshot::Manifest manifest;
+};
+
+bool HoldsCollection(const std::filesystem::path& folder);
+absl::StatusOr<SavedTable> ReadSavedTable(const std::filesystem::path& folder);
+// Of a collection's snapshot, by name.
+absl::StatusOr<std::vector<SavedTable>> ReadSavedTables(const std::filesystem::path& folder);
+// Where `needer` takes one table's snapshot and got a collection's: says how to name a table.
+absl::Status PointToTable(const std::filesystem::path& folder, const std::string& needer);
 
 // For a folder that a command is to write.
 absl::Status CheckHoldsNoSnapshot(const std::filesystem::path& folder);

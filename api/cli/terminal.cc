@@ -9,6 +9,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
 
 namespace embertier::cli {
 
@@ -40,6 +41,14 @@ std::string Quoted(const std::string& text) { return absl::StrCat("\"", Printabl
 
 std::string Counted(uint64_t count, const char* noun) {
   return absl::StrCat(HumanCount(count), " ", noun, count == 1 ? "" : "s");
+}
+
+std::string AboutTable(const std::string& name, const std::string& lines) {
+  std::string text;
+  for (const absl::string_view line : absl::StrSplit(lines, '\n', absl::SkipEmpty())) {
+    absl::StrAppend(&text, "table ", Quoted(name), ": ", line, "\n");
+  }
+  return text;
 }
 
 std::string Columns(const std::vector<std::vector<std::string>>& rows,

@@ -17,6 +17,8 @@ std::string Counted(uint64_t count, const char* noun);  // "1 table", "4,096 tab
 // With line breaks and other control characters written as escapes.
 std::string Printable(const std::string& text);
 std::string Quoted(const std::string& text);  // Printable, in double quotes.
+// Each of `lines`, after the table's name.
+std::string AboutTable(const std::string& name, const std::string& lines);
 
 // Lines of aligned cells. `alignment` has 'l' or 'r' for each column; missing ones are 'l'.
 std::string Columns(const std::vector<std::vector<std::string>>& rows,

@@ -6,3 +6,6 @@ find_package(embertier 0.1 REQUIRED)
 
 add_executable(train train.cc)
 target_link_libraries(train PRIVATE embertier::embertier)
+
+add_executable(collection collection.cc)
+target_link_libraries(collection PRIVATE embertier::embertier)

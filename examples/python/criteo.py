@@ -93,7 +93,7 @@ def parse(line: Line, numbers: array.array, ids: array.array) -> None:
 
 def lines(path: Path) -> Iterator[Line]:
     """The rows, without the header and the blank ones."""
-    number, header, picks = 0, None, None
+    number, header, picks, empty = 0, None, None, True
     try:
         with path.open("rb") as raw:
             size = path.stat().st_size
@@ -107,17 +107,19 @@ def lines(path: Path) -> Iterator[Line]:
                 if not any(fields) or fields == header:
                     continue
                 if picks is None:
-                    picks, width = columns_of(fields, place), len(fields)
+                    width = len(fields) - (len(fields) > len(COLUMNS) and not fields[-1])
+                    picks = columns_of(fields[:width], place)
                     if all(fields[pick][:1].isalpha() for pick in picks):
                         header = fields
                         continue
-                if len(fields) != width:
+                if len(fields) < width or any(fields[width:]):
                     raise BadFile(f"{place}: {len(fields)} fields, and the first row has {width}")
+                empty = False
                 yield Line(place, [fields[pick] for pick in picks], raw.tell() / size if size else 0)
     except (OSError, EOFError, zlib.error, csv.Error) as error:
         raise BadFile(f"{path}: {error}, after {number:,} lines") from None
-    if picks is None:
-        raise BadFile(f"{path}: the file is empty")
+    if empty:
+        raise BadFile(f"{path}: the file has no rows")
 
 
 def columns_of(first_row: list[str], place: str) -> list[int]:

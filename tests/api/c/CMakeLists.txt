@@ -7,7 +7,8 @@ set_tests_properties(SharedLibrary.ExportsThePublicApiAndNothingElse PROPERTIES 
 
 # Compiled here too, for the warnings and the linter. C99 is the oldest that c.h promises.
 add_library(embertier_consumers OBJECT
-  ${PROJECT_SOURCE_DIR}/examples/c/train.c ${PROJECT_SOURCE_DIR}/examples/cpp/train.cc)
+  ${PROJECT_SOURCE_DIR}/examples/c/train.c ${PROJECT_SOURCE_DIR}/examples/cpp/train.cc
+  ${PROJECT_SOURCE_DIR}/examples/cpp/collection.cc)
 target_link_libraries(embertier_consumers PRIVATE embertier::embertier embertier_options)
 set_target_properties(embertier_consumers PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
 if(EMBERTIER_STRICT)

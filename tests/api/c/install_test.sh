@@ -20,7 +20,7 @@ mv staging prefix
 prefix=$scratch/prefix
 mkdir c cpp
 cp "$examples"/c/{CMakeLists.txt,train.c,table.toml} c
-cp "$examples"/cpp/{CMakeLists.txt,train.cc} cpp
+cp "$examples"/cpp/{CMakeLists.txt,train.cc,collection.cc} cpp
 
 "$CMAKE" -S cpp -B cpp/build -DCMAKE_PREFIX_PATH="$prefix"
 "$CMAKE" -S c -B c/build -DCMAKE_PREFIX_PATH="$prefix" -DCMAKE_DISABLE_FIND_PACKAGE_absl=ON \
@@ -51,3 +51,7 @@ diff <(grep '^step' cpp.txt) <(grep '^step' c.txt) || fail "C and C++ disagree"
 grep -q '^step 160: ' cpp.txt || fail "the second run did not resume"
 grep -Eq '^8192 rows; [1-9][0-9]* reads from SSD' cpp.txt || fail "the SSD tier was not used"
 awk '/^step/ { if (seen++ && $4 >= last) exit 1; last = $4 }' cpp.txt || fail "the loss did not fall"
+
+{ cpp/build/collection cpp/tables && cpp/build/collection cpp/tables; } | tee collection.txt
+grep -q '^step 240: loss 0\.0' collection.txt || fail "the collection did not resume and learn"
+grep -q '^user: 20000 rows' collection.txt || fail "the collection lost rows"
