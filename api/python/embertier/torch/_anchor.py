@@ -1,4 +1,4 @@
-"""The parameter that stands for a table in a model."""
+"""The parameter that stands for a table in a model, or for several tables of a collection."""
 
 import contextlib
 import importlib
@@ -33,14 +33,14 @@ class AnchorData(StandIn):
             if not call.is_on(self) or result is self or not isinstance(result, Tensor):
                 return result
             data = result.as_subclass(AnchorData)
-            data._table_name, data._collector = self._table_name, self._collector
+            data._label, data._collector = self._label, self._collector
             return data
         sources = [each._collector for each in call.stand_ins[1:] if isinstance(each, AnchorData)]
         if call.target is self and call.name == "data" and sources == [self._collector]:
             return call.run()
         if call.target is self and any(s is not self._collector and s.trainable for s in sources):
             raise _notices.refusal(
-                self._table_name,
+                self._label,
                 f"cannot take another table's rows by {call.name}() on its anchor; copy them with "
                 "load_state_dict(). To average a model, let both copies share the table, and leave "
                 "out the parameters named 'anchor'",
@@ -69,13 +69,13 @@ class AnchorData(StandIn):
         # A penalty on all parameters must not break a full graph.
         if not (torch.is_grad_enabled() and args and isinstance(args[0], Anchor)):
             return False
-        return _warn_while_tracing(func, args[0]._table_name)
+        return _warn_while_tracing(func, args[0]._label)
 
     def _gradient(self, pending: Pending, like: Tensor) -> AnchorGradient:
-        return AnchorGradient.wrap(like, pending, self._table_name)
+        return AnchorGradient.wrap(like, pending, self._label)
 
     def __repr__(self) -> str:
-        return f"<the anchor of Embertier table {self._table_name!r}>"
+        return f"<the anchor of Embertier table {self._label}>"
 
 
 class Anchor(AnchorData, torch.nn.Parameter):
@@ -84,7 +84,7 @@ class Anchor(AnchorData, torch.nn.Parameter):
     @classmethod
     def of(cls, collector: Collector) -> "Anchor":
         anchor = cls(torch.zeros(1, device="cpu"))
-        anchor._table_name, anchor._collector = collector.name, collector
+        anchor._label, anchor._collector = collector.label, collector
         quiet = torch.utils.hooks.unserializable_hook
         Tensor.register_hook(anchor, quiet(lambda grad: collector.reach_anchor(grad)))
         anchor.register_post_accumulate_grad_hook(quiet(lambda _: collector.accumulate()))
@@ -107,12 +107,12 @@ class Anchor(AnchorData, torch.nn.Parameter):
         with torch._C.DisableTorchFunctionSubclass():
             if grad is None:
                 collector.discard()
-            elif isinstance(grad, AnchorGradient) and grad._fits(collector.shards):
-                mine = grad._table_name == self._table_name
+            elif isinstance(grad, AnchorGradient) and grad._fits(collector.shards, collector):
+                mine = grad._label == self._label
                 collector.adopt(grad._pending if mine else grad._pending.copy())
             elif collector.pending or grad.any():
                 _notices.warn(
-                    self._table_name,
+                    self._label,
                     "ignores a tensor that is assigned to its anchor's .grad, unless it came from "
                     "a .grad or from autograd.grad; to drop the gradient, call zero_grad()",
                 )
@@ -127,19 +127,19 @@ class Anchor(AnchorData, torch.nn.Parameter):
 
     def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> Any:
         """The hook gets the table's gradient of one backward pass, and may replace it."""
-        collector, name = self._collector, self._table_name
+        collector = self._collector
 
         def on_the_table(zero: Tensor | None) -> None:
             if zero is None:
                 return
-            given = AnchorGradient.wrap(torch.zeros_like(zero), collector.take_pass(), name)
+            given = AnchorGradient.wrap(torch.zeros_like(zero), collector.take_pass(), collector.label)
             with torch._C._EnableTorchFunction():
                 result = hook(given)
-            if isinstance(result, AnchorGradient) and result._fits(None):
+            if isinstance(result, AnchorGradient) and result._fits(None, collector):
                 given = result
             elif result is not None:
                 _notices.warn(
-                    name,
+                    collector.label,
                     "ignores what a hook on its anchor returned; build the result from the "
                     "gradient that the hook is given",
                 )
@@ -156,11 +156,11 @@ class Anchor(AnchorData, torch.nn.Parameter):
 
 
 @torch.compiler.assume_constant_result
-def _warn_while_tracing(func: Any, table_name: str) -> bool:
+def _warn_while_tracing(func: Any, label: str) -> bool:
     call = Call(func, [torch.empty(0)], {})
     if call.target is not None:
         return False
-    _notices.warn(table_name, AnchorData._advice(call))
+    _notices.warn(label, AnchorData._advice(call))
     return True
 
 

@@ -5,8 +5,8 @@ import os
 import pickle
 import re
 import shutil
-import urllib.parse
 import uuid
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,11 +14,14 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from embertier._collection import Collection
 from embertier._errors import Error, check_version
 from embertier.torch import _notices
-from embertier.torch._layers import bridges_of
+from embertier.torch._layers import bridges_of, tables_of
+from embertier.torch._matching import Match, describe, snapshot_of
 from embertier.torch._shards import position, reaching_peers
 from embertier.torch._state_dict import dense_only
+from embertier.torch._tables import Tables
 
 _T = TypeVar("_T")
 
@@ -33,7 +36,8 @@ class Checkpointer:
 
     `save` and `load` use snapshots, which any number of ranks and any tiers can load. `commit` and
     `resume` use the tables' SSD tiers, and cost only what has changed. Every rank must be able to
-    read the folders. Dense state is taken from rank 0, and read-only tables are left out.
+    read the folders. Dense state is taken from rank 0, and read-only tables are left out. A
+    collection has one snapshot or commit for all its tables, even those that no layer reads.
 
     Args:
         model: The model, wrapped in DistributedDataParallel or compiled, or not.
@@ -56,15 +60,20 @@ class Checkpointer:
         self._objects = {"model": model, **objects}
         self._group = process_group
         self._rank, self._ranks = position(process_group)
-        self._bridges = {name: s for name, s in bridges_of(model).items() if not s.read_only}
-        self._tables = {name: bridge.table for name, bridge in self._bridges.items()}
+        self._model = model
+        self._tables: dict[str, Tables] = {}  # By their first layer.
+        self._read_only: set[str] = set()
         self._has_parent = True
-        for bridge in self._bridges.values():
-            shards = 1 if bridge.shards is None else bridge.shards.count
-            if shards != self._ranks:
+        for layer, tables in tables_of(model).items():
+            if tables.read_only:
+                self._read_only.update(tables.names)
+            elif tables.shard[1] == self._ranks:
+                self._tables[layer] = tables
+            else:
                 raise ValueError(
-                    f"table {bridge.table.name!r} has {shards} shard(s), and the process group has "
-                    f"{self._ranks} rank(s); shard it over this group, or make it read_only"
+                    f"table {_notices.label(tables.names)} has {tables.shard[1]} shard(s), and the "
+                    f"process group has {self._ranks} rank(s); shard it over this group, or make "
+                    "it read_only"
                 )
 
     def save(
@@ -81,17 +90,22 @@ class Checkpointer:
         if delta and not self._has_parent:
             raise Error("the last save failed, so the next must be full", "FAILED_PRECONDITION")
 
+        snapshots = {
+            tables.source: snapshot_of(path, layer, isinstance(tables.source, Collection))
+            for layer, tables in self._tables.items()
+        }
+
         def prepare() -> Path:
             if (path / _DENSE).exists():
                 raise Error(f"{path} already holds a checkpoint", "ALREADY_EXISTS")
-            for name in self._tables:
-                if _snapshot(path, name).exists():  # Left by a save that did not finish.
-                    shutil.rmtree(_snapshot(path, name))
+            for snapshot in snapshots.values():
+                if snapshot.exists():  # Left by a save that did not finish.
+                    shutil.rmtree(snapshot)
             return self._write_dense(path / f"{_DENSE}.partial", extra)
 
         def save_tables() -> None:
-            for name, table in self._tables.items():
-                table.save(_snapshot(path, name), delta)
+            for source, snapshot in snapshots.items():
+                source.save(snapshot, delta)
 
         partial = self._on_first(prepare)
         self._has_parent = False
@@ -99,36 +113,43 @@ class Checkpointer:
         self._on_first(lambda: _publish(partial, path / _DENSE))
         self._has_parent = True
 
-    def load(self, folder: str | os.PathLike[str]) -> Any:
-        """Restores a checkpoint and returns its `extra`. Load deltas in order, after their base."""
+    def load(self, folder: str | os.PathLike[str], strict: bool = True) -> Any:
+        """Restores a checkpoint and returns its `extra`. Load deltas in order, after their base.
+
+        Tables that were saved on their own load into a collection's tables of the same names.
+
+        Args:
+            folder: What `save` wrote.
+            strict: With False, restores what both the checkpoint and the model have, as
+                `load_state_dict` does. A collection starts a table that was not saved empty.
+        """
         path = _local(folder)
-
-        def load_tables() -> None:
-            for name, table in self._tables.items():
-                table.load(_snapshot(path, name))
-
-        return self._restore(path / _DENSE, load_tables)
+        return self._restore(path / _DENSE, path, strict, Match.load)
 
     def commit(self, folder: str | os.PathLike[str], *, extra: Any = None) -> None:
         """Commits every table under one tag, and keeps the matching dense state in `folder`."""
         self._commit(_local(folder), _LATER, extra)
 
-    def resume(self, folder: str | os.PathLike[str]) -> Any:
+    def resume(self, folder: str | os.PathLike[str], strict: bool = True) -> Any:
         """Returns to the newest commit that all tables on all ranks have, and returns its `extra`.
 
-        A new job has none: it commits its starting point, and gets None.
+        A new job has none: it commits its starting point, and gets None. `strict` is as in `load`.
         """
         path = _local(folder)
-        held = [tags for of_rank in self._on_all(self._tags) for tags in of_rank]
+        held = self._on_all(self._tags)
         files = self._on_first(lambda: _dense_files(path))
-        common = [tag for tag in held[0] if tag in files and all(tag in tags for tags in held)]
-        if common:
-            self._on_all(lambda: self._warn_of_later_commits(common[-1], files))
-            return self._restore(path / f"{common[-1]}.pt", lambda: self._roll_back(common[-1]))
-        if any(tag.startswith(_LATER) for tags in [files, *held] for tag in tags):
+        if common := self._on_first(lambda: self._newest_common(path, files, held, strict)):
+            tag, layers = common
+            chosen = [self._tables[layer] for layer in layers]
+            self._on_all(lambda: _warn_of_later_commits(chosen, tag, files))
+            return self._restore(path / f"{tag}.pt", None, strict, lambda _: _roll_back(chosen, tag))
+        tags = files + [tag for of_rank in held for each in of_rank.values() for tag in each]
+        if any(tag.startswith(_LATER) for tag in tags):
             raise Error(
                 f"{path} and the tables have no commit in common; check the folder and each [ssd] "
-                "path, or load a checkpoint that save() wrote",
+                "path, or pass strict=False if a table is new. To move separate tables into a "
+                "collection, resume() the old model and save() it, then load() that into the new "
+                "one and commit() to a new folder",
                 "FAILED_PRECONDITION",
             )
         # Without this, a crash inside the first real commit would leave nothing to return to.
@@ -139,49 +160,49 @@ class Checkpointer:
         self._on_all(self._tags)  # Fails before anything is written if a table cannot commit.
 
         def write_dense() -> str:
-            step = max(table.step for table in self._tables.values())
+            step = max(table.step for tables in self._tables.values() for table in tables.each)
             tag = f"{prefix}{step}-{uuid.uuid4().hex[:12]}"
             _publish(self._write_dense(folder / "commit.partial", extra), folder / f"{tag}.pt")
             return tag
 
         def prune() -> None:
-            for old in set(_dense_files(folder)).difference(*self._tags()):
+            for old in set(_dense_files(folder)).difference(*self._tags().values()):
                 (folder / f"{old}.pt").unlink()
 
         tag = self._on_first(write_dense)
-        self._on_all(lambda: [table.commit(tag) for table in self._tables.values()])
+        self._on_all(lambda: [tables.source.commit(tag) for tables in self._tables.values()])
         self._on_first(prune)
 
-    def _tags(self) -> list[list[str]]:
+    def _tags(self) -> dict[str, list[str]]:
         if not self._tables:
             raise ValueError("the model has no table to commit; use save() and load()")
-        return [[c.tag for c in table.commits() if c.tag] for table in self._tables.values()]
+        return {
+            layer: [commit.tag for commit in tables.source.commits() if commit.tag]
+            for layer, tables in self._tables.items()
+        }
 
-    def _warn_of_later_commits(self, tag: str, ours: list[str]) -> None:
-        """Comes before any rollback, so that a warning made an error keeps those commits."""
-        for table in self._tables.values():
-            commits = table.commits()
-            resumed = max(commit.id for commit in commits if commit.tag == tag)
-            if later := [c for c in commits if c.id > resumed and c.tag not in ours]:
-                _notices.warn(
-                    table.name,
-                    f"goes back past {', '.join(map(str, later))}, made by close() or by another "
-                    "program, and loses those changes; to keep changes to a table, make them "
-                    "after resume(), and then call Checkpointer.commit()",
-                )
-
-    def _roll_back(self, tag: str) -> None:
-        for table in self._tables.values():
-            table.rollback(max(commit.id for commit in table.commits() if commit.tag == tag))
+    def _newest_common(
+        self, folder: Path, files: list[str], held: list[dict[str, list[str]]], strict: bool
+    ) -> tuple[str, list[str]] | None:
+        """A tag, and the layers whose tables return to it: all but new ones."""
+        tags = [tag for each in held[0].values() for tag in reversed(each) if tag in files]
+        for tag in dict.fromkeys(tags):
+            layers = list(self._tables)
+            if not strict:
+                known = Match(_read_dense(folder / f"{tag}.pt", "meta"), self._tables, None).layers
+                layers = [layer for layer in layers if layer in known]
+            if layers and all(tag in of_rank[layer] for of_rank in held for layer in layers):
+                return tag, layers
+        return None
 
     def _write_dense(self, path: Path, extra: Any) -> Path:
         with dense_only():
             objects = {name: each.state_dict() for name, each in self._objects.items()}
-        dims = {name: table.dim for name, table in self._tables.items()}
+        tables = describe(self._tables)
         header = {"format": _FORMAT, "version": _VERSION}
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as file:
-            torch.save({**header, "objects": objects, "dims": dims, "extra": extra}, file)
+            torch.save({**header, "objects": objects, **tables, "extra": extra}, file)
             file.flush()
             os.fsync(file.fileno())
         try:
@@ -194,41 +215,58 @@ class Checkpointer:
             ) from error
         return path
 
-    def _restore(self, dense_file: Path, restore_tables: Callable[[], object]) -> Any:
+    def _restore(
+        self,
+        dense_file: Path,
+        snapshots: Path | None,
+        strict: bool,
+        restore_tables: Callable[[Match], object],
+    ) -> Any:
         saved: dict[str, Any] = {}
+
+        def read() -> None:
+            saved.update(_read_dense(dense_file, "cpu"))
+            saved["match"] = match = Match(saved, self._tables, snapshots)
+            names = [name for name in self._objects if name in saved["objects"]]
+            saved["states"] = {name: match.fit(name, self._objects) for name in names}
+            self._check(dense_file, match, saved["states"], strict)
 
         def restore_dense() -> None:
             with dense_only():
-                for name, each in self._objects.items():
-                    each.load_state_dict(saved["objects"][name])
-            for bridge in self._bridges.values():
+                for name, state in saved["states"].items():
+                    each = self._objects[name]
+                    if isinstance(each, torch.nn.Module) and not strict:
+                        each.load_state_dict(state, strict=False)
+                    elif state is not None:
+                        each.load_state_dict(state)
+            for bridge in bridges_of(self._model):
                 bridge.collector.reset()
 
-        self._on_all(lambda: saved.update(self._read_dense(dense_file)))
-        self._on_all(restore_tables)
+        self._on_all(read)
+        self._on_all(lambda: restore_tables(saved["match"]))
         self._on_all(restore_dense)
         self._has_parent = True
         return saved["extra"]
 
-    def _read_dense(self, path: Path) -> dict[str, Any]:
-        if not path.exists():
-            raise Error(f"{path} is missing, so this is no finished checkpoint", "NOT_FOUND")
-        try:
-            saved = torch.load(path, map_location="cpu", weights_only=True)
-        except (OSError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
-            raise Error(f"cannot read {path}: {error}", "DATA_LOSS") from error
-        if not isinstance(saved, dict) or saved.get("format") != _FORMAT:
-            raise Error(f"{path} was not written by a Checkpointer", "FAILED_PRECONDITION")
-        check_version(str(path), saved["version"], _VERSION)
-        absent = [name for name in self._objects if name not in saved["objects"]]
-        absent += [
-            f"a table of dim {table.dim} for layer {name!r}"
-            for name, table in self._tables.items()
-            if saved["dims"].get(name) != table.dim
-        ]
-        if absent:
-            raise Error(f"{path} lacks {', '.join(absent)}", "NOT_FOUND")
-        return saved
+    def _check(self, path: Path, match: Match, states: dict[str, Any], strict: bool) -> None:
+        """Refuses a checkpoint before anything changes."""
+        if match.misshapen:
+            raise Error(f"{path} lacks {_listed(match.misshapen)}: it has another dim", "NOT_FOUND")
+        unfit = [name for name, state in states.items() if state is None]
+        if not strict:
+            for name in unfit:
+                text = f"{path} has optimizer {name!r} with other parameters, so it starts afresh"
+                warnings.warn(text, stacklevel=6)
+            return
+        way = "pass strict=False to restore the rest"
+        if absent := [name for name in self._objects if name not in states] + match.missing:
+            raise Error(f"{path} lacks {_listed(absent)}; {way}", "NOT_FOUND")
+        if others := [repr(name) for name in match.unexpected if name not in self._read_only]:
+            text = f"has table {_listed(others)}, which the model lacks"
+            raise Error(f"{path} {text}; {way}", "FAILED_PRECONDITION")
+        if unfit:
+            text = f"has optimizer {unfit[0]!r} with other parameters"
+            raise Error(f"{path} {text}; {way}", "FAILED_PRECONDITION")
 
     def _on_first(self, work: Callable[[], _T]) -> _T:
         """Runs `work` on rank 0, and gives every rank its result."""
@@ -275,8 +313,40 @@ def _local(folder: str | os.PathLike[str]) -> Path:
     return Path(folder)
 
 
-def _snapshot(folder: Path, layer: str) -> Path:
-    return folder / (f"table.{urllib.parse.quote(layer, safe='')}" if layer else "table")
+def _listed(items: list[str]) -> str:
+    return ", ".join(items[:8]) + f" and {len(items) - 8} more" * (len(items) > 8)
+
+
+def _warn_of_later_commits(chosen: list[Tables], tag: str, ours: list[str]) -> None:
+    """Comes before any rollback, so that a warning made an error keeps those commits."""
+    for tables in chosen:
+        commits = tables.source.commits()
+        resumed = max(commit.id for commit in commits if commit.tag == tag)
+        if later := [c for c in commits if c.id > resumed and c.tag not in ours]:
+            _notices.warn(
+                _notices.label(tables.names),
+                f"goes back past {', '.join(map(str, later))}, made by close() or by another "
+                "program, and loses those changes; to keep changes to a table, make them after "
+                "resume(), and then call Checkpointer.commit()",
+            )
+
+
+def _roll_back(chosen: list[Tables], tag: str) -> None:
+    for source in (tables.source for tables in chosen):
+        source.rollback(max(commit.id for commit in source.commits() if commit.tag == tag))
+
+
+def _read_dense(path: Path, device: str) -> dict[str, Any]:
+    if not path.exists():
+        raise Error(f"{path} is missing, so this is no finished checkpoint", "NOT_FOUND")
+    try:
+        saved = torch.load(path, map_location=device, weights_only=True)
+    except (OSError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
+        raise Error(f"cannot read {path}: {error}", "DATA_LOSS") from error
+    if not isinstance(saved, dict) or saved.get("format") != _FORMAT:
+        raise Error(f"{path} was not written by a Checkpointer", "FAILED_PRECONDITION")
+    check_version(str(path), saved["version"], _VERSION)
+    return saved
 
 
 def _dense_files(folder: Path) -> list[str]:

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from embertier.torch._pending import Pending, line_up
+from embertier.torch._pending import Collector, Pending, line_up
 from embertier.torch._shards import Shards
 from embertier.torch._stand_in import CONVERSIONS, Call, StandIn, called_by_machinery, words
 
@@ -40,14 +40,16 @@ class AnchorGradient(StandIn):
     _is_detached = False  # From the history that create_graph gives the rows.
 
     @classmethod
-    def wrap(cls, element: Tensor, pending: Pending, table_name: str) -> "AnchorGradient":
+    def wrap(cls, element: Tensor, pending: Pending, label: str) -> "AnchorGradient":
         with torch._C.DisableTorchFunctionSubclass():
             wrapped = element.as_subclass(cls)
-        wrapped._pending, wrapped._table_name = pending, table_name
+        wrapped._pending, wrapped._label = pending, label
         return wrapped
 
-    def _fits(self, shards: Shards | None) -> bool:
-        """Whether a table with these shards can take this as its gradient."""
+    def _fits(self, shards: Shards | None, collector: Collector | None = None) -> bool:
+        """Whether tables with these shards, and this collector, can take it as their gradient."""
+        if collector is not None and not collector.covers(self._pending):
+            return False
         return self._pending.shards in (None, shards) and not self._plain().any()
 
     def _support(self, call: Call) -> Any:
@@ -104,10 +106,10 @@ class AnchorGradient(StandIn):
         return call.target
 
     def __repr__(self) -> str:
-        return f"<a gradient of Embertier table {self._table_name!r}>"
+        return f"<a gradient of Embertier table {self._label}>"
 
     def _like(self, element: Tensor, pending: Pending) -> "AnchorGradient":
-        return self.wrap(element, pending, self._table_name)
+        return self.wrap(element, pending, self._label)
 
     def _convert(self, call: Call) -> Any:
         result = call.run()
@@ -199,15 +201,15 @@ class AnchorGradient(StandIn):
         elif not isinstance(element, Tensor):
             return NotImplemented
 
-        keys, parts = line_up([(each._pending, each._plain()) for each in operands])
+        like, parts = line_up([(each._pending, each._plain()) for each in operands])
         rows = {
             id(each): part.detach() if each._is_detached else part
             for each, part in zip(operands, parts, strict=True)
         }
         result = call.run(lambda each: rows[id(each)])
         if target is None:
-            return self._like(element, Pending.of_rows(keys, result, self._pending.shards))
-        target._pending.set_rows(keys, rows[id(target)])
+            return self._like(element, Pending.of_rows(like.with_values(result), self._pending.shards))
+        target._pending.set_rows(like.with_values(rows[id(target)]))
         return target.copy_(element)
 
 

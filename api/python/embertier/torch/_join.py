@@ -11,24 +11,25 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from embertier.torch import _notices
-from embertier.torch._shards import ACTIONS, Shards, reaching_peers
+from embertier.torch._shards import ACTIONS, Rates, Shards, reaching_peers
 
 if TYPE_CHECKING:
     from embertier.torch._bridge import Bridge
 
-_JOINED = -1  # Announced in place of a table's number.
+_JOINED = -1  # Announced in place of a bridge's number.
 _groups: "weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup]" = (
     weakref.WeakKeyDictionary()
 )
 
 
 @functools.cache
-def watch_wrappers(bridges_of: Callable[[torch.nn.Module], dict[str, "Bridge"]]) -> None:
+def watch_wrappers(bridges_of: Callable[[torch.nn.Module], list["Bridge"]]) -> None:
     """From now on, the join hook of a wrapper around sharded tables serves them too."""
 
     def join_hook(reference: Any, **options: Any) -> Any:
@@ -36,12 +37,12 @@ def watch_wrappers(bridges_of: Callable[[torch.nn.Module], dict[str, "Bridge"]])
         hook = type(model).join_hook(model, **options)
         ranks = _ranks(model.process_group)
         bridges = []
-        for bridge in bridges_of(model).values():
+        for bridge in bridges_of(model):
             if bridge.shards is not None and _ranks(bridge.shards.group) == ranks:
                 bridges.append(bridge)
             elif bridge.shards is not None:
                 _notices.warn(
-                    bridge.table.name,
+                    bridge.label,
                     "is sharded over other ranks than the model, so join() cannot serve it; give "
                     "every rank as many batches, with empty ids where it has none",
                 )
@@ -50,7 +51,7 @@ def watch_wrappers(bridges_of: Callable[[torch.nn.Module], dict[str, "Bridge"]])
 
     def on_new_child(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
         wraps = isinstance(parent, DistributedDataParallel) and child is not None
-        if wraps and any(bridge.shards for bridge in bridges_of(child).values()):
+        if wraps and any(bridge.shards for bridge in bridges_of(child)):
             parent.join_hook = functools.partial(join_hook, weakref.ref(parent))
 
     torch.nn.modules.module.register_module_module_registration_hook(on_new_child)
@@ -64,6 +65,7 @@ class JoinHook:
     ) -> None:
         self._model, self._hook, self._bridges = model, hook, bridges
         self._shards = [bridge.shards for bridge in bridges if bridge.shards is not None]
+        self._most_tables = max(len(bridge.members) for bridge in bridges)
         self.divides_by_all = by_all
         self.group = _side_group(model.process_group)
         self._active: list[int] = []
@@ -77,17 +79,17 @@ class JoinHook:
         config = self._model._join_config
         return not self._is_over and config.enable and not config.throw_on_early_termination
 
-    def announce(self, shards: Shards, action: str, lr: float, holds: bool) -> list[int]:
+    def announce(self, shards: Shards, action: str, rates: Rates | None, holds: bool) -> list[int]:
         """Tells the joined ranks what comes next, and gives the active ones."""
         if self._server is None:
-            self._meet(self._shards.index(shards), ACTIONS.index(action), lr, holds)
+            self._meet(self._shards.index(shards), ACTIONS.index(action), holds, rates)
         return self._active
 
     def main_hook(self) -> None:
         """Torch calls it on a joined rank, for each batch that the others still have."""
         if self._is_over:
             raise _notices.refusal(
-                self._bridges[0].table.name, "needs a new model.join() for each loop"
+                self._bridges[0].label, "needs a new model.join() for each loop"
             )
         if self._server is None:
             self._server = threading.Thread(target=self._serve, name="embertier-join", daemon=True)
@@ -113,18 +115,20 @@ class JoinHook:
 
     def _serve(self) -> None:
         try:
-            while request := self._meet(_JOINED, 0, 0, 0):
-                table, action, lr, holds = request
+            while request := self._meet(_JOINED, 0, False, None):
+                number, action, holds, *rates = request
+                bridge = self._bridges[int(number)]
                 try:
-                    self._bridges[int(table)].stand_by(ACTIONS[int(action)], lr, bool(holds))
+                    bridge.stand_by(ACTIONS[int(action)], np.array(rates), bool(holds))
                 except Exception as error:  # The others still need this rank, to hear of it.
                     self._failure = self._failure or error
         except Exception as error:
             self._failure = self._failure or error
 
-    def _meet(self, *mine: float) -> list[float] | None:
+    def _meet(self, number: int, action: int, holds: bool, rates: Rates | None) -> list[float] | None:
         """What the first active rank announces; None once all have joined."""
-        sent = torch.tensor(mine, dtype=torch.float64, device="cpu")
+        mine = np.concatenate([[number, action, holds], [] if rates is None else rates])
+        sent = torch.from_numpy(np.pad(mine, (0, 3 + self._most_tables - len(mine))))
         with reaching_peers("join"):
             heard = [torch.empty_like(sent) for _ in range(self.group.size())]
             dist.all_gather(heard, sent, self.group)

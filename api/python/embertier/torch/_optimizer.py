@@ -4,12 +4,14 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 
-from embertier.torch import _bridge, _notices
-from embertier.torch._bridge import Bridge, Update
+from embertier.torch import _notices
+from embertier.torch._bridge import Bridge, by_anchor
 from embertier.torch._layers import bridges_of
-from embertier.torch._shards import position
+from embertier.torch._shards import Rates, position
+from embertier.torch._tables import Update
 
 # What a dense optimizer reads from a parameter group, and a table takes only from its config.
 _FIXED = ("momentum", "betas", "eps", "weight_decay", "maximize", "nesterov")
@@ -18,8 +20,9 @@ _FIXED = ("momentum", "betas", "eps", "weight_decay", "maximize", "nesterov")
 class Optimizer(torch.optim.Optimizer):
     """Applies each table's own optimizer, the one in its config, to the gradients since last time.
 
-    There is one parameter group for each table, whose "lr" a scheduler may change. `step()` uses
-    up the gradients. Dense parameters need an optimizer of their own.
+    There is one parameter group for each table, with its name under "table" and an "lr" that a
+    scheduler may change. `step()` uses up the gradients. Dense parameters need an optimizer of
+    their own.
 
     Args:
         model: A module, or several modules or parameters. All but Embertier's are ignored.
@@ -40,7 +43,9 @@ class Optimizer(torch.optim.Optimizer):
                 "section, and must not be read_only"
             )
         self._bridges: dict[torch.Tensor, Bridge] = {}
-        self._checked: dict[Bridge, list[Any] | None] = {}  # None once it has warned.
+        self._warned: set[Bridge] = set()
+        self._rates: dict[Bridge, Rates] = {}
+        self._groups_read: list[dict[str, Any]] | None = None  # What `_rates` came from.
         self._unfinished: list[tuple[Bridge, Update]] = []
         super().__init__([{"params": [bridge.anchor]} for bridge in bridges], {"lr": lr})
         self.defaults["momentum"] = 0.0  # OneCycleLR and CyclicLR refuse an optimizer without it.
@@ -54,22 +59,26 @@ class Optimizer(torch.optim.Optimizer):
             raise ValueError(
                 "this optimizer takes only the parameters of trainable Embertier layers"
             )
-        lr = param_group.get("lr", self.defaults["lr"])
-        group = {
-            **param_group,
-            "params": anchors,
-            "lr": bridges[0].default_lr if lr is None else lr,
-        }
-        _rate(group)
-        momenta = {_settings(bridge).get("momentum", 0.0) for bridge in bridges}
-        group.setdefault("momentum", momenta.pop() if len(momenta) == 1 else None)
-        super().add_param_group(group)
+        given = {"lr": self.defaults["lr"], **param_group}
+        if all(len(bridge.members) == 1 for bridge in bridges):
+            groups = [_group(given, anchors, [(bridge, bridge.members[0]) for bridge in bridges])]
+        else:  # An anchor is in the group of its first table, and those of the others follow it.
+            groups = [
+                _group(given, [] if place else [bridge.anchor], [(bridge, index)])
+                for bridge in bridges
+                for place, index in enumerate(bridge.members)
+            ]
+        for group in groups:
+            if group["params"]:
+                super().add_param_group(group)
+            else:  # Torch would search all groups each time.
+                self.param_groups.append(group)
         for bridge in bridges:
             self._bridges[bridge.anchor] = bridge
             bridge.collector.has_optimizer = True
             if bridge.shards is None and bridge.group is None and position(None)[1] > 1:
                 _notices.warn(
-                    bridge.table.name,
+                    bridge.label,
                     "is not sharded, so each rank trains a copy of its own; call "
                     "init_process_group first, and give the layer the config",
                 )
@@ -89,13 +98,10 @@ class Optimizer(torch.optim.Optimizer):
         if retrying and not any(bridge.collector.pending for bridge in self._bridges.values()):
             return loss
         # Every exchange comes before any write, so that a failed write leaves no rank waiting.
-        for group, lr in [(group, _rate(group)) for group in self.param_groups]:
-            for anchor in group["params"]:
-                bridge = self._bridges[anchor]
-                self._check_settings(group, bridge)
-                frozen_late = bridge.shards is None and bool(bridge.collector.pending)
-                if (frozen_late or anchor.requires_grad) and (update := bridge.take_update(lr)):
-                    self._unfinished.append((bridge, update))
+        for bridge, rates in self._read_groups().items():
+            frozen_late = bridge.shards is None and bool(bridge.collector.pending)
+            if (frozen_late or bridge.anchor.requires_grad) and (update := bridge.take_update(rates)):
+                self._unfinished.append((bridge, update))
         self._finish()
         return loss
 
@@ -107,49 +113,104 @@ class Optimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restores the learning rates. The rest of the optimizer's state is in the rows."""
-        super().load_state_dict(state_dict)
+        saved, ours = state_dict["param_groups"], self.state_dict()["param_groups"]
+        if len(saved) == len(ours):  # Which tables share an anchor may have changed.
+            places = places_by_name([group.get("table") for group in saved], ours)
+            if places is not None and None not in places:
+                saved = [saved[place] for place in places]
+            saved = [
+                {**theirs, **{key: mine[key] for key in ("params", "table") if key in mine}}
+                for theirs, mine in zip(saved, ours, strict=True)
+            ]
+        super().load_state_dict({**state_dict, "param_groups": saved})
         self.zero_grad()
 
-    def _check_settings(self, group: dict[str, Any], bridge: Bridge) -> None:
-        asked = [group.get(key) for key in _FIXED]
-        if self._checked.get(bridge, []) in (asked, None):
-            return
-        self._checked[bridge] = asked
-        settings = _settings(bridge)
-        for key, value in zip(_FIXED, asked, strict=True):
-            if value is not None and value != settings.get(key, 0):
-                self._checked[bridge] = None
-                _notices.warn(
-                    bridge.table.name,
-                    f"follows only 'lr' of its parameter group, and not {key!r}; set the rest in "
-                    "[optimizer], and give a cyclic scheduler cycle_momentum=False",
+    def _read_groups(self) -> dict[Bridge, Rates]:
+        """The learning rates. Only a step after a change visits the group of every table."""
+        if self.param_groups == self._groups_read:
+            return self._rates
+        rates: dict[Bridge, list[float]] = {}
+        bridges: list[Bridge] = []
+        for group in self.param_groups:
+            bridges = [self._bridges[anchor] for anchor in group["params"]] or bridges
+            for bridge in bridges:
+                own = rates.setdefault(bridge, [])
+                if len(own) < len(bridge.members):
+                    self._check_settings(group, bridge, bridge.members[len(own)])
+                own.append(_rate(group))
+        for bridge, own in rates.items():
+            if len(own) != len(bridge.members):
+                raise _notices.refusal(
+                    bridge.label,
+                    "needs one parameter group for each table, in the order that they were made; "
+                    "to freeze some tables, give them a layer of their own",
                 )
+        self._rates = {bridge: np.array(own) for bridge, own in rates.items()}
+        changes_unseen = any(isinstance(group["lr"], torch.Tensor) for group in self.param_groups)
+        self._groups_read = None if changes_unseen else [dict(g) for g in self.param_groups]
+        return self._rates
+
+    def _check_settings(self, group: dict[str, Any], bridge: Bridge, index: int) -> None:
+        settings = _settings(bridge, index)
+        ignored = [k for k in _FIXED if k in group and group[k] not in (None, settings.get(k, 0))]
+        if ignored and bridge not in self._warned:
+            self._warned.add(bridge)
+            _notices.warn(
+                bridge.tables.label([index]),
+                f"follows only 'lr' of its parameter group, and not {ignored[0]!r}; set the rest "
+                "in [optimizer], and give a cyclic scheduler cycle_momentum=False",
+            )
 
     def _finish(self) -> None:
         while self._unfinished:
             bridge, update = self._unfinished[0]
-            bridge.apply(update)
+            bridge.tables.apply(update)
             del self._unfinished[0]
 
 
+def places_by_name(saved: list[str | None], groups: list[dict[str, Any]]) -> list[Any] | None:
+    """Where the table of each group is in `saved`, or None. None for all, if names cannot tell."""
+    ours = [group.get("table") for group in groups]
+    if any(not all(names) or len(set(names)) < len(names) for names in (saved, ours)):
+        return None
+    places = {name: place for place, name in enumerate(saved)}
+    return [places.get(name) for name in ours]
+
+
+def _group(
+    given: dict[str, Any], anchors: list[torch.Tensor], tables: list[tuple[Bridge, int]]
+) -> dict[str, Any]:
+    """A parameter group, with what `given` leaves open taken from its tables."""
+    settings = [_settings(*table) for table in tables]
+    momenta = {each.get("momentum", 0.0) for each in settings}
+    group = {"momentum": momenta.pop() if len(momenta) == 1 else None, **given, "params": anchors}
+    if group["lr"] is None:
+        group["lr"] = settings[0].get("lr")
+    _rate(group)
+    if len(tables) == 1:
+        bridge, index = tables[0]
+        group["table"] = bridge.tables.names[index]
+    return group
+
+
 def _find_bridges(model: Any) -> list[Bridge]:
-    by_anchor = {bridge.anchor: bridge for bridge in _bridge.by_handle.values()}
     found: list[Bridge] = []
     for each in [model] if isinstance(model, torch.nn.Module) else model:
         if isinstance(each, torch.nn.Module):
-            found += bridges_of(each).values()
+            found += bridges_of(each)
         elif not isinstance(each, torch.Tensor):
             raise TypeError(f"expected modules or parameters, not {type(each).__name__}")
-        elif each in by_anchor:
-            found.append(by_anchor[each])
+        elif bridge := by_anchor.get(id(each)):
+            found.append(bridge)
     return list(dict.fromkeys(found))
 
 
-def _settings(bridge: Bridge) -> dict[str, Any]:
-    """The table's [optimizer], under the names that a parameter group has for it."""
-    settings: dict[str, Any] = bridge.table.config["optimizer"]
+def _settings(bridge: Bridge, index: int) -> dict[str, Any]:
+    """A table's [optimizer], under the names that a parameter group has for it."""
+    settings = bridge.tables.optimizers[index]
     if "beta1" in settings:
-        settings.update(momentum=settings["beta1"], betas=(settings["beta1"], settings["beta2"]))
+        betas = settings["beta1"], settings["beta2"]
+        return {**settings, "momentum": betas[0], "betas": betas}
     return settings
 
 

@@ -1,15 +1,17 @@
-"""A table's gradient between backward and step."""
+"""The gradient of an anchor's tables between backward and step."""
 
 import copy
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from embertier.torch import _notices
-from embertier.torch._bags import Bags, Gradient, Routes, concatenate
-from embertier.torch._shards import Shards
+from embertier.torch._bags import NO_GRADIENT, Bags, Gradient, Routes, concatenate
+from embertier.torch._layout import NO_FEATURES, Layout
+from embertier.torch._shards import Rates, Shards
 
 
 class Pending:
@@ -28,9 +30,9 @@ class Pending:
         self._is_unscaled = False
 
     @classmethod
-    def of_rows(cls, keys: Tensor, rows: Tensor, shards: Shards | None) -> "Pending":
+    def of_rows(cls, rows: Gradient, shards: Shards | None) -> "Pending":
         pending = cls(shards)
-        pending.set_rows(keys, rows)
+        pending.set_rows(rows)
         pending.is_derived = True
         return pending
 
@@ -53,7 +55,7 @@ class Pending:
     def copy(self, as_floats: bool = False) -> "Pending":
         def copied(parts: list[Gradient]) -> list[Gradient]:
             dtype = torch.float32 if as_floats else None
-            return [Gradient(bags, values.to(dtype=dtype, copy=True)) for bags, values in parts]
+            return [part.with_values(part.values.to(dtype=dtype, copy=True)) for part in parts]
 
         other = copy.copy(self)
         other._pushed, other._owned = copied(self._pushed), copied(self._owned)
@@ -72,15 +74,15 @@ class Pending:
             self._is_summed = False
         self.is_derived = False
 
-    def set_rows(self, keys: Tensor, rows: Tensor) -> None:
-        self._owned = [Gradient(Bags(keys), rows)] if rows.shape[1] else []
+    def set_rows(self, rows: Gradient) -> None:
+        self._owned = [rows] if len(rows.layout.tables) else []
         self._pushed, self._is_summed = [], True
 
-    def take(self, lr: float) -> Gradient | None:
+    def take(self, rates: Rates) -> Gradient | None:
         """What this process must apply. It is given only once."""
         if self._is_spent:
             self.clear()
-        self._send(lr)
+        self._send(rates)
         gradient = concatenate(self._owned) if self._owned else None
         self._is_spent = True
         if self.shards is not None and self.shards.join is not None:
@@ -88,19 +90,19 @@ class Pending:
         return gradient
 
     def scale(self, factor: Tensor | float) -> None:
-        for _, values in self.parts():
+        for *_, values in self.parts():
             values.mul_(factor.to(values.device) if isinstance(factor, Tensor) else factor)
 
     def summed(self) -> Gradient:
-        """One row for each distinct key, as a dense gradient would hold them; (0, 0) for none."""
+        """One row for each distinct key, as a dense gradient would hold them."""
         if not self.is_derived:
             self._send()
         if not self._owned:
-            return Gradient(Bags(torch.empty(0, dtype=torch.int64)), torch.empty(0, 0))
+            return NO_GRADIENT.with_values(torch.empty(0))
         if not self._is_summed:
             with torch.enable_grad():  # Keeps the history that create_graph gave it.
                 whole = concatenate(self._owned)
-                self._owned = [whole.by_key(Routes.of(whole.bags.keys, 1))]
+                self._owned = [whole.by_key(whole.routes(1))]
             self._is_summed = True
         return self._owned[0]
 
@@ -111,7 +113,7 @@ class Pending:
         """Undoes loss scaling, and tells whether the gradient is finite."""
         if self.shards is not None and self.shards.join is not None:
             self._send()  # A rank that has joined would not scale its share.
-        finite = bool(self._norm_of([values for _, values in self.parts()], math.inf).isfinite())
+        finite = bool(self._norm_of([values for *_, values in self.parts()], math.inf).isfinite())
         # A scaler comes twice if the dense optimizer also holds the anchor. With 1 it only looks.
         if not self._is_unscaled and factor.item() != 1:
             self.scale(factor)
@@ -130,12 +132,12 @@ class Pending:
         if received := self.shards.send_home(self.hand_over()):
             self._owned = [received]
 
-    def _send(self, lr: float | None = None) -> None:
+    def _send(self, rates: Rates | None = None) -> None:
         arrived, self._pushed = self._pushed, []
         if self.shards is not None:
             # In a join context, who holds a key depends on who is still active.
             held = [] if self.shards.join is None else self.hand_over()
-            received = self.shards.send_gradient(arrived, held, lr)
+            received = self.shards.send_gradient(arrived, held, rates)
             arrived = [received] if received else []
         if arrived:
             self._owned = arrived if self._is_spent else self._owned + arrived
@@ -151,38 +153,55 @@ class Pending:
         return torch.linalg.vector_norm(self.shards.gather(norm), order)
 
 
-def line_up(operands: Sequence[tuple[Pending, Tensor]]) -> tuple[Tensor, list[Tensor]]:
-    """The keys of all, and each one's rows for them. Its tensor fills the rows that it lacks."""
+def line_up(operands: Sequence[tuple[Pending, Tensor]]) -> tuple[Gradient, list[Tensor]]:
+    """A gradient with the keys of all, and each one's rows for them. Its tensor fills the gaps."""
     summed = {pending: pending.summed() for pending in dict.fromkeys(p for p, _ in operands)}
     parts = [summed[pending] for pending, _ in operands]
-    keys = parts[0].bags.keys
-    if all(not len(part.values) for part in parts):
-        shape = max(part.values.shape for part in parts)
-        return keys, [fill.new_empty(shape) for _, fill in operands]
-    if all(part.bags.keys is keys for part in parts):
-        return keys, [part.values for part in parts]
-    routes = Routes.of(torch.cat([part.bags.keys for part in parts]), 1)
-    places = routes.places.split([len(part.values) for part in parts])
-    widest = max((part.values for part in parts), key=lambda values: values.numel())
+    if not any(len(part.layout.tables) for part in parts):
+        return parts[0], [fill.new_empty(0) for _, fill in operands]
+    if all(part.bags.keys is parts[0].bags.keys for part in parts):
+        return parts[0], [part.values for part in parts]
+    layouts = [part.layout for part in parts]
+    union = Routes.of(torch.cat([part.bags.keys for part in parts]), Layout.joined(layouts), 1)
+    bags, layout = Bags(union.keys), union.layout
+    found = union.places.split([len(part.bags.keys) for part in parts])
+    device = max((part.values for part in parts), key=len).device
     lined_up = []
-    for (_, fill), (_, values), at in zip(operands, parts, places, strict=True):
+    for (_, fill), part, at in zip(operands, parts, found, strict=True):
+        # A lookup in the part's own rows, followed by a row of the fill for each key.
+        places = torch.arange(len(at), len(at) + len(bags.keys), device="cpu")
+        places[at] = torch.arange(len(at), device="cpu")
+        keys = torch.cat([part.bags.keys, bags.keys])
+        routes = Routes(keys, Layout.joined([part.layout, layout]), places)
         dtype = torch.float32 if fill.is_floating_point() else fill.dtype
-        rows = fill.to(widest.device, dtype).reshape(1, 1).repeat(len(routes.keys), widest.shape[1])
-        lined_up.append(rows.index_put((at.to(rows.device),), values.to(rows)) if len(at) else rows)
-    return routes.keys, lined_up
+        fills = fill.to(device, dtype).reshape(1).expand(layout.floats.sum())
+        rows = torch.cat([part.values.to(fills), fills])
+        lined_up.append(routes.pool(bags.to(device), layout, rows))
+    return Gradient(bags, layout, lined_up[0]), lined_up
 
 
 class Collector:
-    """Gathers what backward passes push for one table, and decides what becomes its gradient."""
+    """Gathers what backward passes push for an anchor, and decides what becomes its gradient."""
 
-    def __init__(self, name: str, shards: Shards | None, trainable: bool) -> None:
-        self.name, self.shards, self.trainable = name, shards, trainable
+    def __init__(self, label: str, shards: Shards | None, trainable: bool) -> None:
+        self.label, self.shards, self.trainable = label, shards, trainable
+        self.tables, self.dims, _ = NO_FEATURES  # Its bridge sets them.
         self.pending = Pending(shards)
         self.has_optimizer = False
         self.last_pass: int | None = None  # The last backward pass to reach the anchor.
         self._arriving: dict[int | None, list[Gradient]] = {}  # By backward pass.
         self._passes = 0
         self._discarded = False
+
+    @property
+    def is_in_use(self) -> bool:
+        return self.has_optimizer or self._passes > 0
+
+    def covers(self, pending: Pending) -> bool:
+        """Whether a gradient, which may be another anchor's, is for tables like its own."""
+        tables, dims, _ = Layout.joined([NO_FEATURES, *(part.layout for part in pending.parts())])
+        at = np.searchsorted(self.tables, tables).clip(max=len(self.tables) - 1)
+        return bool(((self.tables[at] == tables) & (self.dims[at] == dims)).all())
 
     def push(self, gradient: Gradient) -> None:
         """Called in backward. It counts only if that pass goes on to accumulate into the anchor."""
@@ -206,13 +225,13 @@ class Collector:
             self.pending.add(arrived)
         elif self._passes == 1:
             _notices.warn(
-                self.name,
+                self.label,
                 "was unfrozen, but cannot train; give it an [optimizer] and do not open it "
                 "read_only, or freeze the layer with requires_grad_(False)",
             )
         if self._passes == 2 and self.trainable and not self.has_optimizer:
             _notices.warn(
-                self.name,
+                self.label,
                 "gets gradients that nothing applies; make an embertier.torch.Optimizer, or "
                 "freeze the layer with requires_grad_(False)",
             )
@@ -231,12 +250,12 @@ class Collector:
         self._arriving.clear()
         self._discarded = False
 
-    def take(self, lr: float) -> Gradient | None:
+    def take(self, rates: Rates) -> Gradient | None:
         """The gradient for a step. With shards, a collective."""
-        gradient = self.pending.take(lr)
+        gradient = self.pending.take(rates)
         if gradient is None and self._discarded:
             _notices.warn(
-                self.name,
+                self.label,
                 "lost its gradient between backward() and step(); call zero_grad() on the model "
                 "and on other optimizers only after all have stepped",
             )

@@ -4,8 +4,6 @@ import collections
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, Generic, TypeVar, cast
 
-from torch import Tensor
-
 from embertier import _arrays
 from embertier.torch._layers import Layer
 
@@ -20,14 +18,15 @@ class Prefetcher(Generic[_Batch]):
 
     Args:
         loader: A DataLoader, or any iterable.
-        ids: For each layer, a function that picks its ids out of a batch.
+        ids: For each layer, a function that picks its ids out of a batch. For a collection's layer
+            it gives a dict, a KeyedJaggedTensor, or a tuple of the layer's arguments.
         depth: How many batches to read ahead.
     """
 
     def __init__(
         self,
         loader: Iterable[_Batch],
-        ids: Mapping[Any, Callable[[_Batch], Tensor]],
+        ids: Mapping[Any, Callable[[_Batch], Any]],
         *,
         depth: int = 1,
     ) -> None:
@@ -44,7 +43,8 @@ class Prefetcher(Generic[_Batch]):
         ahead: collections.deque[_Batch] = collections.deque()
         for batch in self._loader:
             for layer, pick in self._ids.items():
-                layer.prefetch(pick(batch))
+                ids = pick(batch)
+                layer.prefetch(*ids if type(ids) in (tuple, list) else (ids,))
             ahead.append(batch)
             if len(ahead) > self._depth:
                 yield ahead.popleft()

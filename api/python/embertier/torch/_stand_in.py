@@ -89,7 +89,7 @@ class Call:
 class StandIn(Tensor):
     """Sends each operation to `_support` of the first stand-in among its arguments."""
 
-    _table_name: str
+    _label: str
 
     def _support(self, call: Call) -> Any:
         """The result of a supported operation; else NotImplemented."""
@@ -165,7 +165,7 @@ def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if result is not NotImplemented:
         return result
     if not called_by_machinery():
-        _notices.warn(first._table_name, first._advice(call))
+        _notices.warn(first._label, first._advice(call))
     return as_plain_copy(call) if call.name in COPIES else first._miss(call)
 
 
@@ -179,7 +179,7 @@ def _one_by_one(call: Call) -> Any:
     """A `_foreach_` operation, in which each stand-in gets a call of its own."""
     method = getattr(Tensor, call.func.__name__.removeprefix("_foreach_"), None)
     if method is None:
-        _notices.warn(call.stand_ins[0]._table_name, call.stand_ins[0]._advice(call))
+        _notices.warn(call.stand_ins[0]._label, call.stand_ins[0]._advice(call))
         return call.run()
     results, others = {}, []
     for i in range(len(call.args[0])):

@@ -4,8 +4,8 @@ import contextlib
 import contextvars
 import json
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,10 +13,10 @@ from torch import Tensor
 
 from embertier._arrays import HOST
 from embertier._errors import check_version
-from embertier._table import Table, shard_of
+from embertier._table import ExportBatch, Table, shard_of
 from embertier.torch import _notices
-from embertier.torch._bridge import Bridge
 from embertier.torch._stand_in import COPIES, Call, as_plain_copy
+from embertier.torch._tables import Tables
 
 _VERSION = 1
 _NAMES = ("keys", "weights", "steps", "step", "initializer", "version")
@@ -43,12 +43,13 @@ def dense_state_dict(model: torch.nn.Module) -> dict[str, Any]:
 class RowsCopy(Tensor):
     """An entry of a state dict. A dense layer's is its weight itself, so writes are noticed."""
 
-    _bridge: "weakref.ref[Bridge]"
+    _tables: "weakref.ref[Tables]"
+    _name: str
 
     @classmethod
-    def wrap(cls, tensor: Tensor, bridge: "weakref.ref[Bridge]") -> "RowsCopy":
+    def wrap(cls, tensor: Tensor, tables: "weakref.ref[Tables]", name: str) -> "RowsCopy":
         wrapped = tensor.as_subclass(cls)
-        wrapped._bridge = bridge
+        wrapped._tables, wrapped._name = tables, name
         return wrapped
 
     @classmethod
@@ -63,19 +64,19 @@ class RowsCopy(Tensor):
                 result = call.run()
                 is_view = call.name in ("data", "detach", "getitem") and isinstance(args[0], cls)
                 if is_view and result.untyped_storage() is args[0].untyped_storage():
-                    return cls.wrap(result, args[0]._bridge)
+                    return cls.wrap(result, args[0]._tables, args[0]._name)
                 return result
             targets = args[0] if call.name.startswith("foreach_") else [call.target]
-            bridges = [s for each in targets if isinstance(each, cls) and (s := each._bridge())]
-            for bridge in bridges:
-                bridge.copy_was_edited = True
+            edited = [(t, c._name) for c in targets if isinstance(c, cls) and (t := c._tables())]
+            for tables, name in edited:
+                tables.edited.add(name)
             try:
                 return call.run()
             except RuntimeError as error:
-                if not bridges:
+                if not edited:
                     raise
                 raise _notices.refusal(
-                    bridges[0].table.name,
+                    repr(edited[0][1]),
                     f"has a row in its state_dict() only for each id that it stores ({error}); "
                     "copy a table with load_state_dict()",
                 ) from error
@@ -87,18 +88,71 @@ class RowsCopy(Tensor):
         return [planner.WriteItem(metadata.MetadataIndex(name), planner.WriteItemType.BYTE_IO)]
 
 
-def save(bridge: Bridge, destination: dict[str, Any], prefix: str, limit: int) -> None:
-    table = bridge.table
-    if _dense_only.get() or bridge.read_only:
+class Outcome(NamedTuple):
+    """What `load_state_dict` reports."""
+
+    missing: list[str]
+    unexpected: list[str]
+    errors: list[str]
+
+
+def save(
+    tables: Tables,
+    prefixes: Mapping[int, str],
+    destination: dict[str, Any],
+    prefix: str,
+    limit: int,
+) -> None:
+    """Saves each table of `prefixes`, with keys that start with `prefix` and then its own."""
+    if _dense_only.get() or tables.read_only:
         return
-    size = len(table) * (16 + 4 * (table.dim + sum(table.slots.values())))
-    if bridge.shards is not None or size > limit:
-        why = "is sharded" if bridge.shards else f"has {size} bytes, above state_dict_limit"
+    chosen = [tables.each[index] for index in prefixes]
+    size = sum(len(t) * (16 + 4 * (t.dim + sum(t.slots.values()))) for t in chosen)
+    is_sharded = tables.shard[1] > 1
+    if is_sharded or size > limit:
+        why = "is sharded" if is_sharded else f"has {size} bytes, above state_dict_limit"
         raise _notices.refusal(
-            table.name,
+            tables.label(prefixes),
             f"{why}, so state_dict() cannot hold it; save the model with "
             "embertier.torch.Checkpointer",
         )
+    for table, own in zip(chosen, prefixes.values(), strict=True):
+        _save(tables, table, destination, prefix + own)
+
+
+def load(tables: Tables, prefixes: Mapping[int, str], entries: dict[str, Any]) -> Outcome:
+    """Replaces the contents of a layer's tables, once all of them have been checked."""
+    outcome = Outcome([], [], [])
+    if _dense_only.get() or (tables.read_only and not entries):
+        return outcome
+    by_prefix: dict[str, dict[str, Any]] = {prefix: {} for prefix in prefixes.values()}
+    for key, value in entries.items():
+        prefix = "" if "" in by_prefix else key[: key.find(".") + 1]
+        if prefix in by_prefix:
+            by_prefix[prefix][key.removeprefix(prefix)] = value
+        else:
+            outcome.unexpected.append(key)
+    checked = []
+    for index, prefix in prefixes.items():
+        table = tables.each[index]
+        try:
+            if contents := _check(table, by_prefix[prefix], prefix, outcome):
+                checked.append((table, *contents))
+        except (TypeError, ValueError) as error:
+            way = "load a state dict as it was saved, or write rows with the table's upsert()"
+            text = f"cannot take this state ({error}); {way}"
+            outcome.errors.append(_notices.about(repr(table.name), text))
+    rank, count = tables.shard
+    for table, (keys, weights, state, steps), step in [] if outcome.errors else checked:
+        mine: Any = shard_of(keys, count) == rank if count > 1 else slice(None)
+        table.clear()
+        table.upsert(keys[mine], weights[mine], {k: v[mine] for k, v in state.items()}, steps[mine])
+        table.step = step
+        tables.edited.discard(table.name)
+    return outcome
+
+
+def _save(tables: Tables, table: Table, destination: dict[str, Any], prefix: str) -> None:
     batches = list(table.export())
 
     def join(parts: list[Any], *width: int, dtype: type = np.float32) -> Tensor:
@@ -114,32 +168,25 @@ def save(bridge: Bridge, destination: dict[str, Any], prefix: str, limit: int) -
     # Equal tables give equal dicts, whatever their tiers.
     order = entries["keys"].argsort()
     for name, values in entries.items():
-        destination[prefix + name] = RowsCopy.wrap(values[order], weakref.ref(bridge))
+        destination[prefix + name] = RowsCopy.wrap(values[order], weakref.ref(tables), table.name)
     destination[prefix + "step"] = torch.tensor(table.step)
     destination[prefix + "initializer"] = _initializer(table)
     # An entry, because formats such as safetensors drop a state dict's metadata.
     destination[prefix + "version"] = torch.tensor(_VERSION)
 
 
-def load(
-    bridge: Bridge,
-    state_dict: dict[str, Any],
-    prefix: str,
-    missing: list[str],
-    unexpected: list[str],
-) -> None:
-    """Replaces the table's contents, once everything has been checked."""
-    table = bridge.table
-    entries = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
-    if _dense_only.get() or (bridge.read_only and not entries):
-        return
+def _check(
+    table: Table, entries: dict[str, Any], prefix: str, outcome: Outcome
+) -> tuple[ExportBatch, int] | None:
+    """The rows and the step of one table, unless entries are missing."""
     if "weight" in entries and "keys" not in entries:
         entries = _from_dense_layer(table, entries.pop("weight")) | entries
     check_version(f"the state of table {table.name!r}", int(entries.get("version", 0)), _VERSION)
-    unexpected += [prefix + k for k in entries if k not in _NAMES and not k.startswith(_STATE)]
+    others = [key for key in entries if key not in _NAMES and not key.startswith(_STATE)]
+    outcome.unexpected.extend(prefix + key for key in others)
     if absent := [prefix + name for name in _NAMES if name not in entries]:
-        missing += absent
-        return
+        outcome.missing.extend(absent)
+        return None
 
     keys = HOST.ints(entries["keys"].cpu(), "keys").reshape(-1)
     weights = HOST.floats(entries["weights"].cpu(), "weights", (len(keys), table.dim))
@@ -160,18 +207,11 @@ def load(
     }
     if not torch.equal(entries["initializer"].cpu(), _initializer(table)):
         _notices.warn(
-            table.name,
+            repr(table.name),
             "has another seed or initializer than the one that was saved, so ids that were never "
             "trained will read differently",
         )
-
-    mine: Any = slice(None)
-    if bridge.shards is not None:
-        mine = shard_of(keys, bridge.shards.count) == bridge.shards.rank
-    table.clear()
-    table.upsert(keys[mine], weights[mine], {k: v[mine] for k, v in state.items()}, steps[mine])
-    table.step = step
-    bridge.copy_was_edited = False
+    return ExportBatch(keys, weights, state, steps), step
 
 
 def _from_dense_layer(table: Table, weight: Tensor) -> dict[str, Tensor]:
