@@ -189,7 +189,7 @@ def run_the_manual(folder):
     os.chdir(folder)
     dist.init_process_group = lambda *_: None  # The test has done that, on loopback.
     text = (ROOT / "docs/pytorch.md").read_text()
-    return run_markdown(text.split("## Many workers")[1])["layer"].table.step
+    return run_markdown(text.split("## Many workers")[1])["layer"].collection["item"].step
 
 
 def test_the_manual_runs(tmp_path):

@@ -365,5 +365,5 @@ def test_the_manual_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = (ROOT / "docs/pytorch.md").read_text()
     names = run_markdown(text.split("## Many workers")[0])
-    assert names["table"].step > 0
-    names["table"].close()
+    assert names["group"]["item"].step > 0
+    names["group"].close()

@@ -16,12 +16,34 @@ with embertier.Table(TABLE) as _table:
     FIRST_ROWS = torch.from_numpy(_table.lookup(ALL))
 
 
+COLLECTED = "collected"  # As `ours`: each row is cut in two, for two tables of a collection.
+
+
+class Halves(torch.nn.Module):
+    """Gives a collection's layer the same ids for both its tables."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, ids, per_sample_weights=None):
+        if isinstance(self.layer, embertier.torch.EmbeddingBagCollection):
+            return self.layer(dict.fromkeys(("items", "rest"), (ids, None, per_sample_weights)))
+        return torch.cat(list(self.layer({"items": ids, "rest": ids}).values()), dim=-1)
+
+
 class Net(torch.nn.Module):
     """Two layers that share their rows, under a dense one."""
 
     def __init__(self, ours, padding_idx=None):
         super().__init__()
-        if ours:
+        if ours == COLLECTED:
+            group = embertier.Collection(TABLE | {"tables": {"items": {"dim": 1}, "rest": {"dim": 2}}})
+            for name, rows in zip(group, FIRST_ROWS.split([1, 2], dim=1), strict=True):
+                group[name].upsert(ALL, rows)
+            self.items = Halves(embertier.torch.EmbeddingCollection(group))
+            self.bags = Halves(embertier.torch.EmbeddingBagCollection(group))
+        elif ours:
             self.items = embertier.torch.Embedding(TABLE, padding_idx)
             self.bags = embertier.torch.EmbeddingBag(self.items.table, "sum")
         else:
