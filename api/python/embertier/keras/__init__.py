@@ -5,9 +5,18 @@ package registers the ops, which is all that a parameter server or a serving pro
 """
 
 from embertier.keras import _framework  # noqa: F401  (its checks come first)
-from embertier.keras._layers import Embedding, PooledEmbedding
+from embertier.keras._collection import Collection
+from embertier.keras._layers import Embedding, EmbeddingCollection, PooledEmbedding
 from embertier.keras._optimizer import Optimizer
 from embertier.keras._rules import optimizer_config
 from embertier.keras._table import Table
 
-__all__ = ["Embedding", "Optimizer", "PooledEmbedding", "Table", "optimizer_config"]
+__all__ = [
+    "Collection",
+    "Embedding",
+    "EmbeddingCollection",
+    "Optimizer",
+    "PooledEmbedding",
+    "Table",
+    "optimizer_config",
+]

@@ -17,7 +17,7 @@ from tensorflow.python.distribute.distribute_lib import get_update_replica_id
 
 from embertier.keras import _ops
 from embertier.keras._framework import LEGACY, Tensor, called_from, keras, plain_python, tf
-from embertier.keras._table import Table
+from embertier.keras._table import AnyTable
 
 _GUARD = "_embertier_guard"
 _WRITES = ("assign", "assign_add", "assign_sub", "scatter_add", "scatter_sub", "scatter_update")
@@ -30,7 +30,7 @@ _thread = threading.local()
 class Guard(keras.constraints.Constraint):
     """Every optimizer runs a variable's constraint, so one that cannot train the table fails."""
 
-    def __init__(self, table: Table, layer_name: str) -> None:
+    def __init__(self, table: AnyTable, layer_name: str) -> None:
         self.table = table
         self.label = f"{table._label} of layer {layer_name!r}"
 
@@ -90,15 +90,16 @@ class Guard(keras.constraints.Constraint):
         ours.upsert(keys, theirs.lookup(keys))
 
 
-def add_to(layer: Any, table: Table) -> Any:
+def add_to(layer: Any, table: AnyTable, name: str, frozen: bool) -> Any:
     guard = Guard(table, layer.name)
+    trainable = not (frozen or table._settings.read_only)
     with _unpartitioned():
         anchor = layer.add_weight(
-            name="anchor",
+            name=name,
             shape=(0, table.dim),
             dtype="float32",
             initializer="zeros",
-            trainable=not table._settings.read_only,
+            trainable=trainable,
             constraint=guard,
             **{"experimental_autocast" if LEGACY else "autocast": False},
         )
@@ -108,7 +109,7 @@ def add_to(layer: Any, table: Table) -> Any:
         vars(variable)[_GUARD] = guard
         if not table._settings.read_only:
             _watch_writes(variable, guard)
-    if not (LEGACY or table._settings.read_only):
+    if trainable and not LEGACY:
         # Keras 3 then hands the gradient to `assign` first of all. An eager step would
         # otherwise fail on an index before it came to the constraint.
         anchor.overwrite_with_gradient = True

@@ -70,7 +70,8 @@ def _digest(tensorflow: TensorFlow) -> str:
     flags = [flag for flag in tensorflow.compile_flags if not flag.startswith("-I")]
     words = [tensorflow.revision, platform.machine(), _paths.library_path().name, *_FLAGS, *flags]
     digest = hashlib.sha256("\n".join(words).encode())
-    digest.update(_SOURCE.read_bytes())
+    for source in (_SOURCE, *sorted(_SOURCE.with_name("op_kernels").glob("*.h"))):
+        digest.update(source.read_bytes())
     digest.update((_paths.include_dir() / "embertier" / "c.h").read_bytes())
     return digest.hexdigest()[:16]
 

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from embertier import _config
 # What decides the rows that a table reads.
 _IDENTITY = ("name", "dim", "dtype", "seed", "initializer")
 _PATHS = (("ssd", "path"), ("redis", "tls_ca"), ("redis", "tls_cert"), ("redis", "tls_key"))
-_READ_HERE = (*_IDENTITY, *itertools.chain(*_PATHS), "read_only", "url")
+_READ_HERE = (*_IDENTITY, *itertools.chain(*_PATHS), "read_only", "url", "tables")
 _PASSWORD = re.compile(r"://(?:[^:@/]*:)?(.*)@|[?&]\w*password=([^&]*)", re.DOTALL)
 
 
@@ -58,8 +58,23 @@ def _respelled(section: dict[str, Any]) -> dict[str, Any]:
         key = usual.get(folded(given), given)
         if key in respelled:
             raise ValueError(f"the config has {key} twice")
-        respelled[key] = _respelled(value) if isinstance(value, dict) else value
+        if key == "tables" and isinstance(value, dict):  # Its keys are the user's names.
+            value = {
+                name: _respelled(own) if isinstance(own, dict) else own
+                for name, own in value.items()
+            }
+        elif isinstance(value, dict):
+            value = _respelled(value)
+        respelled[key] = value
     return respelled
+
+
+def of_each_table(config: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """By name, each table's own settings over the collection's. A plain table is a list of one."""
+    if "tables" not in config:
+        return {config.get("name", ""): dict(config)}
+    shared = {key: value for key, value in config.items() if key not in ("tables", "seed")}
+    return {name: {**shared, **own, "name": name} for name, own in config["tables"].items()}
 
 
 def has_password(config: Mapping[str, Any]) -> bool:
@@ -75,16 +90,36 @@ def without_password(config: Mapping[str, Any]) -> dict[str, Any]:
     return safe
 
 
-def for_serving(table: Mapping[str, Any], tiers: Mapping[str, Any]) -> dict[str, Any]:
-    """A config that reads the same rows as `table`, from other tiers."""
-    identity = {key: table[key] for key in _IDENTITY if key in table}
+def for_serving(config: Mapping[str, Any], tiers: Mapping[str, Any]) -> dict[str, Any]:
+    """A config that reads the same rows as `config`, from other tiers."""
     # It decides whether the export carries the rows, so it cannot be left to the reader.
     if not isinstance(tiers.get("read_only", False), bool):
         raise ValueError("read_only in a serving config must be true or false, without quotes")
-    if str(tiers.get("dim", table["dim"])) != str(table["dim"]):
-        raise ValueError(f"the serving config has dim {tiers['dim']}, the table {table['dim']}")
+    if "tables" in config:
+        # The graph names a table by its place, so these keep their order.
+        given = dict(tiers.get("tables", {}))
+        tables = {
+            name: _reading(own, given.pop(name, {}), _IDENTITY[1:])
+            for name, own in of_each_table(config).items()
+        }
+        serving = {"name": config.get("name"), **tiers, "tables": {**tables, **given}}
+    elif "tables" in tiers:
+        raise ValueError("the serving config is a collection's, and this table is in none")
+    else:
+        serving = _reading(config, tiers, _IDENTITY)
     # Through JSON, so that no list or dict is one that Keras tracks.
-    return without_password(json.loads(json.dumps({**identity, **tiers})))
+    return without_password(json.loads(json.dumps(serving)))
+
+
+def _reading(
+    table: Mapping[str, Any], given: Mapping[str, Any], inherited: Sequence[str]
+) -> dict[str, Any]:
+    if str(given.get("dim", table["dim"])) != str(table["dim"]):
+        raise ValueError(
+            f"the serving config has dim {given['dim']}, and table {table.get('name', '')!r} "
+            f"has {table['dim']}"
+        )
+    return {**{key: table[key] for key in inherited if key in table}, **given}
 
 
 def to_text(config: Mapping[str, Any]) -> str:

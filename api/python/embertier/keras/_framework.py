@@ -24,6 +24,7 @@ __all__ = [
     "plain_python",
     "private",
     "serializable",
+    "shared_config",
     "tf",
 ]
 
@@ -73,6 +74,12 @@ if not LEGACY:
 def called_from(*names: str) -> bool:
     """Whether a function with one of these names is under way, for those that offer no hook."""
     return any(frame.f_code.co_name in names for frame, _ in traceback.walk_stack(None))
+
+
+def shared_config(thing: Any) -> dict[str, Any]:
+    """The config of an object that is loaded once, however many layers have it."""
+    # Keras marks a shared object only at its second use, too late for the first layer's config.
+    return {**keras.saving.serialize_keras_object(thing), "shared_object_id": id(thing)}
 
 
 def plain_python(function: _Function) -> _Function:

@@ -13,6 +13,7 @@ from tensorflow.python.framework.composite_tensor_gradient import WithValuesComp
 
 from embertier.keras import _anchor, _ops
 from embertier.keras._framework import Tensor, tf
+from embertier.keras._resource import in_words
 
 # The mark is on the dense_shape, which functions such as tf.clip_by_norm pass on to their results.
 _MARK = "_embertier_label"
@@ -176,7 +177,7 @@ def _extend_tape() -> None:
             gradients = original(tape, target, sources, *args, **kwargs)
         except tf.errors.InvalidArgumentError as error:
             if guards and "is out of range [0, 0)" in error.message:
-                raise made_dense(" or ".join(sorted({each.label for each in guards}))) from error
+                raise made_dense(in_words(sorted({each.label for each in guards}), "or")) from error
             raise
         if not guards:
             return gradients

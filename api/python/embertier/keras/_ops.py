@@ -1,6 +1,6 @@
 """Loads the ops, and defines their gradients.
 
-A table is not a variable, so each layer has an *anchor* to stand for it: a trainable variable with
+A table is not a variable, so a layer has an *anchor* to stand for each: a trainable variable with
 no rows. The anchor's gradient is a tf.IndexedSlices whose indices are the keys, as that of
 tf.gather would be. It is a value like any other, so backward changes nothing, and TensorFlow
 carries it through functions and tf.cond, and joins it when a layer is used twice.
@@ -35,14 +35,15 @@ except tf.errors.OpError as error:
     ) from error
 
 
-def table(shared_name: str, config: str = "") -> Tensor:
-    """The handle of the table of this name, which opens `config` unless it was offered one."""
-    return ops.embertier_table(shared_name=shared_name, config=config, version=FORMAT_VERSION)
+def resource(kind: str, shared_name: str, config: str = "") -> Tensor:
+    """The handle of a "table" or a "collection", which opens `config` unless it was offered one."""
+    op = getattr(ops, f"embertier_{kind}")
+    return op(shared_name=shared_name, config=config, version=FORMAT_VERSION)
 
 
-def offer(shared_name: str, address: int) -> None:
-    """Makes the table op with this name share the open `embertier_table` at `address`."""
-    function = ctypes.CDLL(str(_PATH)).embertier_tensorflow_offer
+def offer(kind: str, shared_name: str, address: int) -> None:
+    """Makes the resource of this name share the open table or collection at `address`."""
+    function = getattr(ctypes.CDLL(str(_PATH)), f"embertier_tensorflow_offer_{kind}")
     function.argtypes = [ctypes.c_char_p, ctypes.c_void_p]
     function.restype = None
     function(shared_name.encode(), address)
@@ -61,7 +62,7 @@ def sum_duplicates(keys: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
 
 def pool(rows: Tensor, offsets: Tensor, combiner: str, weights: Tensor | None = None) -> Tensor:
     """What the table's pooled lookup does, in ops that have gradients."""
-    bags = tf.ragged.row_splits_to_segment_ids(offsets)
+    bags = ops.embertier_bags(offsets)
     count = tf.size(offsets) - 1
     if weights is None:
         return _divide(tf.math.unsorted_segment_sum(rows, bags, count), offsets, combiner)
@@ -100,10 +101,20 @@ def _attach_pooled_gradient(op: Any, grads: Tensor) -> list[Tensor]:
     _, anchor, keys, offsets = op.inputs
     combiner = tf.compat.as_str(op.get_attr("combiner"))
     grads = _divide(tf.convert_to_tensor(grads), offsets, combiner)
-    grads = tf.gather(grads, tf.ragged.row_splits_to_segment_ids(offsets))
+    grads = tf.gather(grads, ops.embertier_bags(offsets))
     return [None, _slices(anchor, keys, grads), None, None]
 
 
-tf.no_gradient("EmbertierLookup")
-tf.no_gradient("EmbertierLookupPooled")
-tf.no_gradient("EmbertierRoute")
+@tf.RegisterGradient("EmbertierFanOut")
+def _fan_out_gradient(op: Any, *grads: Tensor) -> Tensor | None:
+    """Joins them in the order of the features, which a tape would not keep."""
+    # A feature that the loss does not depend on comes as a dense tensor with no rows.
+    used = [each for each in grads if isinstance(each, tf.IndexedSlices)]
+    if not used:
+        return None
+    keys = tf.concat([each.indices for each in used], 0)
+    return _slices(op.inputs[0], keys, tf.concat([each.values for each in used], 0))
+
+
+for _name in ("Lookup", "LookupPooled", "LookupFeatures", "Route", "Pack", "Answer", "Collect"):
+    tf.no_gradient(f"Embertier{_name}")

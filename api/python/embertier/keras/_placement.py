@@ -1,9 +1,10 @@
 """How keys reach the shards that own them: in this process, on servers or on other workers."""
 
+import copy
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import embertier
 from embertier.keras import _ops
@@ -21,34 +22,78 @@ class Shard:
     lock: Any = None
 
 
+class Request(NamedTuple):
+    """One feature of a lookup. With a combiner, its keys are pooled in bags."""
+
+    table: int
+    keys: Tensor
+    offsets: Tensor | None = None
+    combiner: str | None = None
+
+
+# Takes a shard, the keys that it owns of each table, and their rows if any were sent.
+Write: TypeAlias = Callable[[Shard, Sequence[Tensor], Sequence[Tensor]], Any]
+Layout: TypeAlias = dict[str, list[int]]
+
+
 class Local:
-    """The whole table is in this process. The other placements refine this one."""
+    """All rows are in this process. The other placements refine this one.
 
-    def __init__(self, shards: Sequence[Shard], dim: int) -> None:
+    A table is named by its index in `dims`, which is 0 for a plain one.
+    """
+
+    def __init__(self, shards: Sequence[Shard], dims: Sequence[int]) -> None:
         self.shards = list(shards)
-        self.dim = dim
+        self.dims = dims
+        self._member: dict[str, int] = {}
 
-    def lookup(self, keys: Tensor) -> Tensor:
-        with tf.device(CPU):
-            return self._read(self.shards[0], keys)
+    def member(self, table: int) -> Self:
+        """A placement whose `each` reaches that table alone."""
+        narrowed = copy.copy(self)
+        narrowed._member = {"member": table}
+        return narrowed
 
-    def lookup_pooled(self, keys: Tensor, offsets: Tensor, combiner: str) -> Tensor:
-        with tf.device(CPU):
-            number = _ops.COMBINERS.index(combiner)
-            pooled = ops.embertier_lookup_pooled(self.shards[0].handle, keys, offsets, number)
-            return tf.ensure_shape(pooled, [None, self.dim])
+    def layout(self, tables: Sequence[int]) -> Layout:
+        """The attributes of an op that takes keys for each of `tables`."""
+        return {"tables": list(tables), "dims": [self.dims[table] for table in tables]}
 
-    def send(self, write: Callable[..., Tensor], keys: Tensor, *rows: Tensor) -> None:
-        """Calls `write(shard, keys, *rows)` once on every shard, with what that shard owns."""
+    def lookup(self, requests: Sequence[Request]) -> list[Tensor]:
+        """For each request, the row of each key or of each bag."""
         with tf.device(CPU):
-            write(self.shards[0], keys, *rows)
+            return ops.embertier_lookup_features(
+                self.shards[0].handle,
+                [each.keys for each in requests],
+                [each.offsets for each in requests if each.combiner],
+                combiners=[
+                    _ops.COMBINERS.index(each.combiner) if each.combiner else -1
+                    for each in requests
+                ],
+                **self.layout([each.table for each in requests]),
+            )
+
+    def send(
+        self,
+        write: Write,
+        tables: Sequence[int],
+        keys: Sequence[Tensor],
+        rows: Sequence[Tensor] = (),
+    ) -> None:
+        """Calls `write` once on every shard, with what that shard owns of `keys` and `rows`."""
+        with tf.device(CPU):
+            write(self.shards[0], keys, rows)
+
+    def prefetch(self, tables: Sequence[int], keys: Sequence[Tensor]) -> None:
+        def write(shard: Shard, owned: Sequence[Tensor], _: Any) -> Tensor:
+            return ops.embertier_prefetch_features(shard.handle, owned, **self.layout(tables))
+
+        self.send(write, tables, keys)
 
     def each(self, op: Callable[..., Tensor], *arguments: Any) -> list[Tensor]:
         """Calls `op(handle, *arguments)` on each shard that this process drives."""
         results = []
         for shard in self.shards:
             with tf.device(shard.device):
-                results.append(op(shard.handle, *arguments))
+                results.append(op(shard.handle, *arguments, **self._member))
         return wait(results)
 
     def one_copy(self) -> "Local":
@@ -70,21 +115,53 @@ class Local:
         """The text that the first worker passed."""
         return tf.convert_to_tensor(text)
 
-    def _read(self, shard: Shard, keys: Tensor) -> Tensor:
-        return tf.ensure_shape(ops.embertier_lookup(shard.handle, keys), [None, self.dim])
-
 
 class Sharded(Local):
-    """Each id crosses the network once a batch, and is pooled where it was asked for."""
+    """Each id crosses the network once a batch, and is pooled where it was asked for.
 
-    def lookup(self, keys: Tensor) -> Tensor:
+    What a process has for a shard, of any tables, travels as one parcel: see op_kernels/parcels.h.
+    """
+
+    def lookup(self, requests: Sequence[Request]) -> list[Tensor]:
+        by_table: dict[int, list[Tensor]] = {}
+        for each in requests:
+            by_table.setdefault(each.table, []).append(each.keys)
+        distinct, places = [], {}
         with tf.device(CPU):
-            unique, index = tf.unique(keys)
-            rows, places = self._fetch(unique)
-            return tf.ensure_shape(tf.gather(rows, tf.gather(places, index)), [None, self.dim])
+            for table, parts in by_table.items():
+                unique, index = tf.unique(tf.concat(parts, 0))
+                distinct.append(unique)
+                shared = len(parts) > 1
+                places[table] = iter(tf.split(index, [*map(tf.size, parts)]) if shared else [index])
+            layout = self.layout(list(by_table))
+            answers = self._ask(
+                *ops.embertier_pack(distinct, [], shards=self._count, **layout), layout
+            )
+            collected = ops.embertier_collect(distinct, answers, shards=self._count, **layout)
+            fetched = dict(zip(by_table, collected, strict=True))
+            found = [tf.gather(fetched[each.table], next(places[each.table])) for each in requests]
+        return [
+            _ops.pool(rows, each.offsets, each.combiner) if each.combiner else rows
+            for each, rows in zip(requests, found, strict=True)
+        ]
 
-    def lookup_pooled(self, keys: Tensor, offsets: Tensor, combiner: str) -> Tensor:
-        return _ops.pool(self.lookup(keys), offsets, combiner)
+    def send(
+        self,
+        write: Write,
+        tables: Sequence[int],
+        keys: Sequence[Tensor],
+        rows: Sequence[Tensor] = (),
+    ) -> None:
+        layout = self.layout(tables)
+        with tf.device(CPU):
+            parcels, _ = ops.embertier_pack(keys, list(rows), shards=self._count, **layout)
+            delivered = self._deliver(parcels)
+        results = []
+        for shard, received in zip(self.shards, delivered, strict=True):
+            with tf.device(shard.device):
+                owned = ops.embertier_unpack(received, N=len(keys), M=len(rows), **layout)
+                results.append(write(shard, *owned))
+        wait(results)
 
     def save(self, folder: Tensor, delta: bool = False) -> None:
         # All shards save at once, so each save can be a run of its own. Then it mixes neither with
@@ -93,40 +170,40 @@ class Sharded(Local):
             run_id = self.chiefs(ops.embertier_new_run_id())
         self.together(ops.embertier_save, folder, delta, run_id)
 
-    def _fetch(self, keys: Tensor) -> tuple[Tensor, Tensor]:
-        """Rows in any order, and the place of each key's row among them."""
+    @property
+    def _count(self) -> int:
+        return len(self.shards)
+
+    def _deliver(self, parcels: Tensor) -> list[Tensor]:
+        """Takes a parcel for each shard, and gives those that each of `self.shards` received."""
+        raise NotImplementedError
+
+    def _ask(self, parcels: Tensor, answer_length: Tensor, layout: Layout) -> Tensor:
+        """Each shard's answer to its parcel."""
         raise NotImplementedError
 
 
 class Servers(Sharded):
     """One shard on each parameter server, which every worker calls."""
 
-    def send(self, write: Callable[..., Tensor], keys: Tensor, *rows: Tensor) -> None:
-        count = len(self.shards)
-        with tf.device(CPU):
-            owners, _, _ = ops.embertier_route(keys, count)
-            parts = [tf.dynamic_partition(each, owners, count) for each in (keys, *rows)]
-        results = []
-        for shard, *owned in zip(self.shards, *parts, strict=True):
-            with tf.device(shard.device):
-                results.append(write(shard, *owned))
-        wait(results)
+    def _deliver(self, parcels: Tensor) -> list[Tensor]:
+        return tf.split(parcels, self._count)
 
-    def _fetch(self, keys: Tensor) -> tuple[Tensor, Tensor]:
-        owners, places, counts = ops.embertier_route(keys, len(self.shards))
-        parts = tf.dynamic_partition(keys, owners, len(self.shards))
-        rows = []
-        for shard, owned in zip(self.shards, parts, strict=True):
+    def _ask(self, parcels: Tensor, answer_length: Tensor, layout: Layout) -> Tensor:
+        answers = []
+        for shard, parcel in zip(self.shards, self._deliver(parcels), strict=True):
             with tf.device(shard.device):
-                rows.append(self._read(shard, owned))
-        return tf.concat(rows, 0), tf.gather(tf.cumsum(counts, exclusive=True), owners) + places
+                answers.append(ops.embertier_answer(shard.handle, parcel, answer_length, **layout))
+        return tf.concat(answers, 0)
 
 
 class Copies(Servers):
     """The whole of a read-only table on each parameter server. They share out the lookups."""
 
     def one_copy(self) -> Local:
-        return Local(self.shards[:1], self.dim)
+        first = Local(self.shards[:1], self.dims)
+        first._member = self._member
+        return first
 
 
 class Group:
@@ -137,7 +214,7 @@ class Group:
     message and its length. Calls are ordered by `token`, so that a key is never in use twice.
     """
 
-    RANKS, COUNTS, KEYS, ROWS, TOTAL, TEXT = range(6)
+    RANKS, SIZES, PARCELS, ANSWERS, TOTAL, TEXT = range(6)
     # Eight lengths to each doubling: at most an eighth of a long message is padding.
     LENGTHS = tuple(eighths << shift for shift in range(28) for eighths in range(8, 16))
 
@@ -166,48 +243,26 @@ class Group:
     def gather(self, value: Tensor, kind: int) -> Tensor:
         return self.exchange(tf.stack([value] * self.size), kind)
 
-
-class _Route:
-    """Where the keys of one batch go, as the workers have agreed."""
-
-    def __init__(self, group: Group, keys: Tensor) -> None:
-        owners, places, counts = ops.embertier_route(keys, group.size)
-        longest = tf.fill([group.size], tf.reduce_max(counts))
-        heard = group.exchange(tf.stack([counts, longest], axis=1), Group.COUNTS)
-        lengths = tf.constant(Group.LENGTHS, tf.int64)
-        self._group = group
-        self._index = tf.searchsorted(lengths, [tf.reduce_max(heard[:, 1])])[0]
-        self._length = tf.gather(lengths, self._index)
-        # Places in a padded message: of this worker's keys, and of the keys that it owns.
-        self.asked = tf.cast(owners, tf.int64) * self._length + places
-        self.owned = tf.where(tf.reshape(tf.sequence_mask(heard[:, 0], self._length), [-1]))[:, 0]
-
-    def to_owners(self, values: Tensor) -> Tensor:
-        return tf.gather(self.exchange(values, self.asked), self.owned)
-
-    def exchange(self, values: Tensor, places: Tensor) -> Tensor:
-        """Sends `values` at `places` of a padded message, and gives the message received."""
-        size, width = self._group.size, values.shape[1:].as_list()
-        padded = tf.scatter_nd(places[:, None], values, [size * self._length, *width])
-        kind = Group.ROWS if width else Group.KEYS
-        received = self._group.exchange(tf.reshape(padded, [size, -1]), kind, self._index)
-        return tf.reshape(received, [-1, *width])
+    def agree(self, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+        """For two messages, lengths that suit every worker, and their indexes in LENGTHS."""
+        longest = tf.reduce_max(self.gather(tf.stack([first, second]), self.SIZES), axis=0)
+        lengths = tf.constant(self.LENGTHS, tf.int64)
+        indexes = tf.searchsorted(lengths, longest)
+        return tf.gather(lengths, indexes), indexes
 
 
 class Workers(Sharded):
-    """One shard on each synchronous worker. All workers make the same calls, in the same order."""
+    """One shard on each synchronous worker. All workers make the same calls, in the same order.
+
+    A lookup takes three exchanges: of sizes, parcels and answers. A write takes the first two.
+    """
 
     _PATH_BYTES = 4096
 
-    def __init__(self, shard: Shard, dim: int, group: Group) -> None:
-        super().__init__([shard], dim)
+    def __init__(self, shard: Shard, dims: Sequence[int], group: Group) -> None:
+        super().__init__([shard], dims)
         self._group = group
         group.token = shard.handle
-
-    def send(self, write: Callable[..., Tensor], keys: Tensor, *rows: Tensor) -> None:
-        with tf.device(CPU):
-            route = _Route(self._group, keys)
-            write(self.shards[0], *(route.to_owners(each) for each in (keys, *rows)))
 
     def together(self, op: Callable[..., Tensor], *arguments: Any) -> None:
         try:
@@ -228,13 +283,27 @@ class Workers(Sharded):
         characters = [b"", *(bytes([code]) for code in range(1, 256))]
         return tf.strings.reduce_join(tf.gather(characters, codes))
 
-    def _fetch(self, keys: Tensor) -> tuple[Tensor, Tensor]:
-        route = _Route(self._group, keys)
-        rows = self._read(self.shards[0], route.to_owners(keys))
-        return route.exchange(rows, route.owned), route.asked
+    @property
+    def _count(self) -> int:
+        return self._group.size
+
+    def _deliver(self, parcels: Tensor) -> list[Tensor]:
+        return [self._exchange(parcels, tf.constant(0, tf.int64))[0]]
+
+    def _ask(self, parcels: Tensor, answer_length: Tensor, layout: Layout) -> Tensor:
+        received, length, index = self._exchange(parcels, answer_length)
+        answers = ops.embertier_answer(self.shards[0].handle, received, length, **layout)
+        return self._group.exchange(answers, Group.ANSWERS, index)
+
+    def _exchange(self, parcels: Tensor, answer_length: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The parcels for this shard, and the agreed length of an answer with its index."""
+        own = tf.shape(parcels, tf.int64)[1]
+        lengths, indexes = self._group.agree(own, answer_length)
+        padded = tf.pad(parcels, [[0, 0], [0, lengths[0] - own]])
+        return self._group.exchange(padded, Group.PARCELS, indexes[0]), lengths[1], indexes[1]
 
 
-def wait(results: list[Tensor]) -> list[Tensor]:
+def wait(results: list[Any]) -> list[Any]:
     """An eager op on another machine returns at once, and fails only when its result is read."""
     if tf.executing_eagerly():
         for result in tf.nest.flatten(results):

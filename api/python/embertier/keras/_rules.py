@@ -9,7 +9,7 @@ from typing import Any
 
 from embertier.keras._framework import LEGACY, Tensor, keras, private, tf
 from embertier.keras._ops import ops
-from embertier.keras._table import Table
+from embertier.keras._table import AnyTable
 
 _NOT_ELEMENT_WISE = ("Adafactor", "Lamb", "Muon")
 _SET_FOR_EACH_STEP = ("_iterations", "_learning_rate")
@@ -141,7 +141,7 @@ class ExternalRule:
         values = [slot.first_value for slot in self._slots]
         return {"kind": "external", "slots": names, "slot_values": values}
 
-    def check(self, table: Table) -> None:
+    def check(self, table: AnyTable) -> None:
         wanted, given = self.config(), table._settings.optimizer
         values = given.get("slot_values") or [0.0] * len(wanted["slots"])
         if given.get("slots", []) != wanted["slots"] or not all(
@@ -154,11 +154,11 @@ class ExternalRule:
             )
 
     def apply(
-        self, handle: Tensor, keys: Tensor, grads: Tensor, rate: Tensor, decay: Any
+        self, handle: Tensor, table: int, keys: Tensor, grads: Tensor, rate: Tensor, decay: Any
     ) -> Tensor:
         """One step on distinct keys."""
         dim = grads.shape[1]
-        rows, state = ops.embertier_lookup_with_state(handle, keys)
+        rows, state = ops.embertier_lookup_with_state(handle, keys, member=table)
         rate = tf.cast(rate, tf.float32)
         with self._lock:
             self._weights.assign(rows - rows * decay * rate if decay else rows)
@@ -166,11 +166,13 @@ class ExternalRule:
                 slot.assign(state[:, index * dim : (index + 1) * dim])
             settings = vars(self._copy)
             settings.update({name: getattr(self._original, name) for name in self._scalars})
-            settings.update(_iterations=ops.embertier_step(handle), _learning_rate=rate)
+            settings.update(
+                _iterations=ops.embertier_step(handle, member=table), _learning_rate=rate
+            )
             self._copy.update_step(grads, self._weights, *(() if LEGACY else (rate,)))
             if self._slots:
                 state = tf.concat([slot.tensor for slot in self._slots], axis=1)
-            return ops.embertier_store_step(handle, keys, self._weights.tensor, state)
+            return ops.embertier_store_step(handle, keys, self._weights.tensor, state, member=table)
 
     def _refusal(self, reason: str) -> ValueError:
         return ValueError(

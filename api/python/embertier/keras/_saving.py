@@ -1,4 +1,4 @@
-"""Carries a table's snapshot in checkpoints and SavedModels."""
+"""Carries the snapshot of a table or a collection in checkpoints and SavedModels."""
 
 import os
 import re
@@ -18,12 +18,12 @@ from embertier.keras._ops import ops
 from embertier.keras._placement import Local, Shard
 
 # TensorFlow adds this, the saver's name, to the prefix that it gives `_save`.
-_SUFFIX = "-Embertier.tables"
+SUFFIX = "-Embertier.tables"
 
 
 @registration.register_serializable(package="Embertier", name="Rows")
 class Rows(tf.__internal__.tracking.Trackable):
-    """Stands for a table's contents in the object graph. A model that refers to Redis has none."""
+    """Stands for a resource's contents in the object graph. A model that refers to Redis has none."""
 
     def __init__(self, table: Any) -> None:
         # The table holds this object, and should close as soon as it is dropped.
@@ -33,8 +33,8 @@ class Rows(tf.__internal__.tracking.Trackable):
         table: Any = self._table()
         if hasattr(table, "_placement"):
             return table._placement()
-        # What tf.saved_model.load made. Snapshots do not need the dim.
-        return Local([Shard(table.resource_handle)], dim=0)
+        # What tf.saved_model.load made. Snapshots do not need the dims.
+        return Local([Shard(table.resource_handle)], dims=())
 
     def _deserialization_dependencies(self, children: Any) -> dict[str, Any]:
         return {"table": self._table()}
@@ -63,7 +63,7 @@ def _save(trackables: Mapping[str, Rows], file_prefix: Tensor) -> list[Tensor]:
 
 def _restore(trackables: Mapping[str, Rows], merged_prefix: Tensor) -> None:
     for name, rows in trackables.items():
-        folder = _folder(tf.strings.join([merged_prefix, _SUFFIX]), name)
+        folder = _folder(tf.strings.join([merged_prefix, SUFFIX]), name)
         rows.placement().each(ops.embertier_load, folder)
 
 
@@ -72,13 +72,13 @@ def _sweep(tables: Path) -> None:
 
     tf.train.CheckpointManager knows only TensorFlow's own files.
     """
-    numbered = re.compile(r"(.*)-(\d+)" + re.escape(_SUFFIX))
+    numbered = re.compile(r"(.*)-(\d+)" + re.escape(SUFFIX))
     if (newest := numbered.fullmatch(tables.name)) is None:
         return
-    for folder in tables.parent.glob(f"*{_SUFFIX}"):
+    for folder in tables.parent.glob(f"*{SUFFIX}"):
         other = numbered.fullmatch(folder.name)
         earlier = other and other[1] == newest[1] and int(other[2]) < int(newest[2])
-        if earlier and not os.path.exists(f"{str(folder).removesuffix(_SUFFIX)}.index"):
+        if earlier and not os.path.exists(f"{str(folder).removesuffix(SUFFIX)}.index"):
             shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -1,4 +1,4 @@
-"""Opens a table's shards where the current strategy wants them."""
+"""Opens the shards of a table or a collection where the current strategy wants them."""
 
 import contextlib
 import functools
@@ -24,23 +24,22 @@ def local_replicas(strategy: Any) -> int:
     return strategy.num_replicas_in_sync // _workers(strategy)
 
 
-def adopt(table: embertier.Table) -> Local:
-    """A placement that shares an open table."""
+def adopt(kind: str, source: embertier.Table | embertier.Collection, dims: list[int]) -> Local:
+    """A placement that shares an open table or collection."""
     if spans_processes(tf.distribute.get_strategy()):
         raise ValueError(
-            "an open embertier.Table lives in one process; under this strategy pass its config, "
-            "and each shard is opened where it belongs"
+            f"an open embertier.{kind.title()} lives in one process; under this strategy pass its "
+            "config, and each shard is opened where it belongs"
         )
     name = _new_name()
-    _ops.offer(name, table._c_handle())
+    _ops.offer(kind, name, source._c_handle())
     with tf.device(CPU):
-        return Local([Shard(_ops.table(name))], table.dim)
+        return Local([Shard(_ops.resource(kind, name))], dims)
 
 
-def place(config: dict[str, Any]) -> Local:
-    """Opens the table where the current strategy wants it."""
+def place(kind: str, config: dict[str, Any], dims: list[int]) -> Local:
+    """Opens the table or collection where the current strategy wants it."""
     strategy = tf.distribute.get_strategy()
-    dim = config["dim"]
     # A table that is only read is not sharded: each shard would look for a namespace of its own.
     whole = config.get("read_only", False)
 
@@ -48,7 +47,7 @@ def place(config: dict[str, Any]) -> Local:
         shard = {} if whole or count == 1 else {"shard": {"rank": rank, "count": count}}
         text = _config.to_toml(config, **shard)
         with tf.device(device):
-            handle = _ops.table(_new_name(), text)
+            handle = _ops.resource(kind, _new_name(), text)
             if device == CPU:
                 return Shard(handle)
             wait([ops.embertier_step(handle)])
@@ -62,12 +61,12 @@ def place(config: dict[str, Any]) -> Local:
                 shards.append(_on_server(functools.partial(open_shard, device, rank, count)))
                 undo.callback(destroy, shards[-1])
             undo.pop_all()
-        return (Copies if whole else Servers)(shards, dim)
+        return (Copies if whole else Servers)(shards, dims)
     if (count := _workers(strategy)) > 1 and not whole:
         options = private.get(strategy.extended, "_communication_options")
         group = Group(count, options.timeout_seconds or 0)
-        return Workers(open_shard(CPU, group.rank, count), dim, group)
-    return Local([open_shard(CPU)], dim)
+        return Workers(open_shard(CPU, group.rank, count), dims, group)
+    return Local([open_shard(CPU)], dims)
 
 
 def destroy(shard: Shard) -> None:

@@ -3,13 +3,14 @@
 import functools
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from embertier.keras import _anchor, _gradient, _strategies
 from embertier.keras._framework import LEGACY, Tensor, private, tf
 from embertier.keras._ops import ops, sum_duplicates
 from embertier.keras._placement import CPU, Shard, Sharded
+from embertier.keras._resource import in_words
 from embertier.keras._rules import ExternalRule
 
 Pair = tuple[Tensor, Any]
@@ -35,10 +36,13 @@ class Pending(tf.__internal__.tracking.AutoTrackable):
 class _Target:
     """A table, and how it is updated."""
 
-    def __init__(self, guard: _anchor.Guard, anchor: Any, inner: Any) -> None:
+    def __init__(
+        self, guard: _anchor.Guard, anchor: Any, inner: Any, external: Callable[[], ExternalRule]
+    ) -> None:
         self.table = table = guard.table
+        self.index = table._settings.index
         self.label = guard.label
-        self._rule = None
+        self.rule = None
         kind = table._settings.optimizer["kind"]
         if kind == "none":
             raise ValueError(
@@ -46,46 +50,65 @@ class _Target:
                 '{"optimizer": embertier.keras.optimizer_config(optimizer)}, or set trainable=False'
             )
         if kind == "external":
-            self._rule = ExternalRule(inner)
-            self._rule.check(table)
-        self._decay = inner.weight_decay and _decays(inner, anchor) and inner.weight_decay
-        self._warn_of_differences(inner)
+            self.rule = external()
+            self.rule.check(table)
+        self.decay = inner.weight_decay and _decays(inner, anchor) and inner.weight_decay
 
-    def apply(self, keys: Tensor, grads: Tensor, rate: Tensor) -> None:
-        placement = self.table._placement()
+
+def _apply(targets: Sequence[_Target], slices: Sequence[Slices], rate: Tensor) -> None:
+    """One step of some tables of one resource: one exchange, and one op for the fused ones."""
+    placement = targets[0].table._owner._placement()
+    if isinstance(placement, Sharded):
         with tf.device(CPU):
-            if isinstance(placement, Sharded):
-                keys, grads = sum_duplicates(keys, grads)
-            grads = tf.ensure_shape(grads, [None, self.table.dim])
-        placement.send(functools.partial(self._apply_at_owner, rate), keys, grads)
+            slices = [sum_duplicates(*each) for each in slices]
 
-    def _warn_of_differences(self, inner: Any) -> None:
-        settings, rule = self.table._settings, self.table._settings.optimizer
-        if inner.use_ema:
-            warnings.warn(
-                f"use_ema averages the dense variables, and {self.label} keeps its latest rows; "
-                "average those with layer.table.lookup and upsert, or set use_ema=False",
-                stacklevel=2,
-            )
+    def at_owner(shard: Shard, keys: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor]:
+        owned = list(zip(targets, keys, grads, strict=True))
+        steps = [_apply_external(shard, *each, rate) for each in owned if each[0].rule]
+        if fused := [(each.index, *rest) for each, *rest in owned if not each.rule]:
+            tables, keys, grads = zip(*fused, strict=True)
+            layout = placement.layout(tables)
+            steps.append(ops.embertier_apply_features(shard.handle, keys, grads, rate, **layout))
+        return steps
+
+    placement.send(at_owner, [target.index for target in targets], *zip(*slices, strict=True))
+
+
+def _apply_external(
+    shard: Shard, target: _Target, keys: Tensor, grads: Tensor, rate: Tensor
+) -> Tensor:
+    assert target.rule is not None
+    keys, grads = sum_duplicates(keys, tf.ensure_shape(grads, [None, target.table.dim]))
+    arguments = shard.handle, target.index, keys, grads, rate, target.decay
+    step = functools.partial(target.rule.apply, *arguments)
+    if shard.lock is None:
+        return step()
+    return shard.lock.execute(step, exclusive_resource_access=False)
+
+
+def _warn_of_differences(targets: Sequence[_Target], inner: Any) -> None:
+    if inner.use_ema and targets:
+        warnings.warn(
+            "use_ema averages the dense variables, and leaves the latest rows in "
+            f"{in_words([each.label for each in targets])}; average those with the table's lookup "
+            "and upsert, or set use_ema=False",
+            stacklevel=2,
+        )
+    inherited = []
+    for target in targets:
+        settings, rule = target.table._settings, target.table._settings.optimizer
         stateless = rule["kind"] in ("sgd", "external") and not (
             rule.get("momentum") or rule.get("slots")
         )
         if settings.has_met_an_optimizer and not stateless:
-            warnings.warn(
-                f"{self.label} holds its own optimizer state, which this new optimizer goes on "
-                "with; to start afresh, export, erase and upsert the rows of layer.table",
-                stacklevel=2,
-            )
+            inherited.append(target.label)
         settings.has_met_an_optimizer = True
-
-    def _apply_at_owner(self, rate: Tensor, shard: Shard, keys: Tensor, grads: Tensor) -> Tensor:
-        if self._rule is None:
-            return ops.embertier_apply_gradients(shard.handle, keys, grads, rate)
-        keys, grads = sum_duplicates(keys, grads)
-        step = functools.partial(self._rule.apply, shard.handle, keys, grads, rate, self._decay)
-        if shard.lock is None:
-            return step()
-        return shard.lock.execute(step, exclusive_resource_access=False)
+    if inherited:
+        warnings.warn(
+            f"this new optimizer goes on with the optimizer state that is in {in_words(inherited)}; "
+            "to start afresh, export, erase and upsert the rows",
+            stacklevel=2,
+        )
 
 
 class Update:
@@ -96,11 +119,13 @@ class Update:
         self._table_rate = table_rate
         self._steps = getattr(inner, "gradient_accumulation_steps", None)
         self._targets: dict[int, _Target] = {}
+        external = functools.cache(lambda: ExternalRule(inner))
         for variable in variables:
             guard = _anchor.guard_of(variable)
             if guard is not None and id(guard.table) not in self._targets:
-                self._targets[id(guard.table)] = _Target(guard, variable, inner)
-        self._labels = " and ".join(target.label for target in self._targets.values())
+                self._targets[id(guard.table)] = _Target(guard, variable, inner, external)
+        _warn_of_differences(list(self._targets.values()), inner)
+        self._labels = in_words([target.label for target in self._targets.values()])
         self._constants = _constants(inner)
         self.pending: list[Pending] = []
         if self._steps and self._targets:
@@ -134,12 +159,20 @@ class Update:
             apply_dense(dense)
 
         if not self.pending:
-            for key, (keys, grads) in slices.items():
-                _once_a_worker(self._targets[key].apply, *self._clip(keys, grads), rate)
+            for group in self._by_resource(slices):
+                apply = functools.partial(_apply, [self._targets[key] for key in group])
+                _once_a_worker(apply, [self._clip(*slices[key]) for key in group], rate)
             return
         due = tf.not_equal(tf.convert_to_tensor(inner.iterations), iterations)
-        for (key, target), pending in zip(self._targets.items(), self.pending, strict=True):
-            self._accumulate(target, pending, slices.get(key), due, rate)
+        pending = dict(zip(self._targets, self.pending, strict=True))
+        for group in self._by_resource(pending):
+            self._accumulate({key: pending[key] for key in group}, slices, due, rate)
+
+    def _by_resource(self, keys: Iterable[int]) -> list[list[int]]:
+        groups: dict[int, list[int]] = {}
+        for key in keys:
+            groups.setdefault(id(self._targets[key].table._owner), []).append(key)
+        return list(groups.values())
 
     def _split(self, pairs: Sequence[Pair]) -> tuple[list[Pair], dict[int, Slices]]:
         """The dense pairs, and the gradients of each table from all of its layers."""
@@ -174,7 +207,7 @@ class Update:
                 "layer.table.upsert"
             )
         spans = _strategies.spans_processes(tf.distribute.get_strategy())
-        if spans and not isinstance(guard.table._placement(), Sharded):
+        if spans and not isinstance(guard.table._owner._placement(), Sharded):
             raise ValueError(f"{guard.label} is in one process; make it inside strategy.scope()")
 
     def _check_constants(self) -> None:
@@ -207,17 +240,26 @@ class Update:
         )
 
     def _accumulate(
-        self, target: _Target, pending: Pending, new: Slices | None, due: Tensor, rate: Tensor
+        self, pending: dict[int, Pending], new: dict[int, Slices], due: Tensor, rate: Tensor
     ) -> None:
-        keys, grads = pending.keys.read_value(), pending.grads.read_value()
-        if new is not None:
-            keys, grads = sum_duplicates(*_join([keys, new[0]], [grads, new[1]]))
+        sums = {}
+        for key, each in pending.items():
+            keys, grads = each.keys.read_value(), each.grads.read_value()
+            if key in new:
+                keys, grads = sum_duplicates(*_join([keys, new[key][0]], [grads, new[key][1]]))
+            sums[key] = keys, grads
 
         def update() -> None:
-            target.apply(*self._clip(keys, grads / self._steps), rate)
-            pending.put(keys[:0], grads[:0])
+            means = [self._clip(keys, grads / self._steps) for keys, grads in sums.values()]
+            _apply([self._targets[key] for key in sums], means, rate)
+            for key, (keys, grads) in sums.items():
+                pending[key].put(keys[:0], grads[:0])
 
-        tf.cond(due, update, lambda: pending.put(keys, grads))
+        def keep() -> None:
+            for key, (keys, grads) in sums.items():
+                pending[key].put(keys, grads)
+
+        tf.cond(due, update, keep)
 
 
 def all_finite(grads: Sequence[Tensor]) -> Tensor:
@@ -269,22 +311,24 @@ def _clip_together(
     return dense, {key: (keys, grads * factor) for key, (keys, grads) in slices.items()}
 
 
-def _once_a_worker(apply: Callable[..., None], keys: Tensor, grads: Tensor, rate: Tensor) -> None:
+def _once_a_worker(apply: Callable[..., None], slices: list[Slices], rate: Tensor) -> None:
     """Joins the gradients of this process's replicas, which would otherwise each make a step."""
     context = tf.distribute.get_replica_context()
     if context is None or _strategies.local_replicas(context.strategy) == 1:
-        apply(keys, grads, rate)
+        apply(slices, rate)
         return
 
-    def merged(strategy: Any, *values: Any) -> None:
-        keys, grads, rates = map(strategy.experimental_local_results, values)
+    def merged(strategy: Any, slices: list[Slices], rate: Tensor) -> None:
+        of_replicas = strategy.experimental_local_results
         with tf.device(CPU):
-            apply(*_join(keys, grads), rates[0])
+            apply([_join(*map(of_replicas, each)) for each in slices], of_replicas(rate)[0])
 
-    context.merge_call(merged, args=(keys, grads, rate))
+    context.merge_call(merged, args=(slices, rate))
 
 
 def _join(keys: Sequence[Tensor], grads: Sequence[Tensor]) -> Slices:
+    if len(keys) == 1:
+        return tf.cast(keys[0], tf.int64), grads[0]
     return tf.concat([tf.cast(each, tf.int64) for each in keys], 0), tf.concat(list(grads), 0)
 
 

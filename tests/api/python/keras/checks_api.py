@@ -16,12 +16,20 @@ def pinned(name):
 
 
 def describe_ops():
+    def type_of(each):
+        name = tf.as_dtype(each.type).name
+        return f"{each.number_attr} * {name}" if each.number_attr else name
+
     def typed(arguments):
-        return ", ".join(f"{each.name}: {tf.as_dtype(each.type).name}" for each in arguments)
+        return ", ".join(f"{each.name}: {type_of(each)}" for each in arguments)
+
+    def attribute(each):
+        default = f" = {each.default_value.i}" if each.HasField("default_value") else ""
+        return f"{each.name}: {each.type}{default}"
 
     for name in sorted(name for name in vars(_ops.ops) if name.startswith("Embertier")):
         op = tf.Graph().op_def_for_type(name)
-        attributes = ", ".join(f"{each.name}: {each.type}" for each in op.attr)
+        attributes = ", ".join(map(attribute, op.attr))
         yield f"{name}[{attributes}]({typed(op.input_arg)}) -> ({typed(op.output_arg)})"
 
 

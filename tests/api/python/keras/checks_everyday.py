@@ -357,3 +357,17 @@ def checkpoint_restored_into_the_same_model(side):
 @pytest.mark.parametrize(("operation", "expected"), OPERATIONS)
 def test_a_table_does_as_a_dense_embedding_does_or_says_so(operation, expected, tmp_path):
     assert_outcome(operation, expected, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("operation", "expected"),
+    OPERATIONS
+    if __import__("os").environ.get("ALLOPS")
+    else OPERATIONS.named(
+        *("embeddings_excluded_from_weight_decay", "recompiled_with_a_fresh_adam"),
+        *("descent_by_hand", "pretrained_rows_by_assign", "decayed_by_hand", "cloned"),
+        *("frozen_then_fine_tuned", "twin_assigned_variable_by_variable", "twin_given_get_weights"),
+    ),
+)
+def test_so_does_a_table_of_a_collection(operation, expected, tmp_path):
+    assert_outcome(operation, expected, tmp_path, "collection")

@@ -146,3 +146,13 @@ def remat_scope(side):
 @pytest.mark.parametrize(("operation", "expected"), OPERATIONS)
 def test_a_gradient_does_as_a_dense_embeddings_does_or_says_so(operation, expected, tmp_path):
     assert_outcome(operation, expected, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("operation", "expected"),
+    OPERATIONS
+    if __import__("os").environ.get("ALLOPS")
+    else OPERATIONS.named("clip_by_global_norm_traced", "recomputed_eagerly", "penalised_eagerly"),
+)
+def test_so_does_that_of_a_table_of_a_collection(operation, expected, tmp_path):
+    assert_outcome(operation, expected, tmp_path, "collection")

@@ -5,6 +5,7 @@ import keras_two_tower as towers
 import numpy as np
 import pytest
 import tensorflow as tf
+from collection_support import assert_trains_as_separate_layers, batch
 from keras_support import (
     DEVICES,
     LEGACY,
@@ -104,6 +105,14 @@ def test_two_replicas_agree_with_one_on_sparse_bags(strategy, eager, tmp_path):
         keys, rows = expected.table.export()
         assert_close(ours.table.lookup(keys), rows)
         assert (ours.table.size(), ours.table.step()) == (len(keys), len(batches))
+
+
+def test_a_collection_trains_to_the_bits_of_separate_layers(strategy):
+    def run(step):
+        for seed in (0, 2):
+            strategy.run(lambda own: step(*own), (per_replica(strategy, [batch(seed), batch(1)]),))
+
+    assert assert_trains_as_separate_layers(strategy, run).collection.step() == 2
 
 
 def test_an_overflow_on_one_replica_skips_the_step_on_both(strategy):

@@ -9,6 +9,14 @@ import keras_two_tower as towers
 import numpy as np
 import pytest
 import tensorflow as tf
+from collection_support import (
+    assert_trains_as_separate_layers,
+    batch,
+    many_tables,
+    op_counts,
+    push_all,
+    together,
+)
 from keras_support import (
     PLAIN_ADAGRAD,
     RANDOM,
@@ -39,7 +47,15 @@ from strategy_support import (
 )
 
 import embertier
-from embertier.keras import Embedding, Optimizer, PooledEmbedding, Table, _ops, optimizer_config
+from embertier.keras import (
+    Embedding,
+    EmbeddingCollection,
+    Optimizer,
+    PooledEmbedding,
+    Table,
+    _ops,
+    optimizer_config,
+)
 
 strategy = tf.distribute.MultiWorkerMirroredStrategy()
 RANK = strategy.cluster_resolver.task_id
@@ -142,6 +158,50 @@ def test_an_external_optimizer_runs_at_the_owners():
     expected = train(lambda step, arguments: step(*arguments), ids([*range(8), *range(4, 12)]))
     with strategy.scope():
         assert_close(train(strategy.run, tf.range(8) + 4 * RANK), expected)
+
+
+@not_with_xla
+def test_a_collection_trains_to_the_bits_of_separate_layers_and_saves_both_shards(shared):
+    def run(step):
+        strategy.run(step, batch(RANK))
+        strategy.run(step, batch(2, size=6 * RANK))  # One worker has no ids.
+
+    layer = assert_trains_as_separate_layers(strategy, run)
+    tf.train.Checkpoint(layer=layer).write(str(shared / str(RANK) / "ckpt"))
+    layer.prefetch(batch(RANK)[0])
+    layer.collection.flush()  # Waits for the chief's files.
+    alone = together()
+    tf.train.Checkpoint(layer=alone).read(str(shared / "0" / "ckpt"))
+    assert alone.collection.size() == layer.collection.size() > 0
+    tf.nest.map_structure(assert_close, layer(*batch(RANK)), alone(*batch(RANK)))
+
+
+@pytest.mark.parametrize("tables", [1, 12])
+def test_a_step_takes_five_collectives_whatever_the_number_of_tables(tables):
+    with strategy.scope():
+        layer, optimizer = EmbeddingCollection(many_tables(tables), combiner="sum"), sgd()
+        optimizer.build(layer.trainable_variables)
+    last = layer.collection[f"t{tables - 1}"]
+    before = last.lookup(np.arange(3))
+
+    def step():
+        strategy.run(push_all, (optimizer, layer, ids([[RANK, 2]])))
+
+    counts = op_counts(step)
+    # The other is TensorFlow's, for the dense gradients.
+    collectives = {name: count for name, count in counts.items() if "Collective" in name}
+    assert collectives.pop("CollectiveAllToAllV2") == 5
+    assert sum(collectives.values()) <= 1
+    tf.function(step, autograph=False)()
+    assert_close((before - last.lookup(np.arange(3)))[:, 0], [1, 1, 2])
+
+
+@not_with_xla
+def test_workers_that_ask_for_different_features_are_told():
+    with strategy.scope():
+        layer = EmbeddingCollection(many_tables(4))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="ids of other tables"):
+        layer({["t0", "t3"][RANK]: ids([1])})
 
 
 @not_with_xla

@@ -8,7 +8,7 @@ import tensorflow as tf
 from keras_support import RANDOM, assert_close, config, keras, model_of
 
 import embertier
-from embertier.keras import Embedding, Optimizer, optimizer_config
+from embertier.keras import Embedding, EmbeddingCollection, Optimizer, optimizer_config
 
 # Each id once, since Keras's Adam also moves the rows that a batch lacks.
 IDS = np.int64([3, 0, 4, 1, 2])
@@ -16,6 +16,20 @@ REPEATED = np.int64([1, 1, 4, 0, 1])
 TARGETS = np.float32([[1], [-2], [0.5], [3], [-1]])
 
 SAME, REFUSED, WARNED = "same", "refused", "warned"
+
+
+@keras.utils.register_keras_serializable("checks")
+class OneFeature(EmbeddingCollection):
+    """Takes the place of an Embedding."""
+
+    def call(self, inputs):
+        return super().call({"ids": inputs})["ids"]
+
+    def compute_output_shape(self, shape):
+        return super().compute_output_shape({"ids": shape})["ids"]
+
+    def compute_output_spec(self, inputs):
+        return super().compute_output_spec({"ids": inputs})["ids"]
 
 
 class Side:
@@ -26,6 +40,9 @@ class Side:
 
     def layer(self, inner="sgd", **options):
         table = config(optimizer_config(inner), initializer=RANDOM)
+        if self.ours == "collection":
+            group = {**table, "tables": {"other": {"dim": 3}, "ids": {}}}
+            return OneFeature(group, {"ids": "ids"}, name="rows", **options)
         if self.ours:
             return Embedding(table, name="rows", **options)
         rows = keras.initializers.Constant(embertier.Table(table).lookup(np.arange(5)).tolist())
@@ -97,6 +114,10 @@ class Operations(list):
 
         return add
 
+    def named(self, *names):
+        by_name = {case.id: case for case in self}
+        return [by_name[name] for name in names]
+
 
 def result_of(operation, side):
     result = operation(side)
@@ -105,18 +126,18 @@ def result_of(operation, side):
     return np.asarray(result)
 
 
-def assert_outcome(operation, expected, folder):
+def assert_outcome(operation, expected, folder, kind="table"):
     """The same result in silence, or else an error or a warning that names the table."""
     plain = result_of(operation, Side(False, folder))
     assert np.isfinite(plain).all()
     if expected == REFUSED:
         errors = (TypeError, ValueError, tf.errors.InvalidArgumentError)
         with pytest.raises(errors, match="Embertier table '?ids"):
-            operation(Side(True, folder))
+            operation(Side(kind, folder))
         return
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        ours = result_of(operation, Side(True, folder))
+        ours = result_of(operation, Side(kind, folder))
     said = [str(each.message) for each in caught if "Embertier" in str(each.message)]
     if expected == SAME:
         assert not said
