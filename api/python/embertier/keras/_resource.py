@@ -79,7 +79,7 @@ class Stored:
 
     @plain_python
     def step(self) -> Tensor:
-        """The number of updates so far; for a collection, the most that one of its tables has had."""
+        """The number of updates so far; of a collection, the most among its tables."""
         return tf.reduce_max(self._placement().each(ops.embertier_step))
 
     def stats(self) -> list[dict[str, Any]]:

@@ -23,7 +23,7 @@ SUFFIX = "-Embertier.tables"
 
 @registration.register_serializable(package="Embertier", name="Rows")
 class Rows(tf.__internal__.tracking.Trackable):
-    """Stands for a resource's contents in the object graph. A model that refers to Redis has none."""
+    """Stands for stored rows in the object graph. A model that refers to Redis has none."""
 
     def __init__(self, table: Any) -> None:
         # The table holds this object, and should close as soon as it is dropped.

@@ -105,7 +105,7 @@ def _warn_of_differences(targets: Sequence[_Target], inner: Any) -> None:
         settings.has_met_an_optimizer = True
     if inherited:
         warnings.warn(
-            f"this new optimizer goes on with the optimizer state that is in {in_words(inherited)}; "
+            f"this new optimizer goes on with the old one's state in {in_words(inherited)}; "
             "to start afresh, export, erase and upsert the rows",
             stacklevel=2,
         )

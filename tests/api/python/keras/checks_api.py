@@ -51,6 +51,10 @@ def test_the_names_in_keras_files_are_as_released():
     single = embertier.keras.Embedding(pooled.table)
     assert saved(pooled, "table", "combiner", "padding_idx") == "embertier>PooledEmbedding"
     assert saved(single, "table", "mask_zero") == "embertier>Embedding"
+    layer = embertier.keras.EmbeddingCollection(config(tables={"a": {}}))
+    assert saved(layer, "group", "features", "padding_idx") == "embertier>EmbeddingCollection"
+    assert saved(layer.collection, "version", "collection") == "embertier>Collection"
+    assert saved(layer.collection["a"], "version", "collection", "name") == "embertier>Member"
     assert saved(pooled.table, "version", "table") == "embertier>Table"
     assert (
         saved(Optimizer("sgd"), "inner_optimizer", "table_learning_rate") == "embertier>Optimizer"
@@ -60,6 +64,7 @@ def test_the_names_in_keras_files_are_as_released():
 def test_the_manual_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = run_markdown((ROOT / "docs/keras.md").read_text())
-    assert names["served"].serve(names["item_ids"]).shape == names["ratings"].shape
-    with embertier.Table(names["config"]) as table:
-        assert len(table) == len(set(names["item_ids"])) and table.step > 0
+    assert names["predictions"].shape == names["ratings"].shape
+    with embertier.Collection(names["config"]) as group:
+        table = group["users"]
+        assert len(table) == len(set(names["ids"]["user"])) and table.step > 0

@@ -5,7 +5,7 @@ import keras_two_tower as towers
 import numpy as np
 import pytest
 import tensorflow as tf
-from collection_support import assert_trains_as_separate_layers, batch
+from collection_support import assert_trains_as_separate_layers, mixed_batch
 from keras_support import (
     DEVICES,
     LEGACY,
@@ -110,7 +110,7 @@ def test_two_replicas_agree_with_one_on_sparse_bags(strategy, eager, tmp_path):
 def test_a_collection_trains_to_the_bits_of_separate_layers(strategy):
     def run(step):
         for seed in (0, 2):
-            strategy.run(lambda own: step(*own), (per_replica(strategy, [batch(seed), batch(1)]),))
+            strategy.run(lambda own: step(*own), (per_replica(strategy, [mixed_batch(seed), mixed_batch(1)]),))
 
     assert assert_trains_as_separate_layers(strategy, run).collection.step() == 2
 

@@ -13,9 +13,11 @@ import keras_serving
 import keras_two_tower as towers
 import numpy as np
 import pytest
+import released_model
 import tensorflow as tf
 from keras_support import (
     RANDOM,
+    assert_close,
     config,
     descend,
     ids,
@@ -32,6 +34,7 @@ from keras_support import (
 
 import embertier
 from embertier.keras import (
+    Collection,
     Embedding,
     Optimizer,
     PooledEmbedding,
@@ -144,6 +147,25 @@ def test_the_tables_of_deleted_checkpoints_go_with_the_next_save(tmp_path):
     assert kept == ["ckpt-3", "ckpt-4", "ckpt-5", "other-1"]
     manager.checkpoint.restore(manager.checkpoints[0])
     assert layer.table.lookup([1]).numpy().tolist() == [[-4, -4]]
+
+
+def test_what_the_first_release_saved_loads_and_trains_on(tmp_path):
+    archives = Path(__file__).parents[3] / "fixtures" / "released_keras"
+    shutil.unpack_archive(archives / f"{released_model.keras.__name__}.tar.gz", tmp_path)
+    saved, after_a_step = np.load(tmp_path / "outputs.npy")
+    keys = released_model.KEYS
+    assert_close(tf.saved_model.load(tmp_path / "exported").serve(keys), saved)
+
+    shared = released_model.table_config("model", 2)
+    group = Collection({**shared, "tables": {"ids": {"dim": 3}, "bags": {}}})
+    restored, in_a_collection, loaded = map(released_model.make_model, [None, group, None])
+    tf.train.Checkpoint(model=restored).read(str(tmp_path / "ckpt")).assert_consumed()
+    tf.train.Checkpoint(model=in_a_collection).read(str(tmp_path / "ckpt"))
+    loaded.load_weights(str(tmp_path / "model.weights.h5"))
+    whole = keras.models.load_model(tmp_path / "model.keras")
+    for model in (restored, in_a_collection, loaded, whole):
+        assert_close(model(keys), saved)
+        assert_close(released_model.train(model)(keys), after_a_step)
 
 
 def test_what_a_later_release_saved_is_refused(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ import keras_two_tower as towers
 import numpy as np
 import pytest
 import tensorflow as tf
-from collection_support import assert_trains_as_separate_layers, batch, together
+from collection_support import assert_trains_as_separate_layers, mixed_batch, together
 from keras_support import (
     LEGACY,
     assert_close,
@@ -88,7 +88,7 @@ def test_shards_live_on_the_servers_and_saves_hold_both(tmp_path):
 
 def test_a_collection_trains_to_the_bits_of_separate_layers_and_saves_both_shards(tmp_path):
     def run(step):
-        inputs = batch(0)
+        inputs = mixed_batch(0)
         traced = tf.function(lambda: strategy.run(lambda: step(*inputs)), autograph=False)
         for _ in range(2):
             coordinator.schedule(traced)
@@ -99,7 +99,7 @@ def test_a_collection_trains_to_the_bits_of_separate_layers_and_saves_both_shard
     path = tf.train.Checkpoint(layer=layer).write(str(tmp_path / "ckpt"))
     alone = together()
     tf.train.Checkpoint(layer=alone).read(path)
-    tf.nest.map_structure(assert_close, layer(*batch(1)), alone(*batch(1)))
+    tf.nest.map_structure(assert_close, layer(*mixed_batch(1)), alone(*mixed_batch(1)))
 
 
 def test_assigning_an_anchor_copies_the_rows():

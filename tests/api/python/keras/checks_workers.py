@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 from collection_support import (
     assert_trains_as_separate_layers,
-    batch,
+    mixed_batch,
     many_tables,
     op_counts,
     push_all,
@@ -163,17 +163,17 @@ def test_an_external_optimizer_runs_at_the_owners():
 @not_with_xla
 def test_a_collection_trains_to_the_bits_of_separate_layers_and_saves_both_shards(shared):
     def run(step):
-        strategy.run(step, batch(RANK))
-        strategy.run(step, batch(2, size=6 * RANK))  # One worker has no ids.
+        strategy.run(step, mixed_batch(RANK))
+        strategy.run(step, mixed_batch(2, size=6 * RANK))  # One worker has no ids.
 
     layer = assert_trains_as_separate_layers(strategy, run)
     tf.train.Checkpoint(layer=layer).write(str(shared / str(RANK) / "ckpt"))
-    layer.prefetch(batch(RANK)[0])
+    layer.prefetch(mixed_batch(RANK)[0])
     layer.collection.flush()  # Waits for the chief's files.
     alone = together()
     tf.train.Checkpoint(layer=alone).read(str(shared / "0" / "ckpt"))
     assert alone.collection.size() == layer.collection.size() > 0
-    tf.nest.map_structure(assert_close, layer(*batch(RANK)), alone(*batch(RANK)))
+    tf.nest.map_structure(assert_close, layer(*mixed_batch(RANK)), alone(*mixed_batch(RANK)))
 
 
 @pytest.mark.parametrize("tables", [1, 12])

@@ -79,7 +79,7 @@ def tables_of(layer):
     return {table: each.table for table, each in zip(FEATURES.values(), layer.each, strict=True)}
 
 
-def batch(seed, size=6):
+def mixed_batch(seed, size=6):
     """Ids that repeat within and between features, and weights for the tags."""
     random = np.random.default_rng(seed)
 
@@ -108,7 +108,7 @@ def step(optimizer, layer, inputs, weights):
 def trained(layer, seeds=range(2), **options):
     optimizer = Optimizer(rmsprop(**options))
     for seed in seeds:
-        step(optimizer, layer, *batch(seed))
+        step(optimizer, layer, *mixed_batch(seed))
     return layer
 
 
