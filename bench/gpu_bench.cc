@@ -12,7 +12,7 @@
 #include "base/status.h"
 #include "bench/cases.h"
 #include "embertier/table.h"
-#include "tiers/gpu/hash_tier.h"
+#include "tiers/gpu/batch.h"
 
 namespace embertier::bench {
 namespace {
@@ -83,30 +83,34 @@ class HashTableBench : DeviceBench {
       : DeviceBench(scale, device),
         dim_(dim),
         resident_(static_cast<uint64_t>(scale.slots * load)),
-        spec_(Config{.dim = dim}),
-        tier_(Must(gpu::HashTier::Open(device, scale.slots, spec_, EvictionPolicy::kLru, false))),
+        feature_(gpu::FeatureOf(RowSpec(Config{.dim = dim}), 0, nullptr)),
+        pool_(device),
+        tier_(pool_, {feature_.layout.row_bytes()}, EvictionPolicy::kLru, false),
         rows_(Zeroed(scale.batch * dim)),
         dense_(Zeroed(resident_ * dim)),
-        indices_(Allocate<uint32_t>(scale.batch)) {}
+        indices_(Allocate<uint32_t>(scale.batch)) {
+    Must(tier_.Allocate(scale.slots));
+  }
 
   Figures Measure(State& state, double hits) {
-    const gpu::Columns columns = gpu::Columns::For(spec_.layout, {rows_.data()});
     uint64_t misses = 0;
     const auto find = [&] {
-      const auto work = Must(tier_->pool().Borrow());
-      Batch batch(*tier_, *work, keys_.data(), keys_.size());
-      TableLock locked(*tier_, *work);
+      const auto work = Must(pool_.Borrow());
+      Batch batch(tier_, *work, feature_, keys_.data(), keys_.size());
+      TableLock locked(tier_, *work);
       batch.Find(locked, Touch::kNone);  // As in HierarchicalKV, a find leaves the scores alone.
-      work->Launch(gpu::Gather{.table = batch.table,
-                               .batch = batch.view,
-                               .rows = rows_.data(),
-                               .wide = columns.wide},
+      const gpu::Columns columns = batch.ColumnsOf({rows_.data()});
+      work->Launch(gpu::Gather<gpu::OneFeature>{.table = batch.table,
+                                                .batch = batch.view,
+                                                .features = {feature_},
+                                                .rows = rows_.data(),
+                                                .wide = columns.wide},
                    keys_.size(), columns.lanes);
       misses = Must(work->ReadCounters()).missing;
     };
     const auto gather = [&] {
       Must(stream_->Launch(gpu::DenseGather{dense_.data(), indices_.data(), rows_.data(), dim_},
-                           scale_.batch, columns.lanes));
+                           scale_.batch, gpu::LanesFor(dim_ / 4)));
       Must(stream_->Finish());
     };
     const auto draw_indices = [&] {
@@ -130,8 +134,8 @@ class HashTableBench : DeviceBench {
  private:
   // Upserts add keys, so the table is filled afresh to keep the load what the name says.
   void Refill() {
-    const auto work = Must(tier_->pool().Borrow());
-    TableLock(*tier_, *work).Clear();
+    const auto work = Must(pool_.Borrow());
+    TableLock(tier_, *work).Clear();
     for (next_rank_ = 0; next_rank_ < resident_;) {
       for (Key& key : host_keys_) key = KeyOfRank(next_rank_++);
       Put(keys_, host_keys_);
@@ -150,19 +154,20 @@ class HashTableBench : DeviceBench {
   }
 
   void Upsert() {
-    const auto work = Must(tier_->pool().Borrow());
-    Batch batch(*tier_, *work, keys_.data(), keys_.size());
+    const auto work = Must(pool_.Borrow());
+    Batch batch(tier_, *work, feature_, keys_.data(), keys_.size());
     batch.Dedup(Batch::Leader::kLast);
-    TableLock locked(*tier_, *work);
+    TableLock locked(tier_, *work);
     batch.Find(locked, Touch::kWrite);
     Must(batch.ListMisses());
     batch.Stage(nullptr, nullptr);
     batch.Install(Touch::kWrite, /*keep_marks=*/0);
-    const gpu::Columns columns = gpu::Columns::For(tier_->layout(), {rows_.data()});
+    const gpu::Columns columns = batch.ColumnsOf({rows_.data()});
     work->Launch(gpu::Assign{.table = batch.table,
                              .batch = batch.view,
+                             .layout = feature_.layout,
                              .rows = rows_.data(),
-                             .row_stride = tier_->layout().dim,
+                             .row_stride = dim_,
                              .wide = columns.wide},
                  keys_.size(), columns.lanes);
     Must(work->Finish());
@@ -170,8 +175,9 @@ class HashTableBench : DeviceBench {
 
   const uint32_t dim_;
   const uint64_t resident_;
-  const RowSpec spec_;
-  const std::unique_ptr<gpu::HashTier> tier_;
+  const gpu::Feature feature_;
+  gpu::WorkspacePool pool_;
+  gpu::HashTier tier_;
   const std::span<float> rows_;
   const std::span<float> dense_;
   const std::span<uint32_t> indices_;

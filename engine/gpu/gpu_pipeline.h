@@ -27,6 +27,7 @@ class GpuBudget {
 
   virtual GpuTiers& size_class(size_t number) = 0;
   // Every `stride`th of `offsets`, which are in device memory, from the first on.
+  // InvalidArgument if any of them falls, so that no size class has to find that out late.
   virtual absl::StatusOr<std::vector<int64_t>> ReadOffsets(std::span<const int64_t> offsets,
                                                            size_t stride, Placement placement) = 0;
   virtual TierStats Describe() = 0;
@@ -38,9 +39,9 @@ absl::StatusOr<std::unique_ptr<GpuBudget>> OpenGpu(const Config& config, Tables 
                                                    std::span<LowerTiers* const> lower,
                                                    Stalls& stalls);
 
-// `row_bytes` has each size class's, rising. Touches no device.
+// `row_bytes` has each size class's, rising, and `tables` counts those of all. Touches no device.
 absl::StatusOr<Footprint::Tier> GpuFootprint(const GpuConfig& config,
-                                             std::span<const size_t> row_bytes);
+                                             std::span<const size_t> row_bytes, size_t tables);
 
 // Names the device, or gives Unavailable.
 absl::StatusOr<std::string> ProbeGpu(const GpuConfig& config);

@@ -5,13 +5,12 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <mutex>
 #include <optional>
-#include <span>
 #include <vector>
 
-#include "absl/status/statusor.h"
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
 #include "base/workers.h"
 #include "engine/cache_stack.h"
 #include "tiers/gpu/hash_tier.h"
@@ -23,29 +22,29 @@ namespace embertier {
 class GpuWriter {
  public:
   // Without `background`, Demand writes on the caller's thread.
-  static absl::StatusOr<std::unique_ptr<GpuWriter>> Open(gpu::Device& device, gpu::HashTier& tier,
-                                                         const gpu::Budget& budget,
-                                                         LowerTiers& lower, bool background);
+  GpuWriter(gpu::HashTier& tier, LowerTiers& lower, bool background);
 
   // `rows` more wanted a slot. Cleans cold rows in proportion, ahead of the next ones.
   void Demand(uint64_t rows);
-  // Writes every row that was dirty at the call.
-  absl::Status WriteAll();
   // No write is on its way while this is held. Take it before a TableLock.
   [[nodiscard]] std::unique_lock<std::mutex> Pause() { return std::unique_lock(mutex_); }
+
+  // These two need the pause, as does a change of the tier's capacity.
+
+  // Writes every row that was dirty at the call.
+  absl::Status WriteAll();
+  // Frees the staging buffers, and then takes those of `budget`. A tier with slots needs them.
+  absl::Status Allocate(const gpu::Budget& budget);
 
   uint64_t errors() const { return errors_.load(); }
 
  private:
-  GpuWriter(gpu::HashTier& tier, LowerTiers& lower, uint32_t staging_rows)
-      : tier_(tier), lower_(lower), staging_rows_(staging_rows) {}
-
   void PayDebt();
   absl::Status WriteRange(uint32_t first, uint32_t slots, bool only_cold);
 
   gpu::HashTier& tier_;
   LowerTiers& lower_;
-  const uint32_t staging_rows_;
+  std::atomic<uint32_t> staging_rows_{0};
   std::atomic<uint64_t> debt_{0};  // Slots to look at.
   std::atomic<uint64_t> errors_{0};
 
@@ -67,14 +66,14 @@ class GpuBacklog {
   // Takes the memory for a Write of `rows` or an Erase of `keys`, before the change is made.
   void Reserve(size_t keys, size_t rows);
   // These two need an empty backlog. The change is safe whether or not they give an error.
-  absl::Status Write(std::span<const Key> keys, const std::byte* rows);
-  absl::Status Erase(std::span<const Key> keys);
+  absl::Status Write(KeySpan keys, const std::byte* rows);
+  absl::Status Erase(KeySpan keys);
 
   // Corrects what was read from below, as if the backlog had been drained.
-  void Overlay(std::span<const Key> keys, std::byte* rows, uint8_t* found) const;
-  std::span<const Key> keys() const { return keys_; }
-  // Drops the changes to `erased`, which is sorted.
-  void Forget(std::span<const Key> erased);
+  void Overlay(KeySpan keys, std::byte* rows, uint8_t* found) const;
+  KeySpan keys() const { return keys_; }
+  // Drops the changes to the keys that are `gone`.
+  void Forget(absl::FunctionRef<bool(TableId, Key)> gone);
   absl::Status Drain();
   void Clear();
 
@@ -84,7 +83,7 @@ class GpuBacklog {
  private:
   LowerTiers& lower_;
   const size_t row_bytes_;
-  std::vector<Key> keys_;
+  KeyList keys_;
   std::vector<std::byte> rows_;  // Empty if the keys are erased.
   std::atomic<size_t> size_{0};
 };

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 
+#include "kernels/gpu/features.h"
 #include "kernels/gpu/views.h"
 #include "kernels/half.h"
 #include "kernels/initializer.h"
@@ -41,13 +42,15 @@ struct DedupInsert {
   EMBERTIER_DEVICE void operator()(Tile, uint32_t i) const {
     if (!set.Takes(i)) return;
     const Key key = set.batch.keys[i];
+    const TableId owner = set.batch.TableOf(i);
     const uint32_t rank = set.Rank(i);
-    uint32_t cell = static_cast<uint32_t>(IndexHash(key) >> 16) & set.mask;
+    uint32_t cell = static_cast<uint32_t>(IndexHash(key, owner) >> 16) & set.mask;
     for (;; cell = (cell + 1) & set.mask) {
       uint32_t seen = AtomicLoad(set.cells[cell]);
       if (seen == DedupSet::kEmpty) seen = AtomicCas(set.cells[cell], DedupSet::kEmpty, rank);
       if (seen == DedupSet::kEmpty) break;
-      if (set.batch.keys[set.Rank(seen)] != key) continue;
+      const uint32_t other = set.Rank(seen);
+      if (set.batch.keys[other] != key || set.batch.TableOf(other) != owner) continue;
       if (rank < seen) AtomicMin(set.cells[cell], rank);
       break;
     }
@@ -77,7 +80,7 @@ struct Find {
       batch.found[i] = 1;
       return;
     }
-    uint32_t slot = table.SlotOf(batch.keys[i]);
+    uint32_t slot = table.SlotOf(batch.keys[i], batch.TableOf(i));
     bool found = false;
     if (slot != kMissing) {
       uint32_t& marks = table.entries[slot].marks;
@@ -95,7 +98,7 @@ struct Find {
     if (slot == kMissing) {
       AtomicAdd(batch.counters->missing, 1);
     } else if (!found && batch.creates && batch.leaders[i] == i) {
-      AtomicAdd(batch.counters->absent, 1);
+      batch.CountAbsent(i);
     }
   }
 
@@ -111,6 +114,8 @@ struct ListMisses {
     if (batch.places[i] != kMissing || batch.leaders[i] != i) return;
     const uint32_t miss = AtomicAdd(batch.counters->listed, 1);
     misses.keys[miss] = batch.keys[i];
+    if (misses.tables != nullptr) misses.tables[miss] = batch.TableOf(i);
+    if (misses.leaders != nullptr) misses.leaders[miss] = i;
     misses.index[i] = miss;
   }
 
@@ -164,9 +169,11 @@ struct Claim {
 
   EMBERTIER_DEVICE void operator()(Tile, uint32_t miss) const {
     uint32_t place = kMissing;
-    if (touch != Touch::kNone) {
-      const Probe probe = table.ProbeOf(misses.keys[miss]);
-      if (table.expiring) place = table.SlotOf(misses.keys[miss]);  // Find pinned the stale row.
+    if (touch != Touch::kNone && table.capacity != 0) {
+      const Key key = misses.keys[miss];
+      const TableId owner = misses.TableOf(miss);
+      const Probe probe = table.ProbeOf(key, owner);
+      if (table.expiring) place = table.SlotOf(key, owner);  // Find pinned the stale row.
       if (place == kMissing) place = EmptySlot(probe);
       if (place == kMissing) place = Victim(probe);
     }
@@ -185,24 +192,40 @@ struct Claim {
 };
 
 // For each miss: puts the row from below, or the initial row, in its place. Counts `evicted`.
+template <typename Features>
 struct Install {
-  EMBERTIER_DEVICE uint32_t InitialHalf(uint64_t seed, uint32_t column) const {
-    if (column >= table.layout.dim) return 0;
-    return NarrowNearest(table.layout.dtype, InitialWeight(initializer, seed, column));
+  EMBERTIER_DEVICE static uint32_t InitialHalf(const Feature& own, uint64_t seed, uint32_t column) {
+    if (column >= own.layout.dim) return 0;
+    return NarrowNearest(own.layout.dtype, InitialWeight(own.initializer, seed, column));
   }
 
   // The 32-bit words that follow RowMeta, padding included.
-  EMBERTIER_DEVICE uint32_t InitialWord(uint64_t seed, uint32_t word) const {
-    const RowLayout& layout = table.layout;
+  EMBERTIER_DEVICE static uint32_t InitialWord(const Feature& own, uint64_t seed, uint32_t word) {
+    const RowLayout& layout = own.layout;
     const auto weight_words = static_cast<uint32_t>((layout.state_offset() - sizeof(RowMeta)) / 4);
     if (word >= weight_words) {
       word -= weight_words;
-      return word < layout.state_dim ? BitCast<uint32_t>(initial_state[word]) : 0;
+      return word < layout.state_dim ? BitCast<uint32_t>(own.initial_state[word]) : 0;
     }
     if (layout.dtype == DType::kFloat32) {
-      return BitCast<uint32_t>(InitialWeight(initializer, seed, word));
+      return BitCast<uint32_t>(InitialWeight(own.initializer, seed, word));
     }
-    return InitialHalf(seed, 2 * word) | InitialHalf(seed, 2 * word + 1) << 16;
+    return InitialHalf(own, seed, 2 * word) | InitialHalf(own, seed, 2 * word + 1) << 16;
+  }
+
+  // Gives the slot to a key. The result is for MissView::left.
+  EMBERTIER_DEVICE uint64_t TakeSlot(uint32_t slot, Key key, TableId owner) const {
+    const Entry& entry = table.entries[slot];
+    uint64_t left = 0;
+    if (table.digests[slot] == 0) {
+      if (misses.left != nullptr) AtomicAdd(counters->filled, 1);
+    } else if (!table.Holds(slot, key, owner)) {
+      if ((entry.marks & kAbsent) == 0) AtomicAdd(counters->evicted, 1);
+      if (misses.left != nullptr) left = IndexHash(entry.key, table.OwnerAt(slot));
+    }
+    table.digests[slot] = static_cast<uint8_t>(table.ProbeOf(key, owner).digest);
+    if (table.owners != nullptr) table.owners[slot] = owner;
+    return left;
   }
 
   EMBERTIER_DEVICE void operator()(Tile tile, uint32_t miss) const {
@@ -212,10 +235,11 @@ struct Install {
     std::byte* row = table.Row(place);
     const std::byte* staged = table.Row(table.capacity + miss);
     if (!present) {
-      const uint64_t seed = RowSeed(initializer, key);
+      const Feature& own = features.OfMiss(misses, miss);
+      const uint64_t seed = RowSeed(own.initializer, key);
       auto* words = reinterpret_cast<uint32_t*>(RowLayout::Weights(row));
       tile.ForEach((table.row_bytes - sizeof(RowMeta)) / 4,
-                   [&](uint32_t word) { words[word] = InitialWord(seed, word); });
+                   [&](uint32_t word) { words[word] = InitialWord(own, seed, word); });
     } else if (place < table.capacity) {
       CopyRow(tile, RowLayout::Weights(row), RowLayout::Weights(staged),
               table.row_bytes - sizeof(RowMeta));
@@ -224,13 +248,11 @@ struct Install {
       RowMeta meta = present ? RowLayout::Meta(staged) : RowMeta{};
       if (table.expiring) meta.step = read_at;
       RowLayout::Meta(row) = meta;
+      const TableId owner = misses.TableOf(miss);
+      const uint64_t left =
+          place < table.capacity ? TakeSlot(place, key, owner) : IndexHash(key, owner);
+      if (misses.left != nullptr) misses.left[miss] = left;
       Entry& entry = table.EntryAt(place);
-      if (place < table.capacity) {
-        if (table.digests[place] != 0 && entry.key != key && (entry.marks & kAbsent) == 0) {
-          AtomicAdd(counters->evicted, 1);
-        }
-        table.digests[place] = static_cast<uint8_t>(table.ProbeOf(key).digest);
-      }
       entry.key = key;
       entry.marks = table.WithScore(table.Touched(present ? 0 : kAbsent, touch), meta.score);
     });
@@ -239,8 +261,7 @@ struct Install {
   TableView table;
   MissView misses;
   Counters* counters;
-  Initializer initializer;
-  const float* initial_state;
+  Features features;
   Touch touch;
   int64_t read_at;
 };
@@ -254,7 +275,7 @@ struct Locate {
     batch.found[i] = misses.present[miss] != 0 ? 1 : 0;
     table.CountOccurrence(misses.places[miss], touch);
     if (batch.found[i] == 0 && batch.creates && batch.leaders[i] == i) {
-      AtomicAdd(batch.counters->absent, 1);
+      batch.CountAbsent(i);
     }
   }
 
@@ -278,6 +299,30 @@ struct Vacate {
   TableView table;
   BatchView batch;
   Key* erased;
+};
+
+// For each slot: empties it if its table is one of `doomed`, which is sorted.
+struct VacateTables {
+  EMBERTIER_DEVICE void operator()(Tile, uint32_t slot) const {
+    if (table.digests[slot] == 0) return;
+    const TableId owner = table.OwnerAt(slot);
+    uint32_t begin = 0;
+    for (uint32_t end = count; begin < end;) {
+      const uint32_t middle = (begin + end) / 2;
+      if (doomed[middle] < owner) {
+        begin = middle + 1;
+      } else {
+        end = middle;
+      }
+    }
+    if (begin == count || doomed[begin] != owner) return;
+    table.digests[slot] = 0;
+    table.entries[slot].marks = 0;
+  }
+
+  TableView table;
+  const TableId* doomed;
+  uint32_t count;
 };
 
 // For each slot from `first`: lists it if it should go down. `listed` may pass `limit`.
@@ -321,6 +366,7 @@ struct CopyOut {
     tile.Once([&] {
       Entry& entry = table.EntryAt(places[item]);
       keys[item] = entry.key;
+      if (tables != nullptr) tables[item] = table.OwnerAt(places[item]);
       if (dirty != nullptr) dirty[item] = (entry.marks & kDirty) != 0 ? 1 : 0;
       entry.marks = (entry.marks & ~kDirty) | kWriting;
     });
@@ -329,6 +375,7 @@ struct CopyOut {
   TableView table;
   const uint32_t* places;
   Key* keys;
+  TableId* tables;  // May be null.
   std::byte* rows;
   uint8_t* dirty;  // May be null.
 };

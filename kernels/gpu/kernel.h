@@ -11,9 +11,12 @@
 namespace embertier::gpu {
 
 using Kernel =
-    std::variant<DedupInsert, DedupResolve, Find, ListMisses, Claim, Install, Locate, Vacate,
-                 ListDirty, CopyOut, CopyFound, Settle, Census, Gather, Assign, CheckBags,
-                 ScaleTerms, Pool, BoundTerms, SumRuns, Optimize, DenseGather>;
+    std::variant<CollectKeys, CollectBags, PickOffsets, DedupInsert, DedupResolve, Find, ListMisses,
+                 Claim, Install<OneFeature>, Install<ManyFeatures>, Locate, Vacate, VacateTables,
+                 ListDirty, CopyOut, CopyFound, Settle, Census, Gather<OneFeature>,
+                 Gather<ManyFeatures>, Assign, CheckBags, ScaleTerms, Pool<OneFeature>,
+                 Pool<ManyFeatures>, BoundTerms, SumRuns<OneFeature>, SumRuns<ManyFeatures>,
+                 Optimize<OneFeature>, Optimize<ManyFeatures>, DenseGather>;
 
 // A stable sort of (key, value) pairs by the low `bits` of the keys.
 struct SortJob {

@@ -10,8 +10,8 @@ inline constexpr uint32_t kBlockThreads = 256;
 // Blocks that a multiprocessor must hold at once. Left to itself, ptxas spills to fit one more.
 template <typename Body>
 inline constexpr int kResidentBlocks = 0;
-template <>
-inline constexpr int kResidentBlocks<Optimize> = 3;
+template <typename Features>
+inline constexpr int kResidentBlocks<Optimize<Features>> = 3;
 
 template <typename Body>
 __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<Body>)

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "kernels/gpu/features.h"
 #include "kernels/gpu/views.h"
 #include "kernels/half.h"
 #include "kernels/optimizer.h"
@@ -49,17 +50,20 @@ EMBERTIER_DEVICE void StoreWeights(DType dtype, std::byte* row, uint32_t column,
 }
 
 // For each position. A missing key's output is left alone.
+template <typename Features>
 struct Gather {
   EMBERTIER_DEVICE void operator()(Tile tile, uint32_t i) const {
     const uint32_t place = batch.places[i];
     if (batch.Blocked() || place == kMissing) return;
-    const RowLayout& layout = table.layout;
+    const Feature& own = features.OfPosition(i);
+    const RowLayout layout = own.layout;
+    float* out = rows + Features::Start(own, i);
     const std::byte* row = table.Row(place);
     const bool use_default = defaults != nullptr && (table.EntryAt(place).marks & kAbsent) != 0;
-    ForColumns(tile, layout.dim, wide, [&]<int N>(uint32_t column) {
-      StorePack(rows + size_t{i} * layout.dim + column,
-                use_default ? LoadPack<N>(defaults + size_t{i} * default_stride + column)
-                            : LoadWeights<N>(layout.dtype, row, column));
+    ForColumns(tile, layout.dim, Features::Wide(own, wide), [&]<int N>(uint32_t column) {
+      StorePack(out + column, use_default
+                                  ? LoadPack<N>(defaults + size_t{i} * default_stride + column)
+                                  : LoadWeights<N>(layout.dtype, row, column));
     });
     if (state == nullptr) return;
     tile.ForEach(layout.state_dim, [&](uint32_t j) {
@@ -69,6 +73,7 @@ struct Gather {
 
   TableView table;
   BatchView batch;
+  Features features;
   float* rows;
   float* state;           // May be null.
   const float* defaults;  // May be null.
@@ -81,7 +86,6 @@ struct Assign {
   EMBERTIER_DEVICE void operator()(Tile tile, uint32_t i) const {
     const uint32_t place = batch.places[i];
     if (!batch.Writes(i) || (only_absent && batch.found[i] != 0)) return;
-    const RowLayout& layout = table.layout;
     std::byte* row = table.Row(place);
     if (rows != nullptr) {
       ForColumns(tile, layout.dim, wide, [&]<int N>(uint32_t column) {
@@ -105,6 +109,7 @@ struct Assign {
 
   TableView table;
   BatchView batch;
+  RowLayout layout;
   // Each of these may be null.
   const float* rows;
   const float* state;
@@ -150,24 +155,28 @@ struct ScaleTerms {
 };
 
 // For each bag.
+template <typename Features>
 struct Pool {
   EMBERTIER_DEVICE void operator()(Tile tile, uint32_t bag) const {
     if (batch.Blocked()) return;
     const auto begin = static_cast<uint32_t>(offsets[bag]);
     const auto end = static_cast<uint32_t>(offsets[bag + 1]);
-    ForColumns(tile, table.layout.dim, wide, [&]<int N>(uint32_t column) {
+    const Feature& own = features.OfBag(bag);
+    const RowLayout layout = own.layout;
+    float* out = pooled + Features::Start(own, bag);
+    ForColumns(tile, layout.dim, Features::Wide(own, wide), [&]<int N>(uint32_t column) {
       Floats<N> sum{};
       for (uint32_t i = begin; i < end; ++i) {
-        const Floats<N> row =
-            LoadWeights<N>(table.layout.dtype, table.Row(batch.places[i]), column);
+        const Floats<N> row = LoadWeights<N>(layout.dtype, table.Row(batch.places[i]), column);
         for (int c = 0; c < N; ++c) sum.at[c] += scales[i] * row.at[c];
       }
-      StorePack(pooled + size_t{bag} * table.layout.dim + column, sum);
+      StorePack(out + column, sum);
     });
   }
 
   TableView table;
   BatchView batch;
+  Features features;
   const int64_t* offsets;
   const float* scales;
   float* pooled;
@@ -180,33 +189,38 @@ struct Terms {
   // `begin`. At most two such runs start in an aligned block of kSumRun terms: one of the key that
   // covers the block's start, and the first of a key that begins inside it.
   EMBERTIER_DEVICE float* RunSum(uint32_t run, uint32_t begin) const {
-    return run_sums + (size_t{run / kSumRun} * 2 + (run == begin && run % kSumRun != 0)) * dim;
+    return run_sums +
+           (size_t{run / kSumRun} * 2 + (run == begin && run % kSumRun != 0)) * sum_stride;
   }
 
-  template <int N>
-  EMBERTIER_DEVICE Floats<N> Term(uint32_t j, uint32_t column) const {
+  // The terms of one key may come from several features of its table.
+  template <int N, typename Features>
+  EMBERTIER_DEVICE Floats<N> Term(const Features& features, uint32_t j, uint32_t column) const {
     const uint32_t i = order[j];
-    if (scales == nullptr) return LoadPack<N>(values + size_t{i} * dim + column);
-    Floats<N> term = LoadPack<N>(values + size_t{bag_of[i]} * dim + column);
+    const Feature& own = features.OfPosition(i);
+    if (scales == nullptr) return LoadPack<N>(values + Features::Start(own, i) + column);
+    Floats<N> term = LoadPack<N>(values + Features::Start(own, bag_of[i]) + column);
     for (int c = 0; c < N; ++c) term.at[c] = scales[i] * term.at[c];
     return term;
   }
 
-  template <int N>
-  EMBERTIER_DEVICE Floats<N> SumOfRun(uint32_t begin, uint32_t end, uint32_t column) const {
-    Floats<N> sum = Term<N>(begin, column);
+  template <int N, typename Features>
+  EMBERTIER_DEVICE Floats<N> SumOfRun(const Features& features, uint32_t begin, uint32_t end,
+                                      uint32_t column) const {
+    Floats<N> sum = Term<N>(features, begin, column);
     for (uint32_t j = begin + 1; j < end; ++j) {
-      const Floats<N> term = Term<N>(j, column);
+      const Floats<N> term = Term<N>(features, j, column);
       for (int c = 0; c < N; ++c) sum.at[c] += term.at[c];
     }
     return sum;
   }
 
-  template <int N>
-  EMBERTIER_DEVICE Floats<N> Gradient(uint32_t leader, uint32_t column) const {
+  template <int N, typename Features>
+  EMBERTIER_DEVICE Floats<N> Gradient(const Features& features, uint32_t leader,
+                                      uint32_t column) const {
     const uint32_t begin = begins[leader];
     const uint32_t end = ends[leader];
-    if (end - begin <= kSumRun) return SumOfRun<N>(begin, end, column);
+    if (end - begin <= kSumRun) return SumOfRun<N>(features, begin, end, column);
     Floats<N> sum = LoadPack<N>(RunSum(begin, begin) + column);
     for (uint32_t run = begin + kSumRun; run < end; run += kSumRun) {
       const Floats<N> part = LoadPack<N>(RunSum(run, begin) + column);
@@ -222,9 +236,9 @@ struct Terms {
   uint32_t* leaders;  // [size]: their leaders.
   uint32_t* begins;   // [size + 1], by leader.
   uint32_t* ends;
-  float* run_sums;  // [2 * blocks, dim]
+  float* run_sums;  // [2 * blocks, sum_stride]
   uint32_t size;
-  uint32_t dim;
+  uint32_t sum_stride;
   bool wide;
 };
 
@@ -240,6 +254,7 @@ struct BoundTerms {
 };
 
 // For each row of `run_sums`. This spreads a key that is repeated very often over the whole GPU.
+template <typename Features>
 struct SumRuns {
   EMBERTIER_DEVICE void operator()(Tile tile, uint32_t item) const {
     if (counters->bad_offsets != 0) return;
@@ -247,59 +262,68 @@ struct SumRuns {
     const bool inside = item % 2 != 0;
     const uint32_t witness = inside ? block + kSumRun - 1 : block;
     if (witness >= terms.size) return;
-    const uint32_t begin = terms.begins[terms.leaders[witness]];
-    const uint32_t end = terms.ends[terms.leaders[witness]];
+    const uint32_t leader = terms.leaders[witness];
+    if (leader == terms.size) return;  // The skipped positions, which may be of several dims.
+    const uint32_t begin = terms.begins[leader];
+    const uint32_t end = terms.ends[leader];
     if (end - begin <= kSumRun || (inside && begin <= block)) return;
     const uint32_t run = inside ? begin : begin + RoundUp(block - begin, kSumRun);
     if (run >= end) return;
     const uint32_t run_end = end - run < kSumRun ? end : run + kSumRun;
-    ForColumns(tile, terms.dim, terms.wide, [&]<int N>(uint32_t column) {
-      StorePack(terms.RunSum(run, begin) + column, terms.SumOfRun<N>(run, run_end, column));
+    const Feature& own = features.OfPosition(leader);
+    ForColumns(tile, own.layout.dim, Features::Wide(own, terms.wide), [&]<int N>(uint32_t column) {
+      StorePack(terms.RunSum(run, begin) + column,
+                terms.SumOfRun<N>(features, run, run_end, column));
     });
   }
 
   Terms terms;
+  Features features;
   const Counters* counters;
 };
 
 // For each position: sums a key's gradient and applies the optimizer, in one pass over the row.
 // Row-wise Adagrad needs whole warps.
+template <typename Features>
 struct Optimize {
-  EMBERTIER_DEVICE float RowRate(Tile tile, uint32_t i, float* state) const {
+  EMBERTIER_DEVICE float RowRate(Tile tile, const Feature& own, uint32_t i, float* state) const {
     float accumulator = *state;
     const float squares = tile.SumLanes([&](uint32_t lane) {
       float sum = 0;
-      for (uint32_t column = lane; column < terms.dim; column += kReduceLanes) {
-        const float g = terms.Gradient<1>(i, column).at[0];
+      for (uint32_t column = lane; column < own.layout.dim; column += kReduceLanes) {
+        const float g = terms.Gradient<1>(features, i, column).at[0];
         sum += g * g;
       }
       return sum;
     });
-    const float rate = RowwiseRate(params, squares, terms.dim, accumulator);
+    const float rate = RowwiseRate(own.params, squares, own.layout.dim, accumulator);
     tile.Once([&] { *state = accumulator; });
     return rate;
   }
 
   EMBERTIER_DEVICE void operator()(Tile tile, uint32_t i) const {
     if (!batch.Writes(i)) return;
-    const DType dtype = table.layout.dtype;
+    const Feature& own = features.OfPosition(i);
+    const UpdateParams& params = own.params;
+    const uint32_t dim = own.layout.dim;
+    const DType dtype = own.layout.dtype;
     std::byte* row = table.Row(batch.places[i]);
-    float* state = table.layout.State(row);
+    float* state = own.layout.State(row);
     const int slots = ElementSlots(params.rule);
-    const float rate = params.rule == Rule::kRowwiseAdagrad ? RowRate(tile, i, state) : 0;
-    ForColumns(tile, terms.dim, terms.wide, [&]<int N>(uint32_t column) {
+    const float rate = params.rule == Rule::kRowwiseAdagrad ? RowRate(tile, own, i, state) : 0;
+    ForColumns(tile, dim, Features::Wide(own, terms.wide), [&]<int N>(uint32_t column) {
       Floats<N> w = LoadWeights<N>(dtype, row, column);
       Floats<N> s0;
       Floats<N> s1{};
       for (int c = 0; c < N; ++c) s0.at[c] = rate;
       if (slots > 0) s0 = LoadPack<N>(state + column);
-      if (slots > 1) s1 = LoadPack<N>(state + terms.dim + column);
-      const Floats<N> g = terms.Gradient<N>(i, column);
+      if (slots > 1) s1 = LoadPack<N>(state + dim + column);
+      const Floats<N> g = terms.Gradient<N>(features, i, column);
       uint32_t marks = 0;
       for (int c = 0; c < N; ++c) marks |= NonFiniteMark(g.at[c]);
       // The sorted leaders have done their job, so one of them records that the row was counted.
       if (HasNonFiniteMark(marks) && AtomicExchange(terms.leaders[i], kMissing) != kMissing) {
-        AtomicAdd(batch.counters->nonfinite, 1);
+        batch.CountNonfinite(i);
       }
       VisitRule(params.rule, [&]<Rule kRule>() {
         for (int c = 0; c < N; ++c) {
@@ -307,7 +331,7 @@ struct Optimize {
         }
       });
       if (slots > 0) StorePack(state + column, s0);
-      if (slots > 1) StorePack(state + terms.dim + column, s1);
+      if (slots > 1) StorePack(state + dim + column, s1);
       StoreWeights(dtype, row, column, w, [&](float value, uint32_t at) {
         return NarrowStochastic(dtype, value, RoundingNoise(params.noise, batch.keys[i], at));
       });
@@ -318,7 +342,7 @@ struct Optimize {
   TableView table;
   BatchView batch;
   Terms terms;
-  UpdateParams params;
+  Features features;
 };
 
 // For each position: rows[i] = dense[indices[i]]. No table can beat it, so benchmarks compare.

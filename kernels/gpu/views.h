@@ -1,7 +1,8 @@
 // The hash table and a batch, as kernels see them. All pointers are to device memory.
 //
 // A key may live in either of two buckets of 32 slots. A bucket's one-byte digests fill one memory
-// sector, and digest 0 marks an empty slot, so no key is reserved.
+// sector, and digest 0 marks an empty slot, so no key is reserved. The tables of a size class share
+// one hash table; their numbers lie in an array of its own, which a plain table does without.
 #ifndef EMBERTIER_KERNELS_GPU_VIEWS_H_
 #define EMBERTIER_KERNELS_GPU_VIEWS_H_
 
@@ -11,6 +12,7 @@
 #include "embertier/config.h"
 #include "kernels/gpu/tile.h"
 #include "kernels/hash.h"
+#include "kernels/keys.h"
 #include "kernels/row_layout.h"
 
 namespace embertier::gpu {
@@ -64,8 +66,16 @@ struct TableView {
     return place < capacity ? entries[place] : scratch_entries[place - capacity];
   }
 
-  EMBERTIER_DEVICE Probe ProbeOf(Key key) const {
-    const uint64_t hash = IndexHash(key);
+  EMBERTIER_DEVICE TableId OwnerAt(uint32_t place) const {
+    if (place >= capacity) return scratch_owners != nullptr ? scratch_owners[place - capacity] : 0;
+    return owners != nullptr ? owners[place] : 0;
+  }
+  EMBERTIER_DEVICE bool Holds(uint32_t slot, Key key, TableId owner) const {
+    return entries[slot].key == key && (owners == nullptr || owners[slot] == owner);
+  }
+
+  EMBERTIER_DEVICE Probe ProbeOf(Key key, TableId owner) const {
+    const uint64_t hash = IndexHash(key, owner);
     const uint32_t first = ScaleTo(static_cast<uint32_t>(hash >> 32), buckets);
     const uint32_t second = first + 1 + ScaleTo(static_cast<uint32_t>(hash), buckets - 1);
     return {first, second >= buckets ? second - buckets : second,
@@ -87,13 +97,14 @@ struct TableView {
     return matches;
   }
 
-  EMBERTIER_DEVICE uint32_t SlotOf(Key key) const {
-    const Probe probe = ProbeOf(key);
+  EMBERTIER_DEVICE uint32_t SlotOf(Key key, TableId owner) const {
+    if (capacity == 0) return kMissing;
+    const Probe probe = ProbeOf(key, owner);
     for (uint32_t choice = 0; choice < 2; ++choice) {
       const uint32_t bucket = probe.bucket(choice);
       for (uint32_t bits = Match(bucket, probe.digest); bits != 0; bits &= bits - 1) {
         const uint32_t slot = bucket * kBucketSlots + LowestBit(bits);
-        if (entries[slot].key == key) return slot;
+        if (Holds(slot, key, owner)) return slot;
       }
     }
     return kMissing;
@@ -150,12 +161,13 @@ struct TableView {
 
   uint8_t* digests;  // [buckets, kBucketSlots]
   Entry* entries;    // [capacity]
+  TableId* owners;   // [capacity], or null if there is only table 0.
   std::byte* rows;   // [capacity, row_bytes]
   Entry* scratch_entries;
+  const TableId* scratch_owners;
   std::byte* scratch_rows;
-  RowLayout layout;
   uint32_t row_bytes;
-  uint32_t capacity;
+  uint32_t capacity;  // May be 0.
   uint32_t buckets;
   uint32_t now;
   EvictionPolicy policy;
@@ -170,9 +182,16 @@ struct Counters {
   uint32_t listed;    // Items appended to a list.
   uint32_t unplaced;  // Missed keys that got no slot.
   uint32_t evicted;
+  uint32_t filled;  // Empty slots that were taken. Counted only with MissView::left.
   uint32_t dirty;
   uint32_t nonfinite;    // Rows updated with a NaN or an infinity.
   uint32_t bad_offsets;  // Last, because it outlives the others.
+};
+
+// One feature's part of the Counters.
+struct Tally {
+  uint32_t absent;
+  uint32_t nonfinite;
 };
 
 struct BatchView {
@@ -186,25 +205,48 @@ struct BatchView {
   EMBERTIER_DEVICE bool Writes(uint32_t i) const {
     return !Blocked() && leaders[i] == i && !Skips(i);
   }
+  EMBERTIER_DEVICE TableId TableOf(uint32_t i) const {
+    return tables != nullptr ? tables[i] : table;
+  }
+  EMBERTIER_DEVICE void CountAbsent(uint32_t i) const {
+    AtomicAdd(counters->absent, 1);
+    if (tallies != nullptr) AtomicAdd(tallies[feature_of[i]].absent, 1);
+  }
+  EMBERTIER_DEVICE void CountNonfinite(uint32_t i) const {
+    AtomicAdd(counters->nonfinite, 1);
+    if (tallies != nullptr) AtomicAdd(tallies[feature_of[i]].nonfinite, 1);
+  }
 
   const Key* keys;
-  const uint8_t* skip;  // May be null.
-  uint32_t* leaders;    // The position that stands for all with the same key; `size` if none.
+  const TableId* tables;  // Null if all keys are of `table`.
+  const uint8_t* skip;    // May be null.
+  uint32_t* leaders;      // The position that stands for all with the same key; `size` if none.
   uint32_t* places;
   uint8_t* found;
   Counters* counters;
+  Tally* tallies;  // Null with one feature, as is `feature_of`.
+  const uint32_t* feature_of;
   uint32_t size;
+  TableId table;
   bool creates;  // The call stores the keys that are absent.
   bool gated;
 };
 
 // The distinct keys of a batch that the table does not know. Miss m has scratch row m.
 struct MissView {
+  EMBERTIER_DEVICE TableId TableOf(uint32_t miss) const {
+    return tables != nullptr ? tables[miss] : 0;
+  }
+
   Key* keys;
+  TableId* tables;         // Null if there is only table 0.
+  uint32_t* leaders;       // Their positions. Null with one feature.
   uint32_t* index;         // [batch]: a missing leader's miss.
   const uint8_t* present;  // Whether the tiers below have the key.
   uint32_t* places;
   uint32_t* unplaced;  // The places of those that stay in scratch.
+  // May be null. The IndexHash of the key that has no slot because of the miss, or 0 if none.
+  uint64_t* left;
 };
 
 }  // namespace embertier::gpu

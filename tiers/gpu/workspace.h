@@ -52,6 +52,21 @@ class Workspace {
     Upload(copy, array.data(), array.size());
     return copy;
   }
+  // A device copy of what write(T*) puts in pinned memory.
+  template <typename T, typename Write>
+  const T* Staged(size_t count, Write write) {
+    T* staged = Take<T>(count, Space::kPinned);
+    if (staged == nullptr) return nullptr;
+    write(staged);
+    return Copied<T>({staged, count});
+  }
+  // A pinned copy of device memory, once the workspace has finished.
+  template <typename T>
+  T* Fetched(const T* from, size_t count) {
+    T* copy = from != nullptr ? Take<T>(count, Space::kPinned) : nullptr;
+    if (copy != nullptr) Download(copy, from, count);
+    return copy;
+  }
   template <typename T>
   void Upload(T* to, const T* from, size_t count) {
     if (Ready(count)) Note(stream_->Upload(to, from, count * sizeof(T)));
@@ -121,6 +136,7 @@ class WorkspacePool {
 
   explicit WorkspacePool(Device& device) : device_(device) {}
 
+  Device& device() const { return device_; }
   absl::StatusOr<Lease> Borrow(Placement placement = {});
 
  private:

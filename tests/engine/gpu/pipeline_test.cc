@@ -1,88 +1,13 @@
 // The GPU tier over lower tiers that a test can stall and break.
 #include <atomic>
-#include <cstring>
-#include <mutex>
 #include <thread>
-#include <unordered_map>
 
 #include "engine/gpu/gpu_pipeline.h"
 #include "tests/engine/gpu/devices.h"
+#include "tests/engine/gpu/scripted_tiers.h"
 
 namespace embertier::test {
 namespace {
-
-// Rows of dim 1, in a map.
-class ScriptedTiers final : public LowerTiers {
- public:
-  absl::Status ReadRows(KeySpan keys, std::byte* rows, uint8_t* found) override {
-    if (during_read) std::exchange(during_read, nullptr)();
-    const std::lock_guard lock(mutex_);
-    ++reads;
-    if (reads_fail) return absl::UnavailableError("cannot read");
-    for (size_t i = 0; i < keys.size(); ++i) {
-      const auto row = rows_.find(keys[i]);
-      found[i] = row != rows_.end() ? 1 : 0;
-      if (found[i] != 0) memcpy(rows + i * sizeof(Row), &row->second, sizeof(Row));
-    }
-    return absl::OkStatus();
-  }
-
-  // A failure applies half of the batch.
-  absl::Status WriteRows(KeySpan keys, const std::byte* rows) override {
-    if (during_write) std::exchange(during_write, nullptr)();
-    const std::lock_guard lock(mutex_);
-    for (size_t i = 0; i < keys.size(); i += writes_fail ? 2 : 1) {
-      memcpy(&rows_[keys[i]], rows + i * sizeof(Row), sizeof(Row));
-    }
-    return writes_fail ? absl::UnavailableError("cannot write") : absl::OkStatus();
-  }
-
-  absl::Status EraseRows(KeySpan keys) override {
-    const std::lock_guard lock(mutex_);
-    for (size_t i = 0; i < keys.size(); i += writes_fail ? 2 : 1) rows_.erase(keys[i]);
-    return writes_fail ? absl::UnavailableError("cannot erase") : absl::OkStatus();
-  }
-
-  absl::Status Flush() override { return absl::OkStatus(); }
-  absl::Status Drop(std::span<const TableId> /*tables*/) override { return absl::OkStatus(); }
-  absl::Status Prefetch(KeySpan /*keys*/) override {
-    if (during_read) std::exchange(during_read, nullptr)();
-    return absl::OkStatus();
-  }
-  absl::Status ListUnwritten(KeyList& /*keys*/) override { return absl::OkStatus(); }
-  absl::Status Peek(KeySpan keys, std::byte* rows, uint8_t* found) override {
-    return ReadRows(keys, rows, found);
-  }
-  absl::Status EraseThrough(KeySpan keys) override { return EraseRows(keys); }
-
-  void Set(Key key, float weight) {
-    const std::lock_guard lock(mutex_);
-    rows_[key].weight = weight;
-  }
-  std::map<Key, float> Weights() {
-    const std::lock_guard lock(mutex_);
-    std::map<Key, float> weights;
-    for (const auto& [key, row] : rows_) weights[key] = row.weight;
-    return weights;
-  }
-
-  // Set these only while no write runs in the background. Each hook runs once.
-  bool reads_fail = false;
-  bool writes_fail = false;
-  std::function<void()> during_read;
-  std::function<void()> during_write;
-  int reads = 0;
-
- private:
-  struct Row {
-    RowMeta meta;
-    float weight;
-    float padding[3];
-  };
-
-  std::mutex mutex_;
-  std::unordered_map<Key, Row> rows_;
-};
 
 using Mask = std::vector<uint8_t>;
 using Weights = std::map<Key, float>;
@@ -120,7 +45,7 @@ class GpuOrderingTest : public LayoutTest {
   // Has another thread do all of `work`, in the middle of a call of this one.
   static void Meanwhile(const std::function<void()>& work) { std::thread(work).join(); }
 
-  ScriptedTiers lower_;
+  ScriptedTiers lower_{RowLayout{.dim = 1}.row_bytes()};
   Stalls stalls_;
   std::unique_ptr<TableState> state_;
   std::unique_ptr<GpuBudget> budget_;

@@ -436,13 +436,14 @@ TEST(GpuOpenTest, CapacityIsABudgetOfWhichNineTenthsHoldRows) {
   const RowLayout layout{.dim = 64, .state_dim = 64};
   const size_t row_bytes[] = {layout.row_bytes()};
   for (const uint64_t capacity : {uint64_t{1} << 28, uint64_t{80} << 30}) {
-    const Footprint::Tier tier = Value(GpuFootprint({.capacity = capacity}, row_bytes));
+    const Footprint::Tier tier = Value(GpuFootprint({.capacity = capacity}, row_bytes, 1));
     EXPECT_LE(tier.device_bytes, capacity);
     EXPECT_GE(tier.rows * layout.row_bytes(), capacity / 10 * 9);
   }
   EXPECT_TRUE(
-      Fails(GpuFootprint({.capacity = 100}, row_bytes), Code::kInvalidArgument, "at least"));
-  EXPECT_TRUE(Fails(GpuFootprint({.rows = UINT64_MAX}, row_bytes), Code::kInvalidArgument, "rows"));
+      Fails(GpuFootprint({.capacity = 100}, row_bytes, 1), Code::kInvalidArgument, "at least"));
+  EXPECT_TRUE(
+      Fails(GpuFootprint({.rows = UINT64_MAX}, row_bytes, 1), Code::kInvalidArgument, "rows"));
 }
 
 }  // namespace

@@ -1,0 +1,120 @@
+// The calls that read and write rows. Each readies its arrays, and hands Run the kernels to queue
+// once every key has a place.
+#include <algorithm>
+
+#include "base/status.h"
+#include "engine/gpu/gpu_class.h"
+
+namespace embertier {
+
+using gpu::Columns;
+using gpu::Touch;
+using Lease = gpu::WorkspacePool::Lease;
+
+absl::Status GpuClass::Lookup(const Batch& request, std::span<float> rows,
+                              const LookupOptions& options) {
+  const Timed timed(commons_.read_latency);
+  ASSIGN_OR_RETURN(const Lease work, Borrow(request));
+  GpuCall call(tier_, *work, commons_.features, request,
+               rows.empty() ? Touch::kNone : Touch::kLookup, work->Output(options.found, "found"));
+  gpu::Batch& batch = call.batch;
+  const TableState& table = *request.parts.front().table;  // The only one, if there are options.
+  const RowLayout& layout = table.spec.layout;
+  const int64_t step = table.step;
+  float* out = call.Output(rows, "rows");
+  float* state = work->Output(options.state, "state");
+  const float* defaults = work->Input(options.defaults, "defaults");
+  const uint32_t stride = options.defaults.size() > layout.dim ? layout.dim : 0;
+  const Columns columns = batch.ColumnsOf({out, defaults});
+  batch.view.creates = options.insert;
+  if (options.insert) batch.Dedup(gpu::Batch::Leader::kFirst);
+  absl::Status status = Run(call, [&] {
+    if (options.insert) {
+      work->Launch(gpu::Assign{.table = batch.table,
+                               .batch = batch.view,
+                               .layout = layout,
+                               .rows = defaults,
+                               .step = step,
+                               .row_stride = stride,
+                               .only_absent = true,
+                               .wide = columns.wide},
+                   batch.view.size, columns.lanes);
+    }
+    if (rows.empty()) return;
+    batch.Launch(batch.view.size, columns.lanes, [&]<typename Features>(const Features& features) {
+      return gpu::Gather<Features>{batch.table, batch.view, features, out,
+                                   state,       defaults,   stride,   columns.wide};
+    });
+  });
+  if (!status.ok() && !call.applied) return status;
+  work->Deliver(options.state, state);
+  work->Deliver(options.found, batch.view.found);
+  status.Update(call.Deliver(rows, out));
+  return status;
+}
+
+absl::Status GpuClass::LookupPooled(const Batch& request, std::span<float> pooled) {
+  const Timed timed(commons_.read_latency);
+  ASSIGN_OR_RETURN(const Lease work, Borrow(request));
+  GpuCall call(tier_, *work, commons_.features, request, Touch::kLookup);
+  gpu::Batch& batch = call.batch;
+  float* out = call.Output(pooled, "pooled");
+  const GpuCall::Pooling pooling = call.ScaleBags();
+  const Columns columns = batch.ColumnsOf({out});
+  RETURN_IF_ERROR(Run(call, [&] {
+    batch.Launch(pooling.bags, columns.lanes, [&]<typename Features>(const Features& features) {
+      return gpu::Pool<Features>{batch.table,    batch.view, features,    pooling.offsets,
+                                 pooling.scales, out,        columns.wide};
+    });
+  }));
+  return call.Deliver(pooled, out);
+}
+
+absl::Status GpuClass::Upsert(TableState& table, std::span<const Key> keys,
+                              std::span<const float> rows, const UpsertOptions& options,
+                              int64_t step) {
+  const Timed timed(commons_.write_latency);
+  Part part{.table = &table, .keys = keys.size()};
+  const Batch request{.bags = {keys}, .parts = {&part, 1}, .placement = options.placement};
+  ASSIGN_OR_RETURN(const Lease work, Borrow(request));
+  GpuCall call(tier_, *work, commons_.features, request, Touch::kWrite);
+  gpu::Assign assign{.layout = table.spec.layout,
+                     .rows = work->Input(rows, "rows"),
+                     .state = work->Input(options.state, "state"),
+                     .steps = work->Input(options.steps, "steps"),
+                     .scores = work->Input(options.scores, "scores"),
+                     .step = step,
+                     .row_stride = table.spec.layout.dim};
+  const Columns columns = call.batch.ColumnsOf({assign.rows});
+  assign.wide = columns.wide;
+  call.batch.view.creates = true;
+  call.batch.Dedup(gpu::Batch::Leader::kLast);
+  return Run(call, [&] {
+    assign.table = call.batch.table;
+    assign.batch = call.batch.view;
+    work->Launch(assign, keys.size(), columns.lanes);
+  });
+}
+
+absl::Status GpuClass::Update(const Batch& request, std::span<const float> given,
+                              std::span<const uint8_t> skip) {
+  const Timed timed(commons_.write_latency);
+  ASSIGN_OR_RETURN(const Lease work, Borrow(request));
+  GpuCall call(tier_, *work, commons_.features, request, Touch::kWrite);
+  gpu::Batch& batch = call.batch;
+  batch.view.creates = true;
+  call.Skip(skip);
+  const float* values = call.Input(given, "grads");
+  const GpuCall::Pooling pooling = request.pooled() ? call.ScaleBags() : GpuCall::Pooling{};
+  const gpu::Terms terms = batch.GroupTerms(values, pooling.scales, pooling.bag_of);
+  const bool rowwise = std::ranges::any_of(
+      request.parts, [](const Part& part) { return part.params.rule == Rule::kRowwiseAdagrad; });
+  const uint32_t lanes = rowwise ? gpu::kWarpLanes : batch.ColumnsOf({values}).lanes;
+  return Run(call, [&] {
+    batch.Launch(batch.view.size, lanes, [&]<typename Features>(const Features& features) {
+      return gpu::Optimize<Features>{batch.table, batch.view, terms, features};
+    });
+  });
+}
+
+}  // namespace embertier
