@@ -40,10 +40,10 @@ struct Collection::Impl {
     return floats;
   }
 
-  absl::StatusOr<Batch> CutPooled(std::span<const size_t> indices, const Bags& bags,
+  absl::StatusOr<Batch> CutPooled(std::span<const size_t> named, const Bags& bags,
                                   Placement placement, std::vector<Part>& parts) const {
     RETURN_IF_ERROR(CheckBags(bags, placement));
-    const size_t features = indices.empty() ? tables().size() : indices.size();
+    const size_t features = named.empty() ? tables().size() : named.size();
     Batch batch{
         .bags = bags, .samples = (bags.offsets.size() - 1) / features, .placement = placement};
     if (batch.samples * features + 1 != bags.offsets.size()) {
@@ -53,7 +53,7 @@ struct Collection::Impl {
     }
     parts.reserve(features);
     for (size_t i = 0; i < features; ++i) {
-      ASSIGN_OR_RETURN(TableState* const table, TableOf(i, indices.empty() ? i : indices[i]));
+      ASSIGN_OR_RETURN(TableState* const table, TableOf(i, named.empty() ? i : named[i]));
       Part& part =
           parts.emplace_back(Part{table, 0, bags.keys.size(), i * batch.samples, batch.pooled_dim});
       batch.pooled_dim += table->spec.layout.dim;

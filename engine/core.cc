@@ -199,6 +199,12 @@ Stats Core::Describe(Tables some) {
   if (gpu_) stats.tiers.push_back(gpu_->Describe());
   stats.tiers.push_back(host_->Describe());
   if (stores_) stores_->Describe(stats.tiers);
+  // Redis counts its rows, and only the tables know how wide those are.
+  if (is_collection() && stores_ && !versioned()) {
+    uint64_t& bytes = stats.tiers.back().bytes = room_of_others_;
+    for (const TableState* table : tables_)
+      bytes += table->count.rows() * CostAtHome(table->spec.layout.row_bytes());
+  }
   return stats;
 }
 

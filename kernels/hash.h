@@ -31,7 +31,9 @@ EMBERTIER_HD constexpr uint32_t WorkerOf(int64_t key, uint32_t workers) {
 
 // For tables in memory; nothing stored depends on it.
 EMBERTIER_HD constexpr uint64_t IndexHash(int64_t key, uint64_t table = 0) {
-  return Mix64((static_cast<uint64_t>(key) + table * kGoldenRatio) ^ 0x5851f42d4c957f2dULL);
+  // No well-known multiplier: ids that were hashed with it would collide across the tables.
+  constexpr uint64_t kTableStep = 0xb7f3a9c15e24d86bULL;
+  return Mix64((static_cast<uint64_t>(key) + table * kTableStep) ^ 0x5851f42d4c957f2dULL);
 }
 
 }  // namespace embertier

@@ -211,8 +211,8 @@ absl::Status GpuCall::CreateOnlyGranted() {
   batch.work.Download(leaders.data(), batch.view.leaders, size);
   batch.work.Download(found.data(), batch.view.found, size);
   RETURN_IF_ERROR(batch.work.Finish());
-  enum class Room : uint8_t { kUndecided, kGiven, kRefused };
-  std::vector<Room> rooms(size, Room::kUndecided);
+  enum class Answer : uint8_t { kUndecided, kGiven, kRefused };
+  std::vector<Answer> answers(size, Answer::kUndecided);
   refused_.assign(skip_.begin(), skip_.end());
   refused_.resize(size);
   size_t i = 0;
@@ -220,12 +220,12 @@ absl::Status GpuCall::CreateOnlyGranted() {
     uint64_t left = granted_[part];
     for (const size_t end = i + request_.parts[part].keys; i < end; ++i) {
       if (found[i] != 0) continue;
-      Room& room = rooms[leaders[i]];
-      if (room == Room::kUndecided) {
-        room = left > 0 ? Room::kGiven : Room::kRefused;
+      Answer& answer = answers[leaders[i]];
+      if (answer == Answer::kUndecided) {
+        answer = left > 0 ? Answer::kGiven : Answer::kRefused;
         if (left > 0) --left;
       }
-      if (room == Room::kRefused) refused_[i] = 1;
+      if (answer == Answer::kRefused) refused_[i] = 1;
     }
   }
   batch.view.skip = batch.work.Copied<uint8_t>(refused_);

@@ -5,6 +5,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
+#include "absl/strings/str_format.h"
 #include "base/file.h"
 #include "base/status.h"
 
@@ -40,7 +41,7 @@ std::string TableFolder(std::string_view name) {
   for (const char letter : name) {
     if (letter == '/' || letter == '%' || absl::ascii_iscntrl(letter) ||
         (letter == '.' && folder.empty())) {
-      absl::StrAppend(&folder, "%", absl::Hex(letter, absl::kZeroPad2));
+      absl::StrAppendFormat(&folder, "%%%02X", letter);
     } else {
       folder += letter;
     }

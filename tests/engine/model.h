@@ -32,15 +32,16 @@ class Model {
   size_t Draw(size_t below) { return random_() % below; }
 
   void Step(Table& table) {
+    dim_ = table.dim();
     std::vector<Key> keys(Draw(4) == 0 ? Draw(60) : Draw(6));
     for (Key& key : keys) key = first_ + static_cast<Key>(Draw(Draw(2) == 0 ? span_ / 10 : span_));
-    std::vector<float> values(keys.size() * kDim);
+    std::vector<float> values(keys.size() * dim_);
     for (float& value : values) value = static_cast<float>(Draw(9)) - 4;
     switch (Draw(10)) {
       case 0:
         ASSERT_OK(table.Upsert(keys, values));
         for (size_t i = 0; i < keys.size(); ++i) {
-          rows_[keys[i]].assign(&values[i * kDim], &values[i * kDim] + kDim);
+          rows_[keys[i]].assign(&values[i * dim_], &values[i * dim_] + dim_);
         }
         return;
       case 1:
@@ -67,24 +68,24 @@ class Model {
 
  private:
   std::vector<float> RowOf(Key key) const {
-    return rows_.contains(key) ? rows_.at(key) : std::vector<float>(kDim, kInitial);
+    return rows_.contains(key) ? rows_.at(key) : std::vector<float>(dim_, kInitial);
   }
 
   void Add(const std::vector<Key>& keys, const std::vector<float>& values, float sign) {
     for (size_t i = 0; i < keys.size(); ++i) {
       std::vector<float> row = RowOf(keys[i]);
-      for (size_t c = 0; c < kDim; ++c) row[c] += sign * values[i * kDim + c];
+      for (size_t c = 0; c < dim_; ++c) row[c] += sign * values[i * dim_ + c];
       rows_[keys[i]] = row;
     }
   }
 
   void CheckLookup(Table& table, const std::vector<Key>& keys, bool insert) {
-    std::vector<float> rows(keys.size() * kDim);
+    std::vector<float> rows(keys.size() * dim_);
     std::vector<uint8_t> found(keys.size());
     ASSERT_OK(table.Lookup(keys, rows, {.insert = insert, .found = found}));
     for (size_t i = 0; i < keys.size(); ++i) {
       ASSERT_EQ(found[i] != 0, rows_.contains(keys[i])) << "key " << keys[i];
-      ASSERT_EQ(std::vector<float>(&rows[i * kDim], &rows[i * kDim] + kDim), RowOf(keys[i]))
+      ASSERT_EQ(std::vector<float>(&rows[i * dim_], &rows[i * dim_] + dim_), RowOf(keys[i]))
           << "key " << keys[i];
     }
     if (insert) Add(keys, rows, 0);
@@ -99,17 +100,18 @@ class Model {
   void CheckPooled(Table& table, const std::vector<Key>& keys) {
     const auto cut = static_cast<int64_t>(Draw(keys.size() + 1));
     const std::vector<int64_t> offsets = {0, cut, static_cast<int64_t>(keys.size())};
-    std::vector<float> pooled(2 * kDim, -1);
-    std::vector<float> expected(2 * kDim);
+    std::vector<float> pooled(2 * dim_, -1);
+    std::vector<float> expected(2 * dim_);
     ASSERT_OK(table.LookupPooled({keys, offsets}, pooled));
     for (int64_t i = 0; i < offsets[2]; ++i) {
-      for (size_t c = 0; c < kDim; ++c) expected[(i < cut ? 0 : kDim) + c] += RowOf(keys[i])[c];
+      for (size_t c = 0; c < dim_; ++c) expected[(i < cut ? 0 : dim_) + c] += RowOf(keys[i])[c];
     }
     ASSERT_EQ(pooled, expected);
   }
 
   Key first_;
   size_t span_;
+  size_t dim_ = 0;
   std::mt19937 random_;
   std::map<Key, std::vector<float>> rows_;
 };

@@ -12,6 +12,7 @@ function(embertier_fuzzed part)
 endfunction()
 
 embertier_fuzzed(base base/*.cc kernels/row_spec.cc)
+embertier_fuzzed(catalog engine/checkpoint/catalog.cc engine/checkpoint/notes.cc)
 embertier_fuzzed(config engine/config/*.cc)
 embertier_fuzzed(redis tiers/*.cc tiers/redis/*.cc tests/support/files.cc
   tests/support/redis_server.cc)
@@ -24,6 +25,7 @@ function(embertier_fuzzer name part)
   target_link_libraries(${name}_fuzzer PRIVATE fuzzed_${part} fuzzed_base -fsanitize=fuzzer)
 endfunction()
 
+embertier_fuzzer(catalog catalog)
 embertier_fuzzer(config config)
 embertier_fuzzer(log ssd)
 embertier_fuzzer(manifest snapshot)

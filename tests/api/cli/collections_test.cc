@@ -199,7 +199,7 @@ TEST_F(CollectionCommands, InspectAndVerifyGoThroughEveryTable) {
   const json damaged = JsonOf({"verify", snap_}, 1)["damaged"];
   ASSERT_EQ(damaged.size(), 2);
   EXPECT_EQ(damaged[0]["file"], "item%2Fid/manifest.json");
-  EXPECT_EQ(damaged[1]["file"], "user" / part.filename());
+  EXPECT_EQ(damaged[1]["file"], ("user" / part.filename()).native());
 }
 
 TEST_F(CollectionCommands, DiffPairsTablesByName) {
@@ -237,7 +237,7 @@ TEST_F(CollectionCommands, LoadFillsAllTablesOrOne) {
   EXPECT_EQ(JsonOf({"load", config, other_})["tables"][1]["rows"], 2);
   EXPECT_TRUE(Gives({"load", config, item_, "--table", "item/id"}, 0, {"table has 1 rows"}));
   const std::unique_ptr<Collection> loaded = OpenFile(config);
-  EXPECT_EQ(ContentsOf(loaded->table(0)), ContentsOf(model->table(0)));
+  EXPECT_TRUE(Same(ContentsOf(loaded->table(0)), ContentsOf(model->table(0))));
   EXPECT_EQ(Value(loaded->table(1).Size()), 1);
 }
 
@@ -266,7 +266,7 @@ TEST_F(CollectionCommands, ExportWritesEveryTableAndImportTakesThemBack) {
   EXPECT_TRUE(Gives({"diff", item_, other_ + "/item_id"}, 0));
   const std::string config = Toml("ssd.path = 'data'");
   ASSERT_TRUE(Gives({"load", config, other_}, 0));
-  EXPECT_EQ(ContentsOf(OpenFile(config)->table(0)), ContentsOf(model->table(0)));
+  EXPECT_TRUE(Same(ContentsOf(OpenFile(config)->table(0)), ContentsOf(model->table(0))));
 }
 
 }  // namespace

@@ -152,13 +152,14 @@ TEST(GpuTablesOrderingTest, UnwrittenRowsKeepTheirTables) {
 
 TEST(GpuTablesOrderingTest, FullTableRefusesOnlyItsOwnNewKeysAndARetryTakesThem) {
   Rig rig({1, 2}, {.rows = 64});
-  rig.table(0).count.SetLimit(2, "host");
+  Room room{.limit = 2};
+  rig.table(0).count.Bound(room, 1);
   const Features features = {{0, {1, 1}}, {0, {2, 3, 1, 3}}, {1, {1, 2, 3}}};
   const absl::Status status = rig.Add(features, 1);
   EXPECT_TRUE(Fails(status, Code::kResourceExhausted, "\"t0\""));
   const Mask applied = AppliedMask(status).value_or(Mask{});
   ASSERT_EQ(applied, (Mask{1, 1, 1, 0, 1, 0, 1, 1, 1}));
-  rig.table(0).count.SetLimit(3, "host");
+  room.limit = 3;
   ASSERT_OK(rig.Add(features, 1, applied));
   EXPECT_EQ(rig.Read({{0, Range(1, 3)}, {1, Range(1, 3)}}), (Floats{3, 1, 2, 1, 1, 1}));
   EXPECT_EQ(rig.table(0).count.rows(), 3);
@@ -302,7 +303,6 @@ TEST(GpuBudgetTest, SwappedTrafficSettlesNearTheBestFixedSplit) {
           best, misses_of(narrow, {keys[kNarrow]}, 200) + misses_of(wide, {keys[kWide]}, 200));
     }
     const double misses = misses_of(shared, keys, 1500);
-    std::cout << "DEBUG " << misses << " " << best << " " << ShareOf(shared, kNarrow) << "\n";
     EXPECT_LE(misses, best * 1.15);
   }
 }
@@ -310,11 +310,12 @@ TEST(GpuBudgetTest, SwappedTrafficSettlesNearTheBestFixedSplit) {
 TEST(GpuBudgetTest, ClassWhoseRowsCannotGoDownKeepsThemAndItsMemory) {
   Rig rig(kDims, {.capacity = kBudget});
   Traffic traffic(4);
+  const double half = ShareOf(rig, kNarrow);
   ASSERT_OK(rig.Add(traffic.Draw(kNarrow, 64), 1));
   rig.below(kNarrow).writes_fail = true;
   ASSERT_TRUE(TrainUntil(rig, traffic, kWide, [&] { return rig.Stats().errors >= 2; }));
-  EXPECT_EQ(ShareOf(rig, kNarrow), 0.5);
-  EXPECT_EQ(ShareOf(rig, kWide), 0.5);
+  EXPECT_EQ(ShareOf(rig, kNarrow), half);
+  EXPECT_EQ(ShareOf(rig, kWide), half);
   rig.below(kNarrow).writes_fail = false;
   EXPECT_TRUE(TrainUntil(rig, traffic, kWide, [&] { return ShareOf(rig, kWide) > 0.8; }));
   ExpectEveryRow(rig, traffic);
@@ -322,12 +323,13 @@ TEST(GpuBudgetTest, ClassWhoseRowsCannotGoDownKeepsThemAndItsMemory) {
 
 TEST(GpuBudgetTest, ClassThatGetsNoMemoryWorksOnAndGetsItLater) {
   // Enough for the size that the class had, and too little even for that.
-  for (const double kept : {0.5, 0.0}) {
+  for (const bool keeps : {true, false}) {
     const Warnings warnings;
     Rig rig(kDims, {.capacity = kBudget});
+    const double kept = keeps ? ShareOf(rig, kWide) : 0;
     Traffic traffic(5);
     for (const Key first : {-1000, -2000}) rig.Read({{kWide, Range(first, 256)}});  // For scratch.
-    rig.watch.largest_granted = kept > 0 ? kBudget / 2 : kBudget / 4;
+    rig.watch.largest_granted = keeps ? kBudget / 2 : kBudget / 4;
     ASSERT_TRUE(TrainUntil(rig, traffic, kWide, [&] { return rig.watch.refusals >= 3; }));
     EXPECT_EQ(ShareOf(rig, kWide), kept);
     EXPECT_GT(rig.Stats().errors, 0);

@@ -12,8 +12,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "engine/probe.h"
+#include "tests/support/collections.h"
 #include "tests/support/faulty_files.h"
-#include "tests/support/layouts.h"
 #include "tests/support/process.h"
 #include "tests/tiers/ssd/ssd_place.h"
 
@@ -83,6 +83,45 @@ void Step(Table& table) {
   TrainStep(table, /*keys=*/300, /*batch=*/100);
 }
 
+// A table, and a collection, each with the reference that trains in memory.
+struct OneTable {
+  static std::unique_ptr<Table> Subject(const Config& config) { return Open(config); }
+  static std::unique_ptr<Table> Reference(const Config& config) { return Open(InMemory(config)); }
+  static std::vector<Table*> Tables(Table& table) { return {&table}; }
+  static void Train(Table& table) { Step(table); }
+};
+
+struct ManyTables {
+  static std::unique_ptr<Collection> Subject(const Config& config) { return OpenCollection(config); }
+  static auto Reference(const Config& config) { return std::make_unique<Alone>(config); }
+  static std::vector<Table*> Tables(auto& group) {
+    std::vector<Table*> tables(group.table_count());
+    for (size_t i = 0; i < tables.size(); ++i) tables[i] = &group.table(i);
+    return tables;
+  }
+  // The first table counts the steps, and is ahead of the others.
+  static void Train(auto& group) {
+    const int64_t step = group.table(0).step();
+    const RandomBatch batch(group.config(), step);
+    EXPECT_OK(group.table(step % group.table_count()).Erase(std::span(batch.keys).first(batch.keys.size() / 4)));
+    EXPECT_OK(Lookup(group, batch));
+    EXPECT_OK(Apply(group, batch));
+    EXPECT_OK(group.table(0).ApplyGradients({}, {}, {.step = step + 1}));
+  }
+};
+
+template <typename Kind>
+int64_t StepOf(auto& opened) {
+  return Kind::Tables(opened)[0]->step();
+}
+
+template <typename Kind>
+std::vector<Contents> AllOf(auto& opened) {
+  std::vector<Contents> all;
+  for (Table* table : Kind::Tables(opened)) all.push_back(ContentsOf(*table));
+  return all;
+}
+
 std::vector<std::string> CrashPointsOf(const Config& config) {
   if (config.ssd && config.ssd->engine == SsdEngine::kLog) {
     return {"ssd.manifest.before", "ssd.manifest.after", "log.appended", "log.sealed",
@@ -93,6 +132,7 @@ std::vector<std::string> CrashPointsOf(const Config& config) {
 
 // Before each commit and rollback it says "maybe STEP", and after it "surely STEP". It also names
 // each crash point that it reaches.
+template <typename Kind>
 [[noreturn]] void TrainUntilKilled(const Config& config, uint64_t round) {
   const std::vector<std::string> points = CrashPointsOf(config);
   enum Moment { kAtTheEnd, kAtAPoint, kAtAnOperation, kAtATime };
@@ -112,37 +152,32 @@ std::vector<std::string> CrashPointsOf(const Config& config) {
     Die();
   });
   if (moment == kAtATime) DieAfter(static_cast<int64_t>(random() % 60000));
-  const auto table = Open(config);
+  const auto table = Kind::Subject(config);
   for (int commit = 0; commit < 3; ++commit) {
-    for (int64_t step = 0; step < kStepsInACommit; ++step) Step(*table);
+    for (int64_t step = 0; step < kStepsInACommit; ++step) Kind::Train(*table);
     if (testing::Test::HasFailure()) std::abort();
-    Say("maybe", table->step());
+    Say("maybe", StepOf<Kind>(*table));
     Value(table->Commit());
-    Say("surely", table->step());
+    Say("surely", StepOf<Kind>(*table));
     if (commit != 1 || random() % 2 == 0) continue;
     const CommitInfo older = Value(table->Commits()).front();
     Say("maybe", older.step);
     if (!table->Rollback(older.id).ok()) std::abort();
     Say("surely", older.step);
   }
-  Step(*table);
+  Kind::Train(*table);
   if (power_cut) files.CutPower(seed);
   Die();
 }
 
-class CrashTest : public LayoutTest {};
-INSTANTIATE_LAYOUTS(CrashTest, (Layouts{"host_ssd", "gpu_host_redis_ssd", "host_rocksdb"}));
-
-TEST_P(CrashTest, TrainingResumesAtExactlyTheLastCommit) {
-  if (const auto orders = VictimsOrders()) TrainUntilKilled(orders->configs[0], orders->round);
-  Config config = MakeConfig(/*dim=*/4);
-  config.optimizer.kind = OptimizerKind::kAdam;
+template <typename Kind>
+void KillAndResume(const Config& config, const std::string& layout) {
   // Small segments make a small table seal, compact and reuse them.
   ASSERT_OK(ssd::OpenEngine(config.ssd.value_or(SsdConfig()), StoreSpecOf(config), {4096}));
 
-  const auto reference = Open(InMemory(config));
-  std::map<int64_t, Contents> expected = {{0, ContentsOf(*reference)}};
-  const uint64_t rounds = SlowTestsWanted() ? 1000 : GetParam() == "host_ssd" ? 45 : 13;
+  const auto reference = Kind::Reference(config);
+  std::map<int64_t, std::vector<Contents>> expected = {{0, AllOf<Kind>(*reference)}};
+  const uint64_t rounds = SlowTestsWanted() ? 1000 : layout == "host_ssd" ? 45 : 13;
   int64_t step = 0;
   std::vector<std::string> unreached = CrashPointsOf(config);
   for (uint64_t round = 0; round < rounds; ++round) {
@@ -157,24 +192,41 @@ TEST_P(CrashTest, TrainingResumesAtExactlyTheLastCommit) {
         possible.insert(said);
       }
     }
-    const auto table = Open(config);
-    step = table->step();
+    const auto table = Kind::Subject(config);
+    step = StepOf<Kind>(*table);
     ASSERT_TRUE(possible.contains(step)) << "round " << round << " at step " << step << outcome.err;
-    while (reference->step() < step) {
-      Step(*reference);
-      if (reference->step() % kStepsInACommit != 0) continue;
-      expected[reference->step()] = ContentsOf(*reference);
+    while (StepOf<Kind>(*reference) < step) {
+      Kind::Train(*reference);
+      if (StepOf<Kind>(*reference) % kStepsInACommit != 0) continue;
+      expected[StepOf<Kind>(*reference)] = AllOf<Kind>(*reference);
     }
     expected.erase(expected.begin(), expected.find(step));
     // An export reads the home, and a lookup every tier.
-    ASSERT_TRUE(Same(ContentsOf(*table), expected.at(step))) << "round " << round;
-    std::vector<Key> keys;
-    for (const auto& [key, row] : expected.at(step).rows) keys.push_back(key);
-    ASSERT_EQ(Rows(*table, keys), Rows(*reference, keys)) << "round " << round;
+    ASSERT_TRUE(Same(AllOf<Kind>(*table), expected.at(step))) << "round " << round;
+    for (size_t i = 0; i < expected.at(step).size(); ++i) {
+      std::vector<Key> keys;
+      for (const auto& [key, row] : expected.at(step)[i].rows) keys.push_back(key);
+      ASSERT_EQ(Rows(*Kind::Tables(*table)[i], keys), Rows(*Kind::Tables(*reference)[i], keys)) << "round " << round;
+    }
     ASSERT_OK(table->Close({.commit = false}));
   }
   EXPECT_GT(step, 0);
   EXPECT_EQ(unreached, std::vector<std::string>());
+}
+
+class CrashTest : public LayoutTest {};
+INSTANTIATE_LAYOUTS(CrashTest, (Layouts{"host_ssd", "gpu_host_redis_ssd", "host_rocksdb"}));
+
+TEST_P(CrashTest, TrainingResumesAtExactlyTheLastCommit) {
+  if (const auto orders = VictimsOrders()) TrainUntilKilled<OneTable>(orders->configs[0], orders->round);
+  Config config = MakeConfig(/*dim=*/4);
+  config.optimizer.kind = OptimizerKind::kAdam;
+  KillAndResume<OneTable>(config, GetParam());
+}
+
+TEST_P(CrashTest, AllTablesOfACollectionResumeAtOneCommit) {
+  if (const auto orders = VictimsOrders()) TrainUntilKilled<ManyTables>(orders->configs[0], orders->round);
+  KillAndResume<ManyTables>(WithMixedTables(MakeConfig(/*dim=*/4)), GetParam());
 }
 
 TEST_P(CrashTest, RowsEvictedAfterTheCommitAreGone) {

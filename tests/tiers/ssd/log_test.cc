@@ -68,7 +68,7 @@ TEST(KeyIndexTest, KeysInTheHostTiersOrderCostNoMoreThanOthers) {
   };
   const uint64_t usual = probes_to_fill();
   EXPECT_GT(usual, keys.size());
-  std::ranges::sort(keys, {}, IndexHash);
+  std::ranges::sort(keys, {}, [](Key key) { return IndexHash(key); });
   EXPECT_LT(probes_to_fill(), usual * 3 / 2);
 }
 
