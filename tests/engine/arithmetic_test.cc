@@ -136,7 +136,7 @@ TEST_P(OptimizerTest, PoolingFollowsTheCombiner) {
 Contents Train(Config config, size_t variant) {
   config.optimizer = Optimizers()[variant];
   config.dtype = static_cast<DType>(variant % 3);
-  config.initializer.kind = static_cast<InitializerKind>(2 + variant / 3);
+  config.initializer.kind = static_cast<InitializerKind>(2 + variant / 3 % 3);
   const std::unique_ptr<Table> table = Open(config);
   const size_t dim = table->dim();
   for (int round = 0; round < 2; ++round) {

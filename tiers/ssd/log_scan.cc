@@ -1,4 +1,6 @@
 // The log engine's scans. Each notes where the rows are, and pins their segments, when it opens.
+#include <fcntl.h>
+
 #include <algorithm>
 #include <cstring>
 #include <set>
@@ -13,6 +15,7 @@ namespace {
 
 // Tables with less than this share of the rows of their size are read record by record.
 constexpr uint64_t kSweepOneIn = 16;
+constexpr uint64_t kReadAheadBytes = uint64_t{32} << 20;
 
 }  // namespace
 
@@ -89,12 +92,24 @@ class LogEngine::Sweep final : public RowScan {
     return segments;
   }
 
+  // The file is marked for random reads, so the kernel would fetch one piece at a time.
+  void ReadAhead() {
+    if (log_.options_.direct_io) return;
+    const uint64_t bytes = states_[current_].geometry.segment_bytes;
+    const size_t end = std::min(states_.size(), current_ + 2 + kReadAheadBytes / bytes);
+    for (; asked_ < end; ++asked_) {
+      posix_fadvise(log_.data_.fd(), states_[asked_].geometry.Offset(pins_.segments()[asked_], 0),
+                    bytes, POSIX_FADV_WILLNEED);
+    }
+  }
+
   absl::StatusOr<size_t> Fill(std::span<Key> keys, std::byte* rows, TableId* tables) {
     size_t count = 0;
     while (count < keys.size() && current_ < states_.size()) {
       const uint32_t segment = pins_.segments()[current_];
       SegmentState& state = states_[current_];
       if (!std::exchange(started_, true)) {
+        ReadAhead();
         const auto unsealed = unsealed_keys_.extract(segment);
         RETURN_IF_ERROR(
             reader_
@@ -135,6 +150,7 @@ class LogEngine::Sweep final : public RowScan {
   uint64_t rows_left_;
   bool has_others_ = false;  // Whether the segments have rows of other tables too.
   size_t current_ = 0;
+  size_t asked_ = 0;  // Segments that the kernel was told to read.
   bool started_ = false;
   absl::Status status_;
 };
