@@ -353,7 +353,9 @@ def tiered_dlrm(name: str, folder: Path, direct: bool, percent: int) -> None:
 
         for part, step in (("whole", Trainer.whole_step), ("embedding", Trainer.embedding_step)):
             turns, before = scaled(12), ssd_reads(tiered)
-            contenders = {who: lambda _, t=t, step=step: t.turn(step) for who, t in trainers.items()}
+            contenders = {
+                who: lambda _, t=t, step=step: t.turn(step) for who, t in trainers.items()
+            }
             seconds = interleave(contenders, turns, prepare, warm_ups=1)
             reads = ssd_reads(tiered) - before
             report(

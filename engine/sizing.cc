@@ -71,7 +71,8 @@ absl::StatusOr<Footprint> EstimateFootprint(const Config& given) {
   const std::vector<size_t> sizes = SizeClassesOf(config);
   Footprint footprint{.row_bytes = sizes.back()};
   if (config.gpu) {
-    ASSIGN_OR_RETURN(footprint.tiers.emplace_back(), GpuFootprint(*config.gpu, sizes, std::max<size_t>(config.tables.size(), 1)));
+    ASSIGN_OR_RETURN(footprint.tiers.emplace_back(),
+                     GpuFootprint(*config.gpu, sizes, std::max<size_t>(config.tables.size(), 1)));
   }
 
   ASSIGN_OR_RETURN(const HostPlan plan, HostPlanOf(config));

@@ -103,6 +103,11 @@ void ChangeLog::NoteCleared() {
   UpdateListening();
 }
 
+void ChangeLog::NoteLoadedWithoutState() {
+  const std::lock_guard lock(mutex_);
+  current_->Lose(Gap::kNoState);
+}
+
 // A save in progress may yet fail, so its period counts too.
 StoredChanges ChangeLog::Store() const {
   const std::lock_guard lock(mutex_);

@@ -49,6 +49,8 @@ class ChangeLog {
   void NoteWritten(std::span<const Key> keys) noexcept;
   void NoteErased(std::span<const Key> keys) noexcept;
   void NoteCleared();
+  // The last load left the optimizer's state out, so a delta would rest on what the table lacks.
+  void NoteLoadedWithoutState();
 
   // For RowMeta::epoch of each row on its way to a Redis or SSD home.
   uint32_t epoch() const { return epoch_.load(std::memory_order_relaxed); }

@@ -30,7 +30,9 @@ inline uint64_t KeyLimit(Core& core, const TableState& table) {
 inline const char* Explain(Gap gap) {
   switch (gap) {
     case Gap::kCleared:
-      return "the table was cleared after its last save or load, or loaded without its state";
+      return "the table was cleared after its last save or load";
+    case Gap::kNoState:
+      return "the table was loaded without the optimizer's state";
     case Gap::kUncleanStop:
       return "the table's last writer did not close it, so what it changed in Redis is not known";
     default:

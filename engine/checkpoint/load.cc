@@ -116,9 +116,8 @@ class TableLoad {
     table_.step = manifest_.step;
     table_.accumulations = manifest_.accumulations;
     table_.changes.FinishLoad(KeyLimit(core_, table_));
-    // A delta would rest on state that the table does not have.
     if (!with_state_ && !manifest_.schema.slots.empty() && !table_.spec.slots.empty())
-      table_.changes.NoteCleared();
+      table_.changes.NoteLoadedWithoutState();
     table_.unfinished = Unfinished::kNothing;
   }
 
@@ -138,7 +137,7 @@ class TableLoad {
                       ", and the table's last save or load is ", ShortName(lineage.parent),
                       "; load the full snapshot and then each delta in order");
       }
-      if (lineage.gap != Gap::kNone) {
+      if (lineage.gap != Gap::kNone && (lineage.gap != Gap::kNoState || with_state_)) {
         return refuse(Explain(lineage.gap), "; load a full snapshot first");
       }
     }

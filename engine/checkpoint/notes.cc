@@ -76,7 +76,7 @@ absl::StatusOr<Notes> ReadNotes(std::string_view bytes) {
   Notes notes{.accumulations = head.accumulations,
               .initial_rows = head.initial_rows,
               .changes = {head.epoch, head.since, head.modified != 0, static_cast<Gap>(head.gap)}};
-  if (head.gap > static_cast<uint16_t>(Gap::kOverflow) ||
+  if (head.gap > static_cast<uint16_t>(Gap::kNoState) ||
       !TakeList(bytes, head.parent, notes.changes.parent) ||
       !TakeList(bytes, head.half_loaded, notes.changes.half_loaded) ||
       !TakeList(bytes, head.erased, notes.changes.erased)) {

@@ -14,7 +14,7 @@
 namespace embertier {
 
 // Why the changes since the last snapshot are not known.
-enum class Gap : uint8_t { kNone, kCleared, kUncleanStop, kOverflow };
+enum class Gap : uint8_t { kNone, kCleared, kUncleanStop, kOverflow, kNoState };
 
 // A change of the whole table that began and did not end. The rows are then of no one instant.
 enum class Unfinished : uint8_t { kNothing, kDeltaLoad, kFullLoad, kClear, kRollback };

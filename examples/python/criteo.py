@@ -59,7 +59,9 @@ def batches(path: Path, size: int, skip: int = 0, rank: int = 0, ranks: int = 1)
         for line in mine:
             parse(line, numbers, ids)
         dense = torch.tensor(np.asarray(numbers)).view(len(mine), 1 + len(COUNTS))
-        given = np.array([[field != "" for field in line.fields[-len(FEATURES) :]] for line in mine])
+        given = np.array(
+            [[field != "" for field in line.fields[-len(FEATURES) :]] for line in mine]
+        )
         given = given.astype(bool).reshape(len(mine), len(FEATURES))
         by_row = np.zeros(given.shape, np.uint64)
         by_row[given] = ids
@@ -115,7 +117,9 @@ def lines(path: Path) -> Iterator[Line]:
                 if len(fields) < width or any(fields[width:]):
                     raise BadFile(f"{place}: {len(fields)} fields, and the first row has {width}")
                 empty = False
-                yield Line(place, [fields[pick] for pick in picks], raw.tell() / size if size else 0)
+                yield Line(
+                    place, [fields[pick] for pick in picks], raw.tell() / size if size else 0
+                )
     except (OSError, EOFError, zlib.error, csv.Error) as error:
         raise BadFile(f"{path}: {error}, after {number:,} lines") from None
     if empty:

@@ -36,7 +36,8 @@ std::map<size_t, Share> SharesOf(const RandomBatch& batch, const Config& config)
       for (size_t column = 0; column < dim; ++column)
         share.places.push_back(bag * batch.grads.size() / samples + place + column);
     }
-    for (size_t at = 0; !batch.pooled() && at < keys * dim; ++at) share.places.push_back(place + at);
+    for (size_t at = 0; !batch.pooled() && at < keys * dim; ++at)
+      share.places.push_back(place + at);
     for (const size_t end = key + keys; key < end; ++key) {
       share.keys.push_back(batch.keys[key]);
       if (!batch.weights.empty()) share.weights.push_back(batch.weights[key]);
@@ -115,8 +116,9 @@ absl::StatusOr<std::vector<float>> Lookup(Alone& alone, const RandomBatch& batch
   std::vector<float> rows(batch.grads.size());
   for (const auto& [index, share] : SharesOf(batch, alone.config())) {
     std::vector<float> own(share.places.size());
-    RETURN_IF_ERROR(batch.pooled() ? alone.table(index).LookupPooled(share.bags(batch.combiner), own)
-                                   : alone.table(index).Lookup(share.keys, own));
+    RETURN_IF_ERROR(batch.pooled()
+                        ? alone.table(index).LookupPooled(share.bags(batch.combiner), own)
+                        : alone.table(index).Lookup(share.keys, own));
     for (size_t i = 0; i < own.size(); ++i) rows[share.places[i]] = own[i];
   }
   return rows;
@@ -133,8 +135,9 @@ absl::Status Apply(Alone& alone, const RandomBatch& batch, const GradientOptions
       if (schedule.table == index && schedule.step) its.step = schedule.step;
     }
     Table& table = alone.table(index);
-    RETURN_IF_ERROR(batch.pooled() ? table.ApplyPooledGradients(share.bags(batch.combiner), own, its)
-                                   : table.ApplyGradients(share.keys, own, its));
+    RETURN_IF_ERROR(batch.pooled()
+                        ? table.ApplyPooledGradients(share.bags(batch.combiner), own, its)
+                        : table.ApplyGradients(share.keys, own, its));
   }
   return absl::OkStatus();
 }

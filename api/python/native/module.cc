@@ -13,11 +13,11 @@
 #include <utility>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
 #include "api/python/native/arguments.h"
 #include "api/python/native/call.h"
 #include "api/python/native/collection.h"
 #include "api/python/native/handle.h"
+#include "api/python/native/routes.h"
 #include "embertier/table.h"
 
 namespace embertier::python {
@@ -38,36 +38,6 @@ absl::StatusOr<Config> ReadConfig(const std::string& source, bool is_path) {
     make_absolute(config->redis->tls_key);
   }
   return config;
-}
-
-struct Routes {
-  std::vector<Key> distinct;     // By owner, then by first appearance.
-  std::vector<int64_t> inverse;  // Where each key is in `distinct`.
-  std::vector<int64_t> counts;   // For each owner.
-};
-
-Routes Route(std::span<const Key> keys, int shards) {
-  Routes routes{.inverse = std::vector<int64_t>(keys.size()),
-                .counts = std::vector<int64_t>(shards)};
-  absl::flat_hash_map<Key, int64_t> seen(keys.size());
-  std::vector<std::pair<Key, int>> owned;
-  for (size_t i = 0; i < keys.size(); ++i) {
-    const auto [entry, is_new] = seen.try_emplace(keys[i], owned.size());
-    if (is_new) ++routes.counts[owned.emplace_back(keys[i], ShardOf(keys[i], shards)).second];
-    routes.inverse[i] = entry->second;
-  }
-  std::vector<int64_t> next(shards);
-  for (int shard = 1; shard < shards; ++shard) {
-    next[shard] = next[shard - 1] + routes.counts[shard - 1];
-  }
-  std::vector<int64_t> places(owned.size());
-  routes.distinct.resize(owned.size());
-  for (size_t i = 0; i < owned.size(); ++i) {
-    places[i] = next[owned[i].second]++;
-    routes.distinct[places[i]] = owned[i].first;
-  }
-  for (int64_t& place : routes.inverse) place = places[place];
-  return routes;
 }
 
 template <typename Target>
@@ -251,11 +221,16 @@ void BindFunctions(nb::module_& module) {
     });
     return ToNumpy(std::move(owners));
   });
-  module.def("route", [](const Ints& keys, int shards) {
-    Routes routes = Get([&] { return absl::StatusOr<Routes>(Route(Span(keys), shards)); });
-    return nb::make_tuple(ToNumpy(std::move(routes.distinct)), ToNumpy(std::move(routes.inverse)),
-                          ToNumpy(std::move(routes.counts)));
-  });
+  module.def(
+      "route",
+      [](const Ints& keys, int shards, const Ints& tables, const Ints& sizes) {
+        Routes routes = Get([&] { return Route(Span(keys), shards, Span(tables), Span(sizes)); });
+        return nb::make_tuple(ToNumpy(std::move(routes.distinct)),
+                              ToNumpy(std::move(routes.inverse)),
+                              ToNumpy(std::move(routes.counts)));
+      },
+      nb::arg("keys"), nb::arg("shards"), nb::arg("tables") = nb::none(),
+      nb::arg("sizes") = nb::none());
 }
 
 void Bind(nb::module_& module) {

@@ -50,7 +50,8 @@ TEST_P(CollectionSnapshotTest, ASnapshotAndItsDeltasResumeEveryTable) {
   }
   ASSERT_OK(group_->Load(folder() / "full"));
   EXPECT_TRUE(Same(ContentsOfAll(*group_), saved));
-  EXPECT_TRUE(Fails(group_->Load(folder() / "1"), Code::kFailedPrecondition, "each delta in order"));
+  EXPECT_TRUE(
+      Fails(group_->Load(folder() / "1"), Code::kFailedPrecondition, "each delta in order"));
   ASSERT_OK(group_->Load(folder() / "0"));
   ASSERT_OK(group_->Load(folder() / "1"));
   ASSERT_TRUE(TrainBoth(*group_, *alone_, 200, 5));
@@ -58,7 +59,8 @@ TEST_P(CollectionSnapshotTest, ASnapshotAndItsDeltasResumeEveryTable) {
 }
 
 TEST_P(CollectionSnapshotTest, EachFolderIsTheSnapshotOfATableAndTheOtherWayRound) {
-  const std::vector<std::string> folders = {"user", "item", "shop", "hour", "query%2Fword", "city", "brand"};
+  const std::vector<std::string> folders = {"user",         "item", "shop", "hour",
+                                            "query%2Fword", "city", "brand"};
   ASSERT_OK(group_->Save(folder() / "together"));
   Alone loaded(config_);
   for (size_t i = 0; i < folders.size(); ++i) {
@@ -81,7 +83,8 @@ TEST_P(CollectionSnapshotTest, ALoadChecksAllTablesBeforeItChangesAny) {
   ASSERT_TRUE(TrainBoth(*group_, *alone_, 100, 5));
   ASSERT_OK(group_->Save(folder() / "new"));
   ASSERT_TRUE(TrainBoth(*group_, *alone_, 200, 5));
-  EXPECT_TRUE(Fails(group_->Load(folder() / "old" / "user"), Code::kFailedPrecondition, "one table"));
+  EXPECT_TRUE(
+      Fails(group_->Load(folder() / "old" / "user"), Code::kFailedPrecondition, "one table"));
   EXPECT_TRUE(Fails(group_->table(0).Load(folder() / "old"), Code::kNotFound, "\"brand\""));
 
   fs::remove_all(folder() / "new" / "brand");
@@ -108,7 +111,8 @@ TEST_P(CollectionSnapshotTest, AnotherModelTakesTheTablesAndWeightsThatItKnows) 
   EXPECT_TRUE(Fails(next->Load(folder() / "full"), Code::kFailedPrecondition, "state = false"));
   const Warnings warnings;
   ASSERT_OK(next->Load(folder() / "full", {.state = false}));
-  EXPECT_TRUE(warnings.Has("also has \"shop\"") && warnings.Has("lacks \"new\"")) << warnings.text();
+  EXPECT_TRUE(warnings.Has("also has \"shop\"") && warnings.Has("lacks \"new\""))
+      << warnings.text();
   EXPECT_TRUE(Same(Of(*next, "new"), {}));
   const Contents item = Of(*next, "item");
   ASSERT_EQ(item.rows.size(), Value(alone_->table(1).Size()));
@@ -116,6 +120,8 @@ TEST_P(CollectionSnapshotTest, AnotherModelTakesTheTablesAndWeightsThatItKnows) 
     ASSERT_EQ(item.rows.at(key).weights, row.weights);
     ASSERT_EQ(item.rows.at(key).state, item.rows.begin()->second.state);
   }
+  EXPECT_TRUE(Fails(next->table(1).Save(folder() / "delta", {.delta = true}),
+                    Code::kFailedPrecondition, "without the optimizer's state"));
   ASSERT_OK(next->Close());
 }
 
@@ -142,7 +148,8 @@ TEST_P(CollectionCommitTest, ATableThatTheConfigLacksStaysUntilItIsDropped) {
   {
     const Warnings warnings;
     Reopen(other);
-    EXPECT_TRUE(warnings.Has("also stores \"shop\"") && warnings.Has("not stored \"new\"")) << warnings.text();
+    EXPECT_TRUE(warnings.Has("also stores \"shop\"") && warnings.Has("not stored \"new\""))
+        << warnings.text();
   }
   TrainStep(group_->table(6));
   const Contents added = Of(*group_, "new");
@@ -175,7 +182,9 @@ TEST_P(CollectionCommitTest, AChangedTableIsRefusedByName) {
 }
 
 TEST(CatalogTest, ComesBackWholeAndRefusesEveryShorterText) {
-  const Catalog catalog{{{"a", 3, "dim=1", "w", 24, {.step = 5, .rows = 2, .notes = "notes"}}, {"", 0, "", "", 8, {}}}, 4};
+  const Catalog catalog{{{"a", 3, "dim=1", "w", 24, {.step = 5, .rows = 2, .notes = "notes"}},
+                         {"", 0, "", "", 8, {}}},
+                        4};
   const std::string bytes = WriteCatalog(catalog);
   const Catalog read = Value(ReadCatalog(bytes));
   EXPECT_EQ(WriteCatalog(read), bytes);

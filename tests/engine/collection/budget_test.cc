@@ -52,10 +52,11 @@ TEST(BudgetTest, FollowsTheTrafficToNearTheBestFixedSplit) {
         apart[i] = Open(config);
       }
       best = std::min(best, SettledMisses({apart[0].get(), apart[1].get()}, busy, [&] {
-        return misses_of(*apart[0]) + misses_of(*apart[1]);
-      }));
+                        return misses_of(*apart[0]) + misses_of(*apart[1]);
+                      }));
     }
-    const uint64_t shared = SettledMisses({&group->table(0), &group->table(1)}, busy, [&] { return misses_of(*group); });
+    const uint64_t shared = SettledMisses({&group->table(0), &group->table(1)}, busy,
+                                          [&] { return misses_of(*group); });
     EXPECT_LE(shared, best * 115 / 100) << "while table " << busy << " is busy";
     EXPECT_LE(Value(group->GetStats()).tiers[0].bytes, kBytes);
   }
@@ -80,7 +81,8 @@ TEST_P(BudgetConcurrencyTest, NoUpdateIsLostWhileMemoryMoves) {
       Table& table = group->table(index);
       for (size_t at = 0; at < kPasses * kKeys[index]; at += kBatch) {
         EXPECT_OK(table.Prefetch(Range((at + kBatch) % kKeys[index], kBatch)));
-        EXPECT_OK(table.Accumulate(Range(at % kKeys[index], kBatch), std::vector<float>(kBatch * table.dim(), 1)));
+        EXPECT_OK(table.Accumulate(Range(at % kKeys[index], kBatch),
+                                   std::vector<float>(kBatch * table.dim(), 1)));
       }
       EXPECT_OK(group->Flush());
     }
@@ -89,7 +91,8 @@ TEST_P(BudgetConcurrencyTest, NoUpdateIsLostWhileMemoryMoves) {
   for (size_t order = 0; order < 3; ++order) threads.emplace_back(train, order);
   for (std::thread& thread : threads) thread.join();
   for (size_t i = 0; i < 2; ++i) {
-    EXPECT_TRUE(Rows(group->table(i), Range(0, kKeys[i])) == std::vector<float>(kKeys[i] * kDims[i], 3 * 2 * kPasses));
+    EXPECT_TRUE(Rows(group->table(i), Range(0, kKeys[i])) ==
+                std::vector<float>(kKeys[i] * kDims[i], 3 * 2 * kPasses));
   }
   ASSERT_OK(group->Close());
 }
@@ -103,7 +106,8 @@ TEST(BudgetTest, AHomeInMemoryGivesTheRoomOfErasedRowsToAnyTable) {
     absl::Status status;
     for (Key first = 0; status.ok(); first += 500) {
       std::vector<float> rows;
-      for (const Key key : Range(first, 500)) rows.insert(rows.end(), table.dim(), static_cast<float>(key));
+      for (const Key key : Range(first, 500))
+        rows.insert(rows.end(), table.dim(), static_cast<float>(key));
       status = table.Upsert(Range(first, 500), rows);
     }
     EXPECT_TRUE(Fails(status, Code::kResourceExhausted, table.config().name));

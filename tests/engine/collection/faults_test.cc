@@ -13,7 +13,8 @@ std::vector<TableSchedule> ApplyAlone(Alone& alone, const RandomBatch& batch) {
   EXPECT_OK(Apply(alone, batch));
   std::vector<TableSchedule> steps;
   steps.reserve(batch.tables.size());
-  for (const size_t table : batch.tables) steps.push_back({.table = table, .step = alone.table(table).step()});
+  for (const size_t table : batch.tables)
+    steps.push_back({.table = table, .step = alone.table(table).step()});
   return steps;
 }
 
@@ -44,7 +45,8 @@ TEST_P(CollectionOrderingTest, ARetryWithTheRestGivesWhatOneGoodCallWould) {
     valve.Release();
     if (!status.ok()) {
       ASSERT_TRUE(Fails(status, Code::kUnavailable, "injected"));
-      partly_done += std::ranges::count(AppliedMask(status).value_or(std::vector<uint8_t>()), 1) > 0;
+      partly_done +=
+          std::ranges::count(AppliedMask(status).value_or(std::vector<uint8_t>()), 1) > 0;
       ASSERT_OK(ApplyTheRest(*group, batch, status, steps));
     }
     ASSERT_TRUE(Same(*group, alone));
@@ -85,9 +87,9 @@ TEST_P(CollectionOutOfMemoryModelTest, AFailedGradientSaysWhatItDid) {
     const std::vector<TableSchedule> steps = ApplyAlone(alone, batch);
     // A new thread has no scratch yet.
     const absl::Status status = std::async(std::launch::async, [&] {
-      const FailingAllocation failing(grace);
-      return Apply(*group, batch);
-    }).get();
+                                  const FailingAllocation failing(grace);
+                                  return Apply(*group, batch);
+                                }).get();
     if (status.ok()) continue;
     ++failures;
     ASSERT_EQ(status.code(), Code::kResourceExhausted) << status;

@@ -16,7 +16,8 @@ TEST(MixedTablesTest, ShareSizeClassesAcrossDims) {
   for (const Config& table : ConfigsOfTables(config))
     dims[SizeClassesOf(table)[0]].insert(table.dim);
   EXPECT_GE(dims.size(), 3);
-  EXPECT_GE(std::ranges::count_if(dims, [](const auto& each) { return each.second.size() > 1; }), 2);
+  EXPECT_GE(std::ranges::count_if(dims, [](const auto& each) { return each.second.size() > 1; }),
+            2);
 }
 
 class CollectionIdentityTest : public LayoutTest {};
@@ -115,7 +116,8 @@ TEST_P(CollectionModelTest, ThreadsOnTablesWithTheSameKeysAgreeWithTheirMaps) {
     });
   }
   for (std::thread& thread : threads) thread.join();
-  for (size_t i = 0; i < models.size(); ++i) EXPECT_EQ(WeightsOf(group->table(i)), models[i].rows());
+  for (size_t i = 0; i < models.size(); ++i)
+    EXPECT_EQ(WeightsOf(group->table(i)), models[i].rows());
   ASSERT_OK(group->Close());
 }
 
@@ -124,7 +126,8 @@ TEST(CollectionTest, BadArgumentsAreNamedAndChangeNothing) {
   config.tables.push_back({"frozen"});
   const auto group = OpenCollection(config);
   const std::vector<Key> keys = Range(0, 3);
-  const auto apply = [&](std::vector<Feature> features, size_t floats, GradientOptions options = {}) {
+  const auto apply = [&](std::vector<Feature> features, size_t floats,
+                         GradientOptions options = {}) {
     return group->ApplyGradients(features, keys, std::vector<float>(floats), options);
   };
   const auto pooled = [&](std::vector<size_t> tables, std::vector<int64_t> offsets, size_t floats) {
@@ -136,7 +139,8 @@ TEST(CollectionTest, BadArgumentsAreNamedAndChangeNothing) {
   EXPECT_TRUE(Fails(apply({{0, 1}, {3, 1}}, 5), Code::kInvalidArgument, "keys has 3"));
   EXPECT_TRUE(Fails(apply({{0, 1}, {3, 2}}, 7), Code::kInvalidArgument, "needs 6"));
   EXPECT_TRUE(Fails(apply({{0, 1}, {7, 2}}, 6), Code::kFailedPrecondition, "\"frozen\""));
-  EXPECT_TRUE(Fails(apply({{0, 1}, {5, 2}}, 44, {.by_table = zero_for_ftrl}), Code::kInvalidArgument, "\"city\""));
+  EXPECT_TRUE(Fails(apply({{0, 1}, {5, 2}}, 44, {.by_table = zero_for_ftrl}),
+                    Code::kInvalidArgument, "\"city\""));
   EXPECT_TRUE(Fails(pooled({0, 3}, {0, 1, 2, 3}, 5), Code::kInvalidArgument, "2 x B + 1"));
   EXPECT_TRUE(Fails(pooled({0, 3}, {0, 4, 3}, 5), Code::kInvalidArgument, "offsets"));
   EXPECT_TRUE(Fails(group->IndexOf("usr"), Code::kNotFound, "\"user\""));

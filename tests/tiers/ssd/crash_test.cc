@@ -92,7 +92,9 @@ struct OneTable {
 };
 
 struct ManyTables {
-  static std::unique_ptr<Collection> Subject(const Config& config) { return OpenCollection(config); }
+  static std::unique_ptr<Collection> Subject(const Config& config) {
+    return OpenCollection(config);
+  }
   static auto Reference(const Config& config) { return std::make_unique<Alone>(config); }
   static std::vector<Table*> Tables(auto& group) {
     std::vector<Table*> tables(group.table_count());
@@ -103,7 +105,8 @@ struct ManyTables {
   static void Train(auto& group) {
     const int64_t step = group.table(0).step();
     const RandomBatch batch(group.config(), step);
-    EXPECT_OK(group.table(step % group.table_count()).Erase(std::span(batch.keys).first(batch.keys.size() / 4)));
+    EXPECT_OK(group.table(step % group.table_count())
+                  .Erase(std::span(batch.keys).first(batch.keys.size() / 4)));
     EXPECT_OK(Lookup(group, batch));
     EXPECT_OK(Apply(group, batch));
     EXPECT_OK(group.table(0).ApplyGradients({}, {}, {.step = step + 1}));
@@ -206,7 +209,8 @@ void KillAndResume(const Config& config, const std::string& layout) {
     for (size_t i = 0; i < expected.at(step).size(); ++i) {
       std::vector<Key> keys;
       for (const auto& [key, row] : expected.at(step)[i].rows) keys.push_back(key);
-      ASSERT_EQ(Rows(*Kind::Tables(*table)[i], keys), Rows(*Kind::Tables(*reference)[i], keys)) << "round " << round;
+      ASSERT_EQ(Rows(*Kind::Tables(*table)[i], keys), Rows(*Kind::Tables(*reference)[i], keys))
+          << "round " << round;
     }
     ASSERT_OK(table->Close({.commit = false}));
   }
@@ -218,14 +222,16 @@ class CrashTest : public LayoutTest {};
 INSTANTIATE_LAYOUTS(CrashTest, (Layouts{"host_ssd", "gpu_host_redis_ssd", "host_rocksdb"}));
 
 TEST_P(CrashTest, TrainingResumesAtExactlyTheLastCommit) {
-  if (const auto orders = VictimsOrders()) TrainUntilKilled<OneTable>(orders->configs[0], orders->round);
+  if (const auto orders = VictimsOrders())
+    TrainUntilKilled<OneTable>(orders->configs[0], orders->round);
   Config config = MakeConfig(/*dim=*/4);
   config.optimizer.kind = OptimizerKind::kAdam;
   KillAndResume<OneTable>(config, GetParam());
 }
 
 TEST_P(CrashTest, AllTablesOfACollectionResumeAtOneCommit) {
-  if (const auto orders = VictimsOrders()) TrainUntilKilled<ManyTables>(orders->configs[0], orders->round);
+  if (const auto orders = VictimsOrders())
+    TrainUntilKilled<ManyTables>(orders->configs[0], orders->round);
   KillAndResume<ManyTables>(WithMixedTables(MakeConfig(/*dim=*/4)), GetParam());
 }
 

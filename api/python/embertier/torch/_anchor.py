@@ -132,7 +132,9 @@ class Anchor(AnchorData, torch.nn.Parameter):
         def on_the_table(zero: Tensor | None) -> None:
             if zero is None:
                 return
-            given = AnchorGradient.wrap(torch.zeros_like(zero), collector.take_pass(), collector.label)
+            given = AnchorGradient.wrap(
+                torch.zeros_like(zero), collector.take_pass(), collector.label
+            )
             with torch._C._EnableTorchFunction():
                 result = hook(given)
             if isinstance(result, AnchorGradient) and result._fits(None, collector):

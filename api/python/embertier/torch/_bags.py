@@ -105,7 +105,7 @@ class Routes(NamedTuple):
         ranks = layout.dims << 32 | layout.tables
         _, first, groups = np.unique(ranks, return_index=True, return_inverse=True)
         distinct, places, counts = _native.route(
-            keys.cpu().contiguous().numpy(), groups, layout.counts, shards
+            keys.cpu().contiguous().numpy(), shards, groups, layout.counts
         )
         first = np.tile(first, shards)
         routed = Layout(layout.tables[first], layout.dims[first], counts)

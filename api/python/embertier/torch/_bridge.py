@@ -30,7 +30,11 @@ class Bridge:
     """Reads tables or their shards, and takes the gradients that `collector` gathers for its own."""
 
     def __init__(
-        self, tables: Tables, members: list[int], group: dist.ProcessGroup | None, reduction: Reduction
+        self,
+        tables: Tables,
+        members: list[int],
+        group: dist.ProcessGroup | None,
+        reduction: Reduction,
     ) -> None:
         self.tables = tables
         self.group, self.reduction = group, reduction

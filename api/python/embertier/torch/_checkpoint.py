@@ -142,7 +142,9 @@ class Checkpointer:
             tag, layers = common
             chosen = [self._tables[layer] for layer in layers]
             self._on_all(lambda: _warn_of_later_commits(chosen, tag, files))
-            return self._restore(path / f"{tag}.pt", None, strict, lambda _: _roll_back(chosen, tag))
+            return self._restore(
+                path / f"{tag}.pt", None, strict, lambda _: _roll_back(chosen, tag)
+            )
         tags = files + [tag for of_rank in held for each in of_rank.values() for tag in each]
         if any(tag.startswith(_LATER) for tag in tags):
             raise Error(

@@ -27,16 +27,22 @@ class CollectionLayer(Layer):
         reduction: Reduction | None,
     ) -> None:
         if isinstance(collection, Table):
-            raise TypeError("this layer takes a Collection; for a Table, use EmbeddingBag or Embedding")
+            raise TypeError(
+                "this layer takes a Collection; for a Table, use EmbeddingBag or Embedding"
+            )
         check_reduction(reduction)
         _check_features(features)
         tables = Tables.of(collection, Collection, process_group)
-        self._features = {name: name for name in tables.names} if features is None else dict(features)
+        self._features = (
+            {name: name for name in tables.names} if features is None else dict(features)
+        )
         for feature, table in self._features.items():
             if table not in tables.indexes:
                 if tables.source is not collection:
                     tables.source.close(commit=False)
-                raise ValueError(f"feature {feature!r} names table {table!r}, which the collection lacks")
+                raise ValueError(
+                    f"feature {feature!r} names table {table!r}, which the collection lacks"
+                )
         indexes = {feature: tables.indexes[table] for feature, table in self._features.items()}
         # A dot would read as a submodule.
         prefixes = {
@@ -166,14 +172,18 @@ class EmbeddingCollection(CollectionLayer):
             input = _inputs.jagged_by_feature(self._features, input)
         _inputs.check_known(self._features, input)
         names = [name for name in self._features if name in input]
-        return input, {name: _inputs.flat_integers(input[name], f"feature {name!r}") for name in names}
+        return input, {
+            name: _inputs.flat_integers(input[name], f"feature {name!r}") for name in names
+        }
 
 
 def _check_features(features: Any) -> None:
     if features is None:
         return
     if not isinstance(features, Mapping):
-        raise TypeError(f"features must be a dict from feature to table, not {type(features).__name__}")
+        raise TypeError(
+            f"features must be a dict from feature to table, not {type(features).__name__}"
+        )
     if not features:
         raise ValueError("features is empty; leave it out for one feature for each table")
     for feature, table in features.items():

@@ -208,7 +208,9 @@ class AnchorGradient(StandIn):
         }
         result = call.run(lambda each: rows[id(each)])
         if target is None:
-            return self._like(element, Pending.of_rows(like.with_values(result), self._pending.shards))
+            return self._like(
+                element, Pending.of_rows(like.with_values(result), self._pending.shards)
+            )
         target._pending.set_rows(like.with_values(rows[id(target)]))
         return target.copy_(element)
 

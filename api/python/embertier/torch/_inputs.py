@@ -121,7 +121,9 @@ def check_known(features: Mapping[str, str], input: Mapping[str, Any]) -> None:
 
 def _check_given(features: Mapping[str, str], input: Mapping[str, Any]) -> None:
     if absent := [name for name in features if name not in input]:
-        raise ValueError(f"input lacks feature {_listed(absent)}; give it empty bags if it has no ids")
+        raise ValueError(
+            f"input lacks feature {_listed(absent)}; give it empty bags if it has no ids"
+        )
 
 
 def _check_count(offsets: Tensor, features: int) -> None:
@@ -193,7 +195,10 @@ def _from_keyed_jagged(input: Any) -> tuple[list[str], Flat]:
     else:
         offsets = functional.pad(input.lengths().cumsum(0), (1, 0))
     weights = input.weights_or_none() if hasattr(input, "weights_or_none") else None
-    names, flat = list(input.keys()), bags(input.values(), offsets, weights, include_last_offset=True)
+    names, flat = (
+        list(input.keys()),
+        bags(input.values(), offsets, weights, include_last_offset=True),
+    )
     if not names:
         raise ValueError("the KeyedJaggedTensor has no features")
     _check_count(flat[1], len(names))

@@ -88,9 +88,7 @@ class JoinHook:
     def main_hook(self) -> None:
         """Torch calls it on a joined rank, for each batch that the others still have."""
         if self._is_over:
-            raise _notices.refusal(
-                self._bridges[0].label, "needs a new model.join() for each loop"
-            )
+            raise _notices.refusal(self._bridges[0].label, "needs a new model.join() for each loop")
         if self._server is None:
             self._server = threading.Thread(target=self._serve, name="embertier-join", daemon=True)
             self._server.start()
@@ -125,7 +123,9 @@ class JoinHook:
         except Exception as error:
             self._failure = self._failure or error
 
-    def _meet(self, number: int, action: int, holds: bool, rates: Rates | None) -> list[float] | None:
+    def _meet(
+        self, number: int, action: int, holds: bool, rates: Rates | None
+    ) -> list[float] | None:
         """What the first active rank announces; None once all have joined."""
         mine = np.concatenate([[number, action, holds], [] if rates is None else rates])
         sent = torch.from_numpy(np.pad(mine, (0, 3 + self._most_tables - len(mine))))

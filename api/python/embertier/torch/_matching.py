@@ -122,7 +122,9 @@ class Match:
     @functools.cached_property
     def _in_collections(self) -> list[_Saved]:
         collections = self._saved.get("collections", {})
-        return [_Saved(at, *each, True) for at, dims in collections.items() for each in dims.items()]
+        return [
+            _Saved(at, *each, True) for at, dims in collections.items() for each in dims.items()
+        ]
 
     @functools.cached_property
     def _plain(self) -> list[_Saved]:
@@ -190,7 +192,9 @@ def _schedule(
         if key == "_milestones" or not (isinstance(saved, list) and isinstance(mine, list)):
             continue
         if key == "_schedulers":
-            fitted[key] = [_schedule(*pair, groups, places) for pair in zip(saved, mine, strict=True)]
+            fitted[key] = [
+                _schedule(*pair, groups, places) for pair in zip(saved, mine, strict=True)
+            ]
         elif (len(saved), len(mine)) == (groups, len(places)):
             fitted[key] = _rearranged(saved, mine, places)
     return fitted

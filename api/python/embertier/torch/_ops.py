@@ -96,7 +96,9 @@ def lookup_each(
 def _push_each(grads: list[Tensor], keys: list[Tensor], handle: str, chosen: list[int]) -> Tensor:
     if tables := _tables.by_handle.get(handle):
         values = torch.cat([grad.reshape(-1) for grad in grads])
-        _bridge.push(tables, Gradient(*batch_of_each(tables.features[handle], keys, chosen), values))
+        _bridge.push(
+            tables, Gradient(*batch_of_each(tables.features[handle], keys, chosen), values)
+        )
     return grads[0].new_zeros(1)
 
 
@@ -186,7 +188,9 @@ def _lookup_shape(
     mode: str,
     padding: int | None,
 ) -> Tensor:
-    count = keys.shape[0] if mode == UNPOOLED else (offsets.shape[0] - 1) // _tables.count_in(handle)
+    count = (
+        keys.shape[0] if mode == UNPOOLED else (offsets.shape[0] - 1) // _tables.count_in(handle)
+    )
     return anchor.new_empty((count, dim), dtype=torch.float32)
 
 

@@ -100,7 +100,9 @@ class Optimizer(torch.optim.Optimizer):
         # Every exchange comes before any write, so that a failed write leaves no rank waiting.
         for bridge, rates in self._read_groups().items():
             frozen_late = bridge.shards is None and bool(bridge.collector.pending)
-            if (frozen_late or bridge.anchor.requires_grad) and (update := bridge.take_update(rates)):
+            if (frozen_late or bridge.anchor.requires_grad) and (
+                update := bridge.take_update(rates)
+            ):
                 self._unfinished.append((bridge, update))
         self._finish()
         return loss

@@ -167,7 +167,9 @@ class Shards:
         ones = [1] * self.count
         return self._swap(number.detach().expand(self.count), ones, ones)[list(active)]
 
-    def _announce(self, action: str, rates: Rates | None = None, holds: bool = False) -> Sequence[int]:
+    def _announce(
+        self, action: str, rates: Rates | None = None, holds: bool = False
+    ) -> Sequence[int]:
         """The ranks that have not joined."""
         join = self.join
         return range(self.count) if join is None else join.announce(self, action, rates, holds)

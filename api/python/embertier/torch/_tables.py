@@ -118,7 +118,12 @@ class Tables:
         names = [self.names[index] for index in features.values()]
         wanted = f"{names[0]}#"  # What follows has no "#".
         if isinstance(self.source, Collection):
-            parts = [self.source.name, list(features), names, self.dims[[*features.values()]].tolist()]
+            parts = [
+                self.source.name,
+                list(features),
+                names,
+                self.dims[[*features.values()]].tolist(),
+            ]
             wanted += f"{len(names)}:{hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]}"
         if wanted not in self._handles:
             is_free = wanted != "#" and wanted not in by_handle
@@ -214,7 +219,9 @@ def _as_written(config: _config.Config) -> Mapping[str, Any]:
         return config
     source, is_path = _config.source(config)
     try:
-        return tomllib.loads((Path(os.fsdecode(source)).read_bytes() if is_path else source).decode())
+        return tomllib.loads(
+            (Path(os.fsdecode(source)).read_bytes() if is_path else source).decode()
+        )
     except (OSError, ValueError):  # The library has read it, and all that is lost is a warning.
         return {"initializer": {}}
 

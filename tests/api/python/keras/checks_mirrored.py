@@ -110,7 +110,10 @@ def test_two_replicas_agree_with_one_on_sparse_bags(strategy, eager, tmp_path):
 def test_a_collection_trains_to_the_bits_of_separate_layers(strategy):
     def run(step):
         for seed in (0, 2):
-            strategy.run(lambda own: step(*own), (per_replica(strategy, [mixed_batch(seed), mixed_batch(1)]),))
+            strategy.run(
+                lambda own: step(*own),
+                (per_replica(strategy, [mixed_batch(seed), mixed_batch(1)]),),
+            )
 
     assert assert_trains_as_separate_layers(strategy, run).collection.step() == 2
 

@@ -119,7 +119,11 @@ def test_it_runs_under_torchrun(tmp_path):
     # Both meetings go through files, because a TCP store listens on every interface.
     local = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={tmp_path}/m"]
+    meeting = [
+        "--rdzv-backend=c10d",
+        "--rdzv-conf=store_type=file",
+        f"--rdzv-endpoint={tmp_path}/m",
+    ]
     # The last batch has one row, and so none for the second rank.
     job = ["--generate=6401", "--batch-size=256", "--commit-every=13"]
     arguments = [*torchrun, *meeting, EXAMPLE, *job, f"--init-method=file://{tmp_path}/ranks"]

@@ -156,6 +156,8 @@ def test_with_strict_off_new_dense_parts_keep_their_values(tmp_path):
     new.model.append(torch.nn.Linear(2, 2))
     dense = torch.optim.Adam(new.model.parameters())
     with pytest.warns(UserWarning, match="'dense' with other parameters"):
-        Checkpointer(new.model, dense=dense, scaler=torch.amp.GradScaler("cpu")).load(tmp_path, False)
+        Checkpointer(new.model, dense=dense, scaler=torch.amp.GradScaler("cpu")).load(
+            tmp_path, False
+        )
     assert_same(new.head.weight, old.head.weight)
     assert state_of(new.layer) == state_of(old.layer) and not dense.state

@@ -362,7 +362,9 @@ def train_compiled_beside_eager(folder):
         forward, optimizer = wrap(model), Optimizer(model)
         for step in range(4):
             ids, offsets, weights = batch(step, 5 + step)
-            outputs = forward(ids, offsets, weights.requires_grad_(), ids[: 10 + 2 * step].view(-1, 2).clone())
+            outputs = forward(
+                ids, offsets, weights.requires_grad_(), ids[: 10 + 2 * step].view(-1, 2).clone()
+            )
             sum(map(loss_of, outputs)).backward()
             optimizer.step()
         rows = model.collection.lookup(dict.fromkeys(["user", "item.id"], ids))

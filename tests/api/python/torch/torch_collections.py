@@ -47,7 +47,9 @@ class Separate(torch.nn.Module):
         for bag in self.bags:
             own = [f for f, table in enumerate(self.features.values()) if table == bag.table.name]
             kept = torch.isin(owner, torch.tensor(own))
-            pooled = bag(ids[kept], offsets_of(sizes[own]), None if weights is None else weights[kept])
+            pooled = bag(
+                ids[kept], offsets_of(sizes[own]), None if weights is None else weights[kept]
+            )
             columns.update(zip(own, pooled.unflatten(0, (len(own), -1)), strict=True))
         return torch.cat([columns[f] for f in range(count)], dim=1)
 

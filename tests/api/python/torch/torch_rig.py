@@ -38,7 +38,9 @@ class Net(torch.nn.Module):
     def __init__(self, ours, padding_idx=None):
         super().__init__()
         if ours == COLLECTED:
-            group = embertier.Collection(TABLE | {"tables": {"items": {"dim": 1}, "rest": {"dim": 2}}})
+            group = embertier.Collection(
+                TABLE | {"tables": {"items": {"dim": 1}, "rest": {"dim": 2}}}
+            )
             for name, rows in zip(group, FIRST_ROWS.split([1, 2], dim=1), strict=True):
                 group[name].upsert(ALL, rows)
             self.items = Halves(embertier.torch.EmbeddingCollection(group))
