@@ -131,23 +131,32 @@ std::string Folded(std::string_view name) {
 // A row, taken for the names of the columns.
 class Names {
  public:
-  explicit Names(const Fields& header) {
+  Names(const Fields& header, std::span<const TextTable::Column> columns) {
     for (size_t i = 0; i < header.size(); ++i) {
       exact_[header[i]].push_back(i);
       if (std::string name = Folded(header[i]); !name.empty()) folded_[name].push_back(i);
     }
+    // Two tables may differ in no more than spelling. A name in the very spelling of one is then
+    // no match for the other.
+    for (const TextTable::Column& column : columns) {
+      for (const std::string& name : column.names) {
+        const auto alike = folded_.find(Folded(name));
+        if (alike == folded_.end()) continue;
+        std::erase_if(alike->second, [&](size_t i) { return header[i] == name; });
+      }
+    }
   }
 
-  // The very spelling of a name outranks others, since two tables may differ in no more than that.
   std::vector<size_t> Matches(const TextTable::Column& column) const {
     std::vector<size_t> matches;
+    const auto add = [&](const auto& places, const std::string& name) {
+      const auto found = places.find(name);
+      if (found == places.end()) return;
+      matches.insert(matches.end(), found->second.begin(), found->second.end());
+    };
     for (const std::string& name : column.names) {
-      const std::vector<size_t>* places = nullptr;
-      if (const auto found = folded_.find(Folded(name)); found != folded_.end()) {
-        places = &found->second;
-      }
-      if (const auto found = exact_.find(name); found != exact_.end()) places = &found->second;
-      if (places != nullptr) matches.insert(matches.end(), places->begin(), places->end());
+      add(exact_, name);
+      add(folded_, Folded(name));
     }
     return matches;
   }
@@ -223,11 +232,17 @@ struct Sample {
     return best;
   }
 
-  // A title that a spreadsheet has padded starts with a word, and ends in empty fields.
+  // A title that a spreadsheet has padded starts with a word, and ends in empty fields. If rows of
+  // data end so too, one with a number could be either, and is better refused than skipped.
   bool IsData(const Fields& fields, bool text_fields) const {
     if (fields.front().starts_with('#')) return false;
     if (!wordy && LooksNumeric(fields.front())) return true;
-    const bool has_gaps = fields.size() == size && (text_fields || fields.front().empty());
+    const auto ends_alike = [&](const Row& row) {
+      return LooksNumeric(row.fields.front()) && row.fields.size() == size &&
+             WidthOf(row.fields) == WidthOf(fields);
+    };
+    const bool has_gaps = fields.size() == size && (text_fields || fields.front().empty() ||
+                                                    std::ranges::any_of(rows, ends_alike));
     return (has_gaps || WidthOf(fields) == width) &&
            (wordy || std::ranges::any_of(fields, LooksNumeric));
   }
@@ -302,7 +317,7 @@ absl::Status TextTable::Survey() {
     return WidthOf(row.fields) == width_ && LooksNumeric(row.fields.front());
   });
   auto header = std::find_if(rows.begin(), plain_data, [&](const Sample::Row& row) {
-    return std::ranges::all_of(columns_, Names(row.fields));
+    return std::ranges::all_of(columns_, Names(row.fields, columns_));
   });
   const bool named = header != plain_data;
   if (!named) {
@@ -315,7 +330,7 @@ absl::Status TextTable::Survey() {
     }
     // Among words, only a name tells a header from data.
     if (sample.wordy && header != rows.end() &&
-        std::ranges::any_of(columns_, Names(header->fields))) {
+        std::ranges::any_of(columns_, Names(header->fields, columns_))) {
       ++header;
     }
     if (header == rows.begin()) return absl::OkStatus();
@@ -329,7 +344,8 @@ absl::Status TextTable::Survey() {
   // one that names no column is a title, which a spreadsheet has padded with separators.
   const bool as_long = header + 1 != rows.end() && names.size() == header[1].fields.size();
   if (named || WidthOf(names) == width_ ||
-      (as_long && (WidthOf(names) > width_ || std::ranges::any_of(columns_, Names(names))))) {
+      (as_long &&
+       (WidthOf(names) > width_ || std::ranges::any_of(columns_, Names(names, columns_))))) {
     width_ = WidthOf(names);
     header_.assign(names.begin(), names.begin() + width_);
   }
@@ -338,7 +354,7 @@ absl::Status TextTable::Survey() {
 
 absl::Status TextTable::PlaceColumns() {
   const Fields header(header_.begin(), header_.end());
-  const Names in_header(header);
+  const Names in_header(header, columns_);
   const auto refuse = [&](const Column& column, const char* problem) {
     const std::string names = absl::Utf8SafeCEscape(Shortened(absl::StrJoin(header_, ", "), 300));
     return absl::OutOfRangeError(absl::StrCat(

@@ -86,8 +86,9 @@ TEST_F(CollectionCommands, PlanReadsAColumnForEachTable) {
   for (const char* text : {"user,item/id\n,a\na,\na,a\nb c,\n", ",a\na,\na,a\nb c,\n"}) {
     EXPECT_EQ(Plan(text, {"--text-ids"})["tables"], expected["tables"]) << text;
   }
-  EXPECT_EQ(Plan("0\t\t1f\n1\t0a\t\n0\t0a\t1f\n0\tb1\t\n", {"--text-ids", "--column", "2"})["tables"],
-            expected["tables"]);
+  EXPECT_EQ(
+      Plan("0\t\t1f\n1\t0a\t\n0\t0a\t1f\n0\tb1\t\n", {"--text-ids", "--column", "2"})["tables"],
+      expected["tables"]);
 }
 
 TEST_F(CollectionCommands, PlanReadsAColumnThatStartsEmpty) {
@@ -107,10 +108,16 @@ TEST_F(CollectionCommands, PlanReadsTheColumnsOfAnArray) {
 }
 
 TEST_F(CollectionCommands, PlanNamesTheTableWhoseColumnIsAtFault) {
-  const auto plan = [&](const std::string& trace) { return Words{"plan", Toml(), File("a", trace)}; };
+  const auto plan = [&](const std::string& trace) {
+    return Words{"plan", Toml(), File("a", trace)};
+  };
   EXPECT_TRUE(Gives(plan("user,shop\n1,2\n"), 2, {"table \"item/id\"", "user, shop"}));
   EXPECT_TRUE(Gives(plan("1,2,3\n"), 2, {"3 columns and no header", "--column"}));
-  EXPECT_TRUE(Gives(plan("1,2\n3,x\n"), 1, {"a:2: the id of table \"item/id\" \"x\"", "--text-ids"}));
+  EXPECT_TRUE(
+      Gives(plan("1,2\n3,x\n"), 1, {"a:2: the id of table \"item/id\" \"x\"", "--text-ids"}));
+  EXPECT_TRUE(Gives({"plan", Toml("dim = 1", "[tables.a]\n[tables.b]\n[tables.c]"),
+                     File("a", "NaN,2,\n1,2,3\n1,2,\n")},
+                    1, {"a:1: the id of table \"a\" \"NaN\""}));
   const std::string twins = Toml("dim = 1", "[tables.a_b]\n[tables.ab]");
   EXPECT_EQ(JsonOf({"plan", twins, File("a", "ab,a_b\n1,\n")})["tables"][1]["ids"], 1);
   EXPECT_TRUE(Gives({"plan", twins, File("a", "ab,c\n1,2\n")}, 2, {"cannot tell"}));
@@ -134,7 +141,8 @@ TEST_F(CollectionCommands, PlanForetellsTheMissesOfRowsOfTwoSizes) {
   for (int batch = 0; batch < 400; ++batch) {
     sampler.Fill(keys);
     ASSERT_OK(cold->Lookup(features, keys, rows));
-    for (size_t i = 0; i < kBatch; ++i) absl::StrAppend(&trace, keys[i], ",", keys[kBatch + i], "\n");
+    for (size_t i = 0; i < kBatch; ++i)
+      absl::StrAppend(&trace, keys[i], ",", keys[kBatch + i], "\n");
   }
   const auto misses = static_cast<double>(Value(cold->GetStats()).tier("ssd")->hits);
 
@@ -164,16 +172,19 @@ TEST_F(CollectionCommands, PlanAndCheckTakeThousandsOfTables) {
 
 TEST_F(CollectionCommands, BenchRunsAllTablesOnEachTierAndLeavesNothing) {
   const RedisServer redis;
-  const std::string config =
-      Toml("gpu = {rows = 256, device = 'emulated'}\nhost.rows = 512\nssd.path = 'data'\n"
-           "redis = {timeout = '60s', rows = 1000, url = '" + redis.url() + "'}");
-  for (const char* workload : {"train", "upsert"}) {
+  const std::string config = Toml(
+      "gpu = {rows = 256, device = 'emulated'}\nhost.rows = 512\nssd.path = 'data'\n"
+      "redis = {timeout = '60s', rows = 1000, url = '" +
+      redis.url() + "'}");
+  for (const std::string workload : {"train", "upsert"}) {
     const json runs = JsonOf({"bench", config, "--workload", workload, "--keys", "5k", "--zipf",
                               "0.5", "--batch-size", "127", "--batches", "20"})["runs"];
     ASSERT_EQ(runs.size(), 5);
     for (const json& run : runs) ASSERT_FALSE(run.contains("error")) << run;
     EXPECT_EQ(runs[1]["tiers"][0]["misses"], 0);
-    EXPECT_GT(runs[4]["tiers"][3]["bytes_written"], 0);
+    EXPECT_GT(runs[4]["tiers"][3]["bytes_read"], 0);
+    // Only "user" trains, and the host tier has room for those of its narrow rows that change.
+    EXPECT_GT(runs[4]["tiers"][workload == "train" ? 1 : 3]["bytes_written"], 0);
   }
   EXPECT_EQ(redis.Command({"DBSIZE"}), "0");
   EXPECT_EQ(CountFiles(dir_.path()), 1);
@@ -209,9 +220,9 @@ TEST_F(CollectionCommands, DiffPairsTablesByName) {
       OpenFile(Toml("dim = 2", "[tables.shop]\n[tables.user]\noptimizer.kind = 'adagrad'"));
   ASSERT_OK(Put(changed->table(1), {1, 2}, 1));
   ASSERT_OK(changed->Save(other_));
-  EXPECT_TRUE(Gives({"diff", snap_, other_}, 1,
-                    {"\"item/id\": only in A", "\"shop\": only in B",
-                     "\"user\": keys only in A: 1 (3)"}));
+  EXPECT_TRUE(
+      Gives({"diff", snap_, other_}, 1,
+            {"\"item/id\": only in A", "\"shop\": only in B", "\"user\": keys only in A: 1 (3)"}));
   const json result = JsonOf({"diff", snap_, other_}, 1);
   EXPECT_EQ(result["tables_only_in_b"], json::array({"shop"}));
   EXPECT_EQ(result["tables"][0]["only_in_a"]["count"], 1);
