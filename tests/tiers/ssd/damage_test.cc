@@ -8,6 +8,7 @@
 #include "tests/support/faulty_files.h"
 #include "tests/support/warnings.h"
 #include "tests/tiers/ssd/ssd_place.h"
+#include "tiers/scans.h"
 #include "tiers/ssd/encoding.h"
 #include "tiers/ssd/ssd.h"
 
@@ -392,8 +393,21 @@ TEST(LogDamageTest, ARowWhoseTableIsInDoubtIsNotPassedOver) {
   for (const size_t offset : {size_t{0}, kList, kList + 120 * sizeof(Key)}) {
     Scramble(place.RowFile(), offset, 2);
   }
-  EXPECT_TRUE(Fails(ScanTables(*home, {0}, kStoreRowBytes), Code::kDataLoss, place.RowFile()));
-  EXPECT_OK(ScanTables(*home, {300}, kStoreRowBytes));
+  const auto keys_of = [&](TableId table) -> absl::StatusOr<std::set<Key>> {
+    ASSIGN_OR_RETURN(const auto scan, home->Scan({table}));
+    std::set<Key> keys;
+    RETURN_IF_ERROR(VisitRows(*scan, kStoreRowBytes, [&](ScannedRows some) {
+      for (const Key key : some.keys) keys.insert(MixedKey(key, table));
+      return absl::OkStatus();
+    }));
+    return keys;
+  };
+  EXPECT_TRUE(Fails(keys_of(0), Code::kDataLoss, place.RowFile()));
+  std::set<Key> others;
+  for (const auto& [key, version] : place.model) {
+    if (MixedTableOf(key) == 300) others.insert(key);
+  }
+  EXPECT_EQ(Value(keys_of(300)), others);
   const Rescued got = Value(place.Rescue());
   EXPECT_TRUE(place.Accounts(got));
   EXPECT_EQ(got.unnamed, 1);
