@@ -13,14 +13,21 @@
 
 namespace embertier::cli {
 
+// Whether an error says that stored bytes are wrong, gone or unreadable.
+bool IsDamage(const absl::Status& status);
+
+// In these, `table` is empty unless it is known, and one of a collection.
+absl::Status InTable(const std::string& table, const absl::Status& status);
+
 class DamageList {
  public:
   // Commits share files, so damage that loses no row is listed only the first time.
-  void Add(const Damage& damage);
-  void Add(const std::string& file, const absl::Status& error, uint64_t lost_rows = 0);
+  void Add(const Damage& damage, const std::string& table = "");
+  void Add(const std::string& file, const absl::Status& error, uint64_t lost_rows = 0,
+           const std::string& table = "");
   // For as long as this object lives.
-  DamageSink sink() {
-    return [this](const Damage& damage) { Add(damage); };
+  auto sink() {
+    return [this](const Damage& damage, const std::string& table = "") { Add(damage, table); };
   }
 
   bool empty() const { return entries_.empty(); }
@@ -29,7 +36,7 @@ class DamageList {
   Json json() const { return entries_; }
 
  private:
-  std::set<std::pair<std::string, std::string>> seen_;
+  std::set<std::pair<std::string, std::string>> seen_;  // Files, and their errors.
   std::vector<Json> entries_;
   std::string text_;
   uint64_t lost_rows_ = 0;

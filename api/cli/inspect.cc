@@ -39,21 +39,20 @@ Report Summarize(const Manifest& manifest) {
   const std::string id = ShortName(manifest.identity());
   const char* const initializer = NameOf(manifest.initializer.kind);
   return {
-      Columns(
-          {{"snapshot", id},
-           {"kind", KindText(manifest)},
-           {"table", Printable(manifest.name)},
-           {"rows", HumanCount(manifest.rows())},
-           {"erased", HumanCount(manifest.erased())},
-           {"weights", WeightsText(manifest)},
-           {"optimizer", NameOf(manifest.optimizer.kind)},
-           {"state", SlotNames(schema.slots)},
-           {"initializer",
-            manifest.seed ? absl::StrCat(initializer, ", seed ", *manifest.seed) : "not known"},
-           {"step", HumanCount(manifest.step)},
-           {"shards", HumanCount(manifest.shard_count)},
-           {"parts", HumanCount(parts)},
-           {"size", HumanBytes(bytes)}}),
+      Columns({{"snapshot", id},
+               {"kind", KindText(manifest)},
+               {"table", Printable(manifest.name)},
+               {"rows", HumanCount(manifest.rows())},
+               {"erased", HumanCount(manifest.erased())},
+               {"weights", WeightsText(manifest)},
+               {"optimizer", NameOf(manifest.optimizer.kind)},
+               {"state", SlotNames(schema.slots)},
+               {"initializer",
+                manifest.seed ? absl::StrCat(initializer, ", seed ", *manifest.seed) : "not known"},
+               {"step", HumanCount(manifest.step)},
+               {"shards", HumanCount(manifest.shard_count)},
+               {"parts", HumanCount(parts)},
+               {"size", HumanBytes(bytes)}}),
       {{"id", id},
        {"delta", schema.delta},
        {"parent", schema.delta ? Json(ShortName(manifest.parent)) : Json()},
@@ -89,10 +88,10 @@ Report Summarize(const std::vector<SavedTable>& tables) {
     entries.push_back(Summarize(manifest).json);
     entries.back().update({{"name", name}, {"folder", folder.native()}});
   }
-  return {absl::StrCat("a collection of ", Counted(tables.size(), "table"), ": ",
-                       Counted(rows, "row"), ", ", HumanBytes(bytes), "\n\n",
-                       Columns(lines, "lrllrr")),
-          {{"rows", rows}, {"bytes", bytes}, {"tables", entries}}};
+  return {
+      absl::StrCat("a collection of ", Counted(tables.size(), "table"), ": ", Counted(rows, "row"),
+                   ", ", HumanBytes(bytes), "\n\n", Columns(lines, "lrllrr")),
+      {{"rows", rows}, {"bytes", bytes}, {"tables", entries}}};
 }
 
 Report DescribeRow(const snapshot::Schema& schema, const snapshot::Chunk& batch, size_t row) {

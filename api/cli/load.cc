@@ -98,7 +98,8 @@ absl::StatusOr<Report> Load(const Arguments& arguments) {
   const std::optional<std::string> chosen = arguments.Optional("--table");
   const auto table = chosen ? std::ranges::find(tables, *chosen, &Config::name) : tables.begin();
   if (table == tables.end()) {
-    return UsageError(absl::StrCat("--table: ", path, " has no table ", Quoted(chosen.value_or(""))));
+    return UsageError(
+        absl::StrCat("--table: ", path, " has no table ", Quoted(chosen.value_or(""))));
   }
   const bool all = !chosen && !config.tables.empty();
   // A mistyped last folder should not show only after the others have been loaded.
@@ -136,7 +137,8 @@ Command LoadCommand() {
           "Fill or update a collection or a table in Redis or on SSD from snapshots",
           {{"CONFIG", "The TOML file of a collection or a table", Parameter::kRequired},
            {"SNAPSHOT", "A full snapshot, deltas, or both, oldest first", Parameter::kRepeated},
-{"--table", "Load a table's snapshots into this table of a collection, and keep the others"}},
+           {"--table",
+            "Load a table's snapshots into this table of a collection, and keep the others"}},
           Load};
 }
 

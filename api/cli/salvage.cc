@@ -1,9 +1,11 @@
 #include "api/cli/salvage.h"
 
+#include <map>
 #include <optional>
 
 #include "absl/cleanup/cleanup.h"
 #include "api/cli/command.h"
+#include "api/cli/snapshot_rows.h"
 #include "api/cli/terminal.h"
 #include "base/file.h"
 #include "base/status.h"
@@ -17,7 +19,8 @@ using snapshot::Manifest;
 using snapshot::Part;
 using snapshot::PartReader;
 
-absl::StatusOr<Manifest> MendedManifest(const fs::path& folder, DamageList& damage) {
+absl::StatusOr<Manifest> MendedManifest(const fs::path& folder, const std::string& table,
+                                        DamageList& damage) {
   absl::StatusOr<Manifest> manifest = snapshot::ReadManifest(folder);
   if (!absl::IsDataLoss(manifest.status())) return manifest;
   const fs::path file = folder / snapshot::kManifestFile;
@@ -28,7 +31,7 @@ absl::StatusOr<Manifest> MendedManifest(const fs::path& folder, DamageList& dama
         file.native(), " is damaged beyond mending; take it from a copy of the snapshot, or read ",
         "the parts' keys and weights with any safetensors reader"));
   }
-  damage.Add({.file = file, .what = "one bit was wrong, and is mended"});
+  damage.Add({.file = file, .what = "one bit was wrong, and is mended"}, table);
   return snapshot::ParseManifest(*mended);
 }
 
@@ -60,19 +63,12 @@ absl::StatusOr<Copy> CopyPart(const fs::path& from, const fs::path& to,
   return copy;
 }
 
-}  // namespace
-
-absl::StatusOr<Manifest> Salvage(const fs::path& from, const fs::path& to, DamagedPart policy,
-                                 DamageList& damage) {
-  ASSIGN_OR_RETURN(Manifest manifest, MendedManifest(from, damage));
-  CatchInterrupts();
+// Leaves in `manifest` the parts that it kept, and adds to `made` each file that it began.
+absl::Status CopyParts(const fs::path& from, const fs::path& to, const std::string& table,
+                       DamagedPart policy, Manifest& manifest, std::vector<fs::path>& made,
+                       DamageList& damage) {
   RETURN_IF_ERROR(MakeDirectories(to));
-  std::vector<fs::path> made;
-  absl::Cleanup take_back = [&] {
-    RemoveFile(to / snapshot::kManifestFile).IgnoreError();
-    for (const fs::path& file : made) RemoveFile(file).IgnoreError();
-  };
-  Progress progress("copying");
+  Progress progress(table.empty() ? "copying" : "copying " + Quoted(table));
   const uint64_t rows = manifest.rows();
   uint64_t rows_done = 0;
   for (snapshot::Share& share : manifest.shares) {
@@ -92,7 +88,8 @@ absl::StatusOr<Manifest> Salvage(const fs::path& from, const fs::path& to, Damag
                 : "";
         damage.Add({.file = from / part.file,
                     .what = absl::StrCat(copy.fault.message(), outcome),
-                    .unnamed_rows = keep ? 0 : part.rows});
+                    .unnamed_rows = keep ? 0 : part.rows},
+                   table);
         manifest.incomplete = true;
       }
       if (keep) {
@@ -102,11 +99,54 @@ absl::StatusOr<Manifest> Salvage(const fs::path& from, const fs::path& to, Damag
       }
     }
   }
-  RETURN_IF_ERROR(SyncDirectory(to));
-  RETURN_IF_ERROR(
-      WriteFileAtomically(to / snapshot::kManifestFile, snapshot::FormatManifest(manifest)));
+  return SyncDirectory(to);
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<std::string>> Salvage(const fs::path& from, const fs::path& to,
+                                                 DamagedPart policy, DamageList& damage) {
+  RETURN_IF_ERROR(CheckOneSave(from));
+  std::map<std::string, Manifest> manifests;
+  std::vector<std::string> left_out;
+  absl::Status first_loss;
+  for (const std::string& table : TablesIn(from)) {
+    const fs::path folder = FolderOf(from, table);
+    absl::StatusOr<Manifest> manifest = MendedManifest(folder, table, damage);
+    if (manifest.ok()) {
+      manifests[table] = *std::move(manifest);
+      continue;
+    }
+    if (!IsDamage(manifest.status())) return InTable(table, manifest.status());
+    first_loss.Update(InTable(table, manifest.status()));
+    left_out.push_back(table);
+    damage.Add(folder / snapshot::kManifestFile,
+               WithAdvice(manifest.status(), "the table is left out"), 0, table);
+  }
+  if (manifests.empty()) return first_loss;
+  if (!left_out.empty() && policy == DamagedPart::kRefuse) return snapshot::WithWayOut(first_loss);
+
+  CatchInterrupts();
+  std::vector<fs::path> made;
+  absl::Cleanup take_back = [&] {
+    for (const auto& [table, manifest] : manifests) {
+      RemoveFile(FolderOf(to, table) / snapshot::kManifestFile).IgnoreError();
+    }
+    for (const fs::path& file : made) RemoveFile(file).IgnoreError();
+    for (const auto& [table, manifest] : manifests) TakeBack(to, table);
+  };
+  for (auto& [table, manifest] : manifests) {
+    RETURN_IF_ERROR(InTable(table, CopyParts(FolderOf(from, table), FolderOf(to, table), table,
+                                             policy, manifest, made, damage)));
+    // A collection has no manifest of its own in which to say that it lacks a table.
+    manifest.incomplete |= !left_out.empty();
+  }
+  for (const auto& [table, manifest] : manifests) {
+    RETURN_IF_ERROR(WriteFileAtomically(FolderOf(to, table) / snapshot::kManifestFile,
+                                        snapshot::FormatManifest(manifest)));
+  }
   std::move(take_back).Cancel();
-  return manifest;
+  return left_out;
 }
 
 }  // namespace embertier::cli

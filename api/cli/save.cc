@@ -1,17 +1,23 @@
-// `embertier save`: makes a snapshot from SSD directories without opening their table, or from
+// `embertier save`: makes a snapshot from SSD directories without opening their tables, or from
 // what is left of a damaged snapshot.
 #include <algorithm>
+#include <map>
+#include <set>
 
 #include "absl/cleanup/cleanup.h"
 #include "api/cli/commands.h"
 #include "api/cli/salvage.h"
 #include "api/cli/snapshot_rows.h"
 #include "api/cli/stored_shards.h"
+#include "api/cli/stored_tables.h"
 #include "api/cli/terminal.h"
 #include "base/log.h"
 #include "base/status.h"
+#include "base/text.h"
 #include "embertier/table.h"
-#include "engine/snapshot/writer.h"
+#include "engine/config/tables.h"
+#include "engine/probe.h"
+#include "engine/snapshot/collection.h"
 #include "kernels/row_spec.h"
 #include "tiers/scans.h"
 
@@ -20,15 +26,28 @@ namespace {
 
 namespace fs = std::filesystem;
 using snapshot::Manifest;
+using snapshot::Writers;
+
+struct Saved {
+  std::optional<CommitInfo> commit;  // Of the first shard that has one.
+  std::vector<std::string> left_out;
+};
 
 // Writes a share for each shard, as the job's own save would have.
 class Saver {
  public:
-  Saver(Config config, bool skip_damaged, DamageList& damage)
-      : config_(std::move(config)), spec_(config_), skip_damaged_(skip_damaged), damage_(damage) {}
+  Saver(Config config, fs::path folder, bool skip_damaged, DamageList& damage)
+      : config_(std::move(config)),
+        folder_(std::move(folder)),
+        skip_damaged_(skip_damaged),
+        damage_(damage) {
+    for (Config& table : ConfigsOfTables(config_)) {
+      const std::string name = config_.tables.empty() ? "" : table.name;
+      tables_[name] = std::move(table);
+    }
+  }
 
-  // Gives the commit of the first shard that has one.
-  absl::StatusOr<CommitInfo> Run(const std::optional<std::string>& wanted, const fs::path& folder) {
+  absl::StatusOr<Saved> Run(const std::optional<std::string>& wanted) {
     ASSIGN_OR_RETURN(shards_, ListShards(config_, damage_));
     for (const StoredShard& shard : shards_) {
       if (shard.status.ok()) continue;
@@ -44,16 +63,26 @@ class Saver {
       ASSIGN_OR_RETURN(commits, Choose(wanted));
       ASSIGN_OR_RETURN(readable, Examine(commits, wanted.has_value()));
     }
-    CommitInfo first = *std::ranges::find_if(commits, &CommitInfo::id);
+    if (steps_.empty()) {
+      return absl::FailedPreconditionError(
+          absl::StrCat(config_.ssd->path.native(), " has none of the config's tables, but ",
+                       SomeNames(std::vector(others_.begin(), others_.end()))));
+    }
 
     CatchInterrupts();
-    const absl::Cleanup tidy = [&] { snapshot::PendingSave::Abandon(folder, run_id_); };
+    absl::Cleanup take_back = [&] {
+      for (const auto& [name, table] : tables_) {
+        snapshot::PendingSave::Abandon(FolderOf(folder_, name), run_id_);
+        TakeBack(folder_, name);
+      }
+    };
     size_t ahead = 0;
     for (size_t rank = 0; rank < shards_.size(); ++rank) {
       const StoredShard& shard = shards_[rank];
-      RETURN_IF_ERROR(SaveShare(shard, shard.status.ok() ? commits[rank] : first, folder));
+      RETURN_IF_ERROR(SaveShare(shard, commits[rank].id));
       if (shard.status.ok() && shard.commits.back() != commits[rank]) ++ahead;
     }
+    std::move(take_back).Cancel();
     if (ahead > 0 && !wanted) {
       LogWarning(absl::StrCat("shards with a later commit, which not all have: ", ahead));
     }
@@ -63,7 +92,12 @@ class Saver {
                        "left out: ",
                        foreign_));
     }
-    return first;
+    Saved saved{*std::ranges::find_if(commits, &CommitInfo::id), {others_.begin(), others_.end()}};
+    if (!saved.left_out.empty()) {
+      LogWarning(absl::StrCat("stored tables that the config lacks, and that are left out: ",
+                              SomeNames(saved.left_out)));
+    }
+    return saved;
   }
 
  private:
@@ -75,16 +109,40 @@ class Saver {
         "\nname a damaged commit with --commit and --skip-damaged to save the other shards of it"));
   }
 
+  // Whether the config's tables are whole in a shard's commit, and stored as the config has them.
+  absl::Status Survey(const StoredShard& shard, uint64_t commit_id) {
+    ASSIGN_OR_RETURN(const auto stored,
+                     CommitReader::Open(*config_.ssd, shard, commit_id,
+                                        [](const Damage&, const std::string&) {}));
+    for (const Catalog::Entry& table : stored->tables()) {
+      const auto own = tables_.find(table.name);
+      if (own == tables_.end()) {
+        others_.insert(table.name);
+        continue;
+      }
+      const StoreSpec spec = StoreSpecOf(own->second);
+      if (table.layout != spec.layout || table.row_bytes != spec.row_bytes) {
+        return absl::FailedPreconditionError(absl::StrCat(
+            "table ", Quoted(table.name), " is stored with rows of ", table.layout,
+            ", but the config has ", spec.layout,
+            "; restore the old settings, or take the table out of the config to save the others"));
+      }
+      RETURN_IF_ERROR(NotesOfWholeTable(table).status());
+      steps_.try_emplace(table.name, table.state.step);
+    }
+    return absl::OkStatus();
+  }
+
   // Whether all can be opened. One that cannot is an error, or else is struck from its shard.
   absl::StatusOr<bool> Examine(const std::vector<CommitInfo>& commits, bool only_these) {
+    steps_.clear();
+    others_.clear();
     for (size_t rank = 0; rank < shards_.size(); ++rank) {
       StoredShard& shard = shards_[rank];
       if (!shard.status.ok()) continue;
-      const auto stored =
-          ReadStoredCommit(*config_.ssd, shard.spec, commits[rank].id, [](const Damage&) {});
       absl::Status status =
           Within(absl::StrCat("commit ", Describe(commits[rank]), " of ", shard.folder),
-                 stored.ok() ? NotesOfWholeTable((*stored)->state()).status() : stored.status());
+                 Survey(shard, commits[rank].id));
       if (status.ok()) continue;
       if (!IsDamage(status)) return status;
       if (!skip_damaged_) {
@@ -99,43 +157,83 @@ class Saver {
     return true;
   }
 
-  absl::Status SaveShare(const StoredShard& shard, const CommitInfo& commit,
-                         const fs::path& folder) {
+  // `stored` has only a name if the shard lacks the table, or is left out.
+  absl::StatusOr<Writers::Target> TargetOf(const StoredShard& shard, const Catalog::Entry& stored) {
+    const Config& config = tables_.at(stored.name);
+    ASSIGN_OR_RETURN(const Notes notes, NotesOfWholeTable(stored));
+    const std::optional<uint64_t> seed = notes.origin ? notes.origin->seed : config.seed;
+    if (seed != config.seed) {
+      LogWarning(absl::StrCat(shard.folder, " was written as table ", Quoted(notes.origin->name),
+                              " with seed ", *seed,
+                              ", which the snapshot takes; the config has seed ", *config.seed));
+    }
+    return Writers::Target{
+        .table = stored.id,
+        .folder = FolderOf(folder_, stored.name),
+        .manifest = {.name = config.name,
+                     .schema = {config.dim, config.dtype, SlotsOf(config.optimizer, config.dim)},
+                     .optimizer = config.optimizer,
+                     .initializer = config.initializer,
+                     .seed = seed,
+                     .step = stored.state.step,
+                     .accumulations = notes.accumulations,
+                     .shard_count = shard.spec.shard.count},
+        .options = {
+            .rank = shard.spec.shard.rank, .run_id = run_id_, .expected_rows = stored.state.rows}};
+  }
+
+  // The tables of `stored`, and an empty one for each other of the config.
+  absl::StatusOr<Writers> BeginShare(const StoredShard& shard,
+                                     const std::vector<Catalog::Entry>& stored) {
+    std::vector<Writers::Target> targets;
+    std::set<std::string> begun;
+    for (const Catalog::Entry& table : stored) {
+      ASSIGN_OR_RETURN(targets.emplace_back(), TargetOf(shard, table));
+      begun.insert(table.name);
+    }
+    for (const auto& [name, table] : tables_) {
+      if (begun.contains(name)) continue;
+      const Catalog::Entry empty{.name = name,
+                                 .id = static_cast<TableId>(kLastingIds + targets.size()),
+                                 .state = {.step = steps_[name]}};
+      ASSIGN_OR_RETURN(targets.emplace_back(), TargetOf(shard, empty));
+      targets.back().manifest.incomplete = !shard.status.ok();
+    }
+    return Writers::Begin(std::move(targets), /*together=*/!config_.tables.empty());
+  }
+
+  absl::Status SaveShare(const StoredShard& shard, uint64_t commit_id) {
+    if (!shard.status.ok()) {
+      ASSIGN_OR_RETURN(Writers writers, BeginShare(shard, {}));
+      return writers.Finish().status();
+    }
     const uint64_t lost_before = damage_.lost_rows();
-    std::unique_ptr<StoredCommit> stored;
-    HomeState state;
-    Notes notes;
-    if (shard.status.ok()) {
-      ASSIGN_OR_RETURN(stored,
-                       ReadStoredCommit(*config_.ssd, shard.spec, commit.id, damage_.sink()));
-      state = stored->state();
-      ASSIGN_OR_RETURN(notes, NotesOfWholeTable(state));
+    ASSIGN_OR_RETURN(const auto commit,
+                     CommitReader::Open(*config_.ssd, shard, commit_id, damage_.sink()));
+    std::vector<Catalog::Entry> stored = commit->tables();
+    std::erase_if(stored, [&](const auto& table) { return !tables_.contains(table.name); });
+    ASSIGN_OR_RETURN(Writers writers, BeginShare(shard, stored));
+    const ShardConfig place = shard.spec.shard;
+    const auto copy = [&](ScannedRows some) {
+      RETURN_IF_ERROR(CheckInterrupt());
+      if (damage_.lost_rows() > 0) RETURN_IF_ERROR(CheckMayLose());
+      const size_t read = some.size();
+      some.Keep([&](size_t i) { return ShardOf(some.keys[i], place.count) == place.rank; });
+      foreign_ += read - some.size();
+      return writers.Append(some.span(), some.rows, some.row_bytes);
+    };
+    ASSIGN_OR_RETURN(const RowCounts intact,
+                     commit->Visit(absl::StrCat("saving shard ", place.rank), stored, copy));
+    const bool lost = damage_.lost_rows() > lost_before;
+    if (lost) RETURN_IF_ERROR(CheckMayLose());
+    for (const Catalog::Entry& table : stored) {
+      // Without its notes, a commit's count of accumulate calls is not known.
+      if ((lost && intact.at(table.id) != table.state.rows) || table.state.notes.empty()) {
+        RETURN_IF_ERROR(CheckMayLose());
+        writers.of(table.id).MarkIncomplete();
+      }
     }
-    const std::optional<uint64_t> seed = notes.origin ? notes.origin->seed : config_.seed;
-    if (seed != config_.seed) {
-      LogWarning(absl::StrCat(shard.folder, " was written as table \"",
-                              Printable(notes.origin->name), "\" with seed ", *seed,
-                              ", which the snapshot takes; the config has seed ", *config_.seed));
-    }
-    const Manifest manifest{.name = config_.name,
-                            .schema = {config_.dim, config_.dtype, spec_.slots},
-                            .optimizer = config_.optimizer,
-                            .initializer = config_.initializer,
-                            .seed = seed,
-                            .step = commit.step,
-                            .accumulations = notes.accumulations,
-                            .shard_count = shard.spec.shard.count};
-    ASSIGN_OR_RETURN(const auto writer, snapshot::Writer::Begin(folder, manifest,
-                                                                {.rank = shard.spec.shard.rank,
-                                                                 .run_id = run_id_,
-                                                                 .expected_rows = state.rows}));
-    if (stored) RETURN_IF_ERROR(CopyRows(shard, *stored, *writer));
-    // Without its notes, a commit's count of accumulate calls is not known.
-    if (damage_.lost_rows() > lost_before || state.notes.empty()) {
-      RETURN_IF_ERROR(CheckMayLose());
-      writer->MarkIncomplete();
-    }
-    return writer->Finish().status();
+    return writers.Finish().status();
   }
 
   absl::Status CheckMayLose() const {
@@ -144,84 +242,89 @@ class Saver {
         damage_.text(), "nothing was saved; add --skip-damaged to leave out what cannot be read"));
   }
 
-  absl::Status CopyRows(const StoredShard& shard, StoredCommit& stored, snapshot::Writer& writer) {
-    const ShardConfig place = shard.spec.shard;
-    const size_t row_bytes = spec_.layout.row_bytes();
-    Progress progress(absl::StrCat("saving shard ", place.rank));
-    uint64_t done = 0;
-    ASSIGN_OR_RETURN(const auto scan, stored.Scan(row_bytes, {{0, stored.state().rows}}));
-    return VisitRows(*scan, row_bytes, [&](ScannedRows some) {
-      const std::span<Key> keys = some.keys;
-      std::byte* const rows = some.rows;
-      RETURN_IF_ERROR(CheckInterrupt());
-      if (damage_.lost_rows() > 0) RETURN_IF_ERROR(CheckMayLose());
-      progress.Update(done += keys.size(), stored.state().rows);
-      const auto foreign = [&](Key key) { return ShardOf(key, place.count) != place.rank; };
-      for (size_t first = 0; first < keys.size();) {
-        const size_t end =
-            std::ranges::find_if(keys.begin() + first, keys.end(), foreign) - keys.begin();
-        RETURN_IF_ERROR(writer.Append(keys.subspan(first, end - first), rows + first * row_bytes));
-        if (end < keys.size()) ++foreign_;
-        first = end + 1;
-      }
-      return absl::OkStatus();
-    });
-  }
-
   const Config config_;
-  const RowSpec spec_;
+  const fs::path folder_;
   const bool skip_damaged_;
   const std::string run_id_ = snapshot::Hex(snapshot::NewShareId({}, 0));
   DamageList& damage_;
+  std::map<std::string, Config> tables_;  // By name; a plain table has none.
   std::vector<StoredShard> shards_;
+  std::map<std::string, int64_t> steps_;  // Of those that are stored, in the first shard with each.
+  std::set<std::string> others_;          // The stored tables that the config lacks.
   uint64_t foreign_ = 0;
 };
 
-absl::StatusOr<CommitInfo> SaveTable(const Arguments& arguments, DamageList& damage) {
+absl::StatusOr<Saved> SaveHome(const Arguments& arguments, DamageList& damage) {
   if (arguments.Has("--keep-unchecked")) {
     return UsageError("--keep-unchecked is for a snapshot; a table knows which rows are damaged");
   }
   const std::string path = arguments.Text("CONFIG");
   ASSIGN_OR_RETURN(Config config, LoadConfig(path));
   if (!config.ssd) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        path, " has no [ssd] tier, so it has no commits; open the table, and call its save"));
+    return absl::FailedPreconditionError(
+        absl::StrCat(path, " has no [ssd] tier, so it has no commits; open the ",
+                     config.tables.empty() ? "table" : "collection", ", and call its save"));
   }
   config.read_only = false;  // Which would leave the optimizer's state behind.
-  return Saver(WithDefaults(std::move(config)), arguments.Has("--skip-damaged"), damage)
-      .Run(arguments.Optional("--commit"), arguments.Text("SNAPSHOT"));
+  return Saver(WithDefaults(std::move(config)), arguments.Text("SNAPSHOT"),
+               arguments.Has("--skip-damaged"), damage)
+      .Run(arguments.Optional("--commit"));
 }
 
-absl::Status SaveSnapshot(const Arguments& arguments, DamageList& damage) {
+absl::StatusOr<Saved> SaveSnapshot(const Arguments& arguments, DamageList& damage) {
   if (arguments.Has("--commit")) return UsageError("--commit is for a config; a snapshot has none");
   const DamagedPart policy = arguments.Has("--keep-unchecked") ? DamagedPart::kKeep
                              : arguments.Has("--skip-damaged") ? DamagedPart::kLeaveOut
                                                                : DamagedPart::kRefuse;
-  return snapshot::OrElsewhere(
-      Salvage(arguments.Text("CONFIG"), arguments.Text("SNAPSHOT"), policy, damage).status());
+  auto left_out = Salvage(arguments.Text("CONFIG"), arguments.Text("SNAPSHOT"), policy, damage);
+  RETURN_IF_ERROR(snapshot::OrElsewhere(left_out.status()));
+  return Saved{.left_out = *std::move(left_out)};
+}
+
+absl::StatusOr<Report> Summarize(const std::string& folder, const Saved& saved,
+                                 const DamageList& damage) {
+  Manifest whole;
+  uint64_t rows = 0;
+  Json tables = Json::array();
+  for (const std::string& name : TablesIn(folder)) {
+    const absl::StatusOr<Manifest> table = snapshot::ReadManifest(FolderOf(folder, name));
+    // The folder may have the remains of another table, whose save never ended.
+    if (!name.empty() && absl::IsNotFound(table.status())) continue;
+    RETURN_IF_ERROR(InTable(name, table.status()));
+    rows += table->rows();
+    whole.step = std::max(whole.step, table->step);
+    whole.shard_count = table->shard_count;
+    whole.incomplete |= table->incomplete;
+    if (name.empty()) continue;
+    tables.push_back({{"name", name},
+                      {"rows", table->rows()},
+                      {"step", table->step},
+                      {"incomplete", table->incomplete}});
+  }
+  Report report{
+      absl::StrCat(damage.text(), "saved ", HumanCount(rows), " rows",
+                   tables.empty() ? "" : " in " + Counted(tables.size(), "table"),
+                   saved.commit ? " of commit " + Describe(*saved.commit) : "", " to ",
+                   Printable(folder), whole.incomplete ? ", which is marked incomplete" : "", "\n"),
+      {{"rows", rows},
+       {"step", whole.step},
+       {"shard_count", whole.shard_count},
+       {"tag", saved.commit ? Json(saved.commit->tag) : Json()},
+       {"incomplete", whole.incomplete},
+       {"damaged", damage.json()}}};
+  if (tables.empty()) return report;
+  report.json["tables"] = std::move(tables);
+  report.json["left_out"] = saved.left_out;
+  return report;
 }
 
 absl::StatusOr<Report> Save(const Arguments& arguments) {
   const std::string folder = arguments.Text("SNAPSHOT");
   RETURN_IF_ERROR(CheckHoldsNoSnapshot(folder));
   DamageList damage;
-  std::optional<CommitInfo> commit;
-  if (NamesSnapshot(arguments.Text("CONFIG"))) {
-    RETURN_IF_ERROR(SaveSnapshot(arguments, damage));
-  } else {
-    ASSIGN_OR_RETURN(commit, SaveTable(arguments, damage));
-  }
-  ASSIGN_OR_RETURN(const Manifest saved, snapshot::ReadManifest(folder));
-  return Report{
-      absl::StrCat(damage.text(), "saved ", HumanCount(saved.rows()), " rows",
-                   commit ? " of commit " + Describe(*commit) : "", " to ", Printable(folder),
-                   saved.incomplete ? ", which is marked incomplete" : "", "\n"),
-      {{"rows", saved.rows()},
-       {"step", saved.step},
-       {"shard_count", saved.shard_count},
-       {"tag", commit ? Json(commit->tag) : Json()},
-       {"incomplete", saved.incomplete},
-       {"damaged", damage.json()}}};
+  const auto save = NamesSnapshot(arguments.Text("CONFIG")) ? SaveSnapshot : SaveHome;
+  ASSIGN_OR_RETURN(const Saved saved, save(arguments, damage));
+  return Summarize(folder, saved, damage);
 }
 
 }  // namespace
@@ -229,7 +332,8 @@ absl::StatusOr<Report> Save(const Arguments& arguments) {
 Command SaveCommand() {
   return {"save",
           "Make a snapshot from the SSD directories of all shards, or rescue a damaged snapshot",
-          {{"CONFIG", "The table's config file, or a snapshot's folder", Parameter::kRequired},
+          {{"CONFIG", "The config of a collection or a table, or a snapshot's folder",
+            Parameter::kRequired},
            {"SNAPSHOT", "The folder to write", Parameter::kRequired},
            CommitFlag(),
            {"--skip-damaged", "Leave out and list what cannot be read", Parameter::kSwitch},

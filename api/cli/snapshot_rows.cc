@@ -6,6 +6,7 @@
 
 #include "api/cli/command.h"
 #include "api/cli/terminal.h"
+#include "base/file.h"
 #include "base/status.h"
 #include "engine/snapshot/collection.h"
 
@@ -21,6 +22,22 @@ bool HoldsCollection(const std::filesystem::path& folder) {
   std::error_code ignored;
   return !std::filesystem::is_regular_file(folder / snapshot::kManifestFile, ignored) &&
          !snapshot::ListTables(folder).empty();
+}
+
+std::vector<std::string> TablesIn(const std::filesystem::path& folder) {
+  return HoldsCollection(folder) ? snapshot::ListTables(folder) : std::vector<std::string>(1);
+}
+
+std::filesystem::path FolderOf(const std::filesystem::path& folder, const std::string& table) {
+  return table.empty() ? folder : folder / snapshot::TableFolder(table);
+}
+
+absl::Status CheckOneSave(const std::filesystem::path& folder) {
+  std::vector<std::string> names = TablesIn(folder);
+  std::erase_if(names, [&](const std::string& table) {
+    return !snapshot::ReadManifest(FolderOf(folder, table)).ok();
+  });
+  return snapshot::ReadManifests(folder, names).status();
 }
 
 absl::StatusOr<SavedTable> ReadSavedTable(const std::filesystem::path& folder) {
@@ -61,6 +78,21 @@ absl::Status CheckHoldsNoSnapshot(const std::filesystem::path& folder) {
   }
   return absl::AlreadyExistsError(absl::StrCat(
       folder.native(), " already holds a snapshot; remove it, or name another folder"));
+}
+
+void TakeBack(const std::filesystem::path& folder, const std::string& table) {
+  const std::filesystem::path own = FolderOf(folder, table);
+  if (const absl::StatusOr<snapshot::Manifest> manifest = snapshot::ReadManifest(own);
+      manifest.ok()) {
+    RemoveFile(own / snapshot::kManifestFile).IgnoreError();
+    for (const snapshot::Share& share : manifest->shares) {
+      for (const snapshot::Part& part : share.parts) RemoveFile(own / part.file).IgnoreError();
+    }
+  }
+  std::error_code unless_empty;
+  if (!table.empty() && std::filesystem::is_directory(own, unless_empty)) {
+    std::filesystem::remove(own, unless_empty);
+  }
 }
 
 absl::Status ForEachBatch(const std::string& label, const std::filesystem::path& folder,

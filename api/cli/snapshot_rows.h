@@ -23,6 +23,12 @@ struct SavedTable {
 };
 
 bool HoldsCollection(const std::filesystem::path& folder);
+// The names of a collection's tables, or one empty name for a table's snapshot.
+std::vector<std::string> TablesIn(const std::filesystem::path& folder);
+// Of one of those.
+std::filesystem::path FolderOf(const std::filesystem::path& folder, const std::string& table);
+// Refuses tables that different saves left, as far as their manifests can be read.
+absl::Status CheckOneSave(const std::filesystem::path& folder);
 absl::StatusOr<SavedTable> ReadSavedTable(const std::filesystem::path& folder);
 // Of a collection's snapshot, by name.
 absl::StatusOr<std::vector<SavedTable>> ReadSavedTables(const std::filesystem::path& folder);
@@ -31,6 +37,9 @@ absl::Status PointToTable(const std::filesystem::path& folder, const std::string
 
 // For a folder that a command is to write.
 absl::Status CheckHoldsNoSnapshot(const std::filesystem::path& folder);
+
+// For a command that failed: removes the snapshot of one table that it may have published there.
+void TakeBack(const std::filesystem::path& folder, const std::string& table);
 
 // Reads to the end, and shows progress under `label`.
 absl::Status ForEachBatch(const std::string& label, const std::filesystem::path& folder,

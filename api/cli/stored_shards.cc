@@ -79,10 +79,6 @@ absl::StatusOr<std::vector<StoredShard>> ListShards(const Config& config, Damage
   return shards;
 }
 
-bool IsDamage(const absl::Status& status) {
-  return absl::IsDataLoss(status) || absl::IsNotFound(status) || absl::IsUnavailable(status);
-}
-
 Parameter CommitFlag() {
   return {"--commit", "The commit to read, by its tag or id; by default the newest"};
 }
@@ -106,12 +102,6 @@ absl::StatusOr<std::vector<CommitInfo>> CommonCommit(const std::vector<StoredSha
 std::string Describe(const CommitInfo& commit) {
   const std::string tag = commit.tag.empty() ? "" : "\"" + Printable(commit.tag) + "\", ";
   return absl::StrCat(commit.id, " (", tag, "step ", commit.step, ")");
-}
-
-absl::StatusOr<Notes> NotesOfWholeTable(const HomeState& state) {
-  ASSIGN_OR_RETURN(Notes notes, ReadNotes(state.notes));
-  if (notes.unfinished == Unfinished::kNothing && notes.changes.half_loaded.empty()) return notes;
-  return absl::DataLossError("it holds a load or a clear that stopped part-way");
 }
 
 }  // namespace embertier::cli

@@ -10,7 +10,6 @@
 #include "api/cli/command.h"
 #include "api/cli/damage.h"
 #include "embertier/config.h"
-#include "engine/checkpoint/notes.h"
 
 namespace embertier::cli {
 
@@ -24,9 +23,6 @@ struct StoredShard {
 // As many as wrote there, whatever [shard] says. `config` has an SSD tier.
 absl::StatusOr<std::vector<StoredShard>> ListShards(const Config& config, DamageList& damage);
 
-// Whether an error says that stored bytes are wrong, gone or unreadable.
-bool IsDamage(const absl::Status& status);
-
 Parameter CommitFlag();
 
 // For each shard whose status is good, its part of the newest instant that all of them committed.
@@ -36,9 +32,6 @@ absl::StatusOr<std::vector<CommitInfo>> CommonCommit(const std::vector<StoredSha
 
 // As in `3 ("epoch 1", step 200)`.
 std::string Describe(const CommitInfo& commit);
-
-// DataLoss unless they are those of a whole table.
-absl::StatusOr<Notes> NotesOfWholeTable(const HomeState& state);
 
 }  // namespace embertier::cli
 

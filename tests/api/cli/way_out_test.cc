@@ -6,8 +6,9 @@
 #include <set>
 #include <thread>
 
-#include "absl/strings/str_split.h"
 #include "base/status.h"
+#include "embertier/collection.h"
+#include "tests/api/cli/advice.h"
 #include "tests/api/cli/run.h"
 #include "tests/support/faulty_files.h"
 #include "tests/support/snapshots.h"
@@ -16,38 +17,6 @@ namespace embertier::test {
 namespace {
 
 namespace fs = std::filesystem;
-using Places = std::map<std::string, std::string>;
-
-// Runs the command that `error` gives in backticks, with `places` for the words in capitals, and
-// in turn any that it advises. Gives the report of the first that succeeds.
-nlohmann::json FollowAdvice(std::string error, const Places& places) {
-  for (int turn = 0; turn < 3; ++turn) {
-    const size_t start = error.rfind("`embertier ");
-    if (start == std::string::npos) break;
-    std::vector<std::string> words =
-        absl::StrSplit(error.substr(start + 1, error.find('`', start + 1) - start - 1), ' ');
-    words.erase(words.begin());
-    for (std::string& word : words) word = places.contains(word) ? places.at(word) : word;
-    if (words[0] == "save") words.emplace_back("--json");
-    const Outcome outcome = RunCommand(words);
-    if (words[0] == "save" && outcome.exit_code == 0) return nlohmann::json::parse(outcome.out);
-    error = outcome.out + outcome.err;
-  }
-  throw std::runtime_error("a dead end: " + error);
-}
-
-void FlipBitAt(const fs::path& file, size_t offset) {
-  const File out = Value(File::Open(file, File::Mode::kUpdate));
-  std::byte byte{};
-  ASSERT_OK(out.ReadAt(offset, {&byte, 1}));
-  byte ^= std::byte{4};
-  ASSERT_OK(out.WriteAt(offset, {&byte, 1}));
-}
-
-template <typename T>
-size_t OffsetOf(const T& value, const fs::path& file) {
-  return ReadText(file).find({reinterpret_cast<const char*>(&value), sizeof(value)});
-}
 
 bool NeedsRoom(const FileEvent& event) {
   return event.op == FileOp::kWrite || event.op == FileOp::kCreate ||
@@ -339,6 +308,25 @@ TEST_P(FullOutput, OfASave) {
   fs::rename(out_, snap_);
   ExpectEachWriteToFailCleanly(cli::SaveCommand(), {{"CONFIG", snap_}, {"SNAPSHOT", out_}});
   EXPECT_TRUE(Same(Loaded(config_, {out_}), all));
+}
+
+TEST_P(FullOutput, OfASaveOfACollection) {
+  Config config = MakeConfig(/*dim=*/4);
+  config.seed.reset();
+  config.tables = {{.name = "a"}, {.name = "b", .dim = 9}};
+  WriteText(file_, FormatConfig(config));
+  for (const int rank : {0, 1}) {
+    config.shard = {rank, 2};
+    const auto shard = Value(Collection::Open(config));
+    std::vector<Key> keys = Range(0, 10);
+    std::erase_if(keys, [&](Key key) { return ShardOf(key, 2) != rank; });
+    for (const size_t table : {0, 1}) ASSERT_OK(Put(shard->table(table), keys, 1));
+    ASSERT_OK(shard->Close());
+  }
+  ExpectEachWriteToFailCleanly(cli::SaveCommand(), {{"CONFIG", file_}, {"SNAPSHOT", out_}});
+  fs::rename(out_, snap_);
+  ExpectEachWriteToFailCleanly(cli::SaveCommand(), {{"CONFIG", snap_}, {"SNAPSHOT", out_}});
+  EXPECT_TRUE(Gives({"diff", snap_, out_}, 0, {"2 tables, 20 rows"}));
 }
 
 TEST_P(FullOutput, OfAnImportOrExport) {
