@@ -178,7 +178,8 @@ std::string TfraStem(std::string name) {
 absl::StatusOr<ForeignModel> FindTfraTable(const fs::path& source, std::string name) {
   ASSIGN_OR_RETURN(const TfraFolder folder, TfraFolder::Read(source));
   const std::vector<std::string>& choices = folder.variables;
-  name = name.empty() && choices.size() == 1 ? choices[0] : TfraStem(std::move(name));
+  if (name.empty() && choices.size() == 1) name = choices[0];
+  name = TfraStem(std::move(name));
   if (!folder.tables.contains(name)) {
     return UsageError(absl::StrCat("give --all, or --table and one of the tables in ",
                                    folder.path.native(), ": ", absl::StrJoin(choices, ", ")));

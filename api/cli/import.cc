@@ -3,6 +3,7 @@
 #include <cstring>
 #include <deque>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_join.h"
 #include "api/cli/commands.h"
@@ -296,10 +297,15 @@ absl::StatusOr<Report> Import(const Arguments& arguments) {
   RETURN_IF_ERROR(CheckHoldsNoSnapshot(folder));
   CatchInterrupts();
 
+  // A failure may come after some tables' manifests have been written.
+  std::vector<std::string> begun;
+  absl::Cleanup take_back = [&] {
+    for (const std::string& table : begun) TakeBack(folder, table);
+  };
   std::deque<Importer> importers;
   std::vector<snapshot::Writers::Target> targets;
   for (ForeignTable& table : model.tables) {
-    const std::filesystem::path own = all ? folder / snapshot::TableFolder(table.name) : folder;
+    const std::filesystem::path own = FolderOf(folder, begun.emplace_back(all ? table.name : ""));
     importers.emplace_back(std::move(table), encoding, step, static_cast<float>(accumulator));
     ASSIGN_OR_RETURN(auto target, importers.back().Plan(targets.size(), own));
     targets.push_back(std::move(target));
@@ -311,6 +317,7 @@ absl::StatusOr<Report> Import(const Arguments& arguments) {
                      importers[target.table].Run(target.folder, writers.of(target.table)));
   }
   RETURN_IF_ERROR(writers.Finish().status());
+  std::move(take_back).Cancel();
 
   const auto adam = [](const snapshot::Writers::Target& target) {
     return target.manifest.optimizer.kind == OptimizerKind::kAdam;

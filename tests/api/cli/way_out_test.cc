@@ -310,7 +310,7 @@ TEST_P(FullOutput, OfASave) {
   EXPECT_TRUE(Same(Loaded(config_, {out_}), all));
 }
 
-TEST_P(FullOutput, OfASaveOfACollection) {
+TEST_P(FullOutput, OfASaveOrImportOfACollection) {
   Config config = MakeConfig(/*dim=*/4);
   config.seed.reset();
   config.tables = {{.name = "a"}, {.name = "b", .dim = 9}};
@@ -327,6 +327,12 @@ TEST_P(FullOutput, OfASaveOfACollection) {
   fs::rename(out_, snap_);
   ExpectEachWriteToFailCleanly(cli::SaveCommand(), {{"CONFIG", snap_}, {"SNAPSHOT", out_}});
   EXPECT_TRUE(Gives({"diff", snap_, out_}, 0, {"2 tables, 20 rows"}));
+
+  const std::string tfra = folder() / "tfra";
+  ASSERT_TRUE(Gives({"export", "--to", "tfra", snap_, tfra}, 0));
+  ExpectEachWriteToFailCleanly(
+      cli::ImportCommand(),
+      {{"--from", "tfra"}, {"--all", "true"}, {"SOURCE", tfra}, {"SNAPSHOT", out_}});
 }
 
 TEST_P(FullOutput, OfAnImportOrExport) {
