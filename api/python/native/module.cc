@@ -5,6 +5,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/unique_ptr.h>
 
+#include <array>
 #include <filesystem>
 #include <memory>
 #include <optional>
@@ -224,7 +225,11 @@ void BindFunctions(nb::module_& module) {
   module.def(
       "route",
       [](const Ints& keys, int shards, const Ints& tables, const Ints& sizes) {
-        Routes routes = Get([&] { return Route(Span(keys), shards, Span(tables), Span(sizes)); });
+        const std::array<int64_t, 1> one_table = {0}, all = {std::ssize(Span(keys))};
+        Routes routes = Get([&] {
+          return tables.is_valid() ? Route(Span(keys), shards, Span(tables), Span(sizes))
+                                   : Route(Span(keys), shards, one_table, all);
+        });
         return nb::make_tuple(ToNumpy(std::move(routes.distinct)),
                               ToNumpy(std::move(routes.inverse)),
                               ToNumpy(std::move(routes.counts)));

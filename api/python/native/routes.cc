@@ -1,7 +1,6 @@
 #include "api/python/native/routes.h"
 
 #include <algorithm>
-#include <array>
 #include <numeric>
 #include <utility>
 
@@ -12,15 +11,13 @@ namespace embertier::python {
 
 absl::StatusOr<Routes> Route(std::span<const Key> keys, int shards, std::span<const int64_t> tables,
                              std::span<const int64_t> sizes) {
-  const std::array<int64_t, 2> one_feature = {0, std::ssize(keys)};
-  if (tables.empty() && sizes.empty()) {
-    tables = std::span(one_feature).first(1);
-    sizes = std::span(one_feature).last(1);
-  }
-  if (shards < 1 || tables.size() != sizes.size() || std::ranges::min(tables) < 0 ||
-      std::ranges::min(sizes) < 0 || std::reduce(sizes.begin(), sizes.end()) != std::ssize(keys)) {
+  const auto negative = [](int64_t number) { return number < 0; };
+  if (shards < 1 || tables.size() != sizes.size() || std::ranges::any_of(tables, negative) ||
+      std::ranges::any_of(sizes, negative) ||
+      std::reduce(sizes.begin(), sizes.end()) != std::ssize(keys)) {
     return absl::InvalidArgumentError("the features do not divide the keys among them");
   }
+  if (tables.empty()) return Routes{};
   std::vector<std::vector<std::span<const Key>>> features(std::ranges::max(tables) + 1);
   for (size_t i = 0, first = 0; i < sizes.size(); first += sizes[i++])
     features[tables[i]].push_back(keys.subspan(first, sizes[i]));
@@ -36,8 +33,9 @@ absl::StatusOr<Routes> Route(std::span<const Key> keys, int shards, std::span<co
         const auto [entry, is_new] = seen.try_emplace(key, distinct.size());
         routes.inverse[&key - keys.data()] = entry->second;
         if (!is_new) continue;
-        ++routes.counts[distinct.emplace_back(key, ShardOf(key, shards) * features.size() + table)
-                            .second];
+        const size_t group = ShardOf(key, shards) * features.size() + table;
+        distinct.emplace_back(key, group);
+        ++routes.counts[group];
       }
     }
   }

@@ -17,7 +17,7 @@ struct Routes {
   std::vector<int64_t> counts;   // [owners, tables]
 };
 
-// Feature f has `sizes[f]` keys of table `tables[f]`. With no features, all are of one table.
+// Feature f has `sizes[f]` keys of table `tables[f]`.
 absl::StatusOr<Routes> Route(std::span<const Key> keys, int shards, std::span<const int64_t> tables,
                              std::span<const int64_t> sizes);
 

@@ -375,6 +375,13 @@ def test_routes_group_distinct_keys_by_owner():
     assert_array_equal(embertier.shard_of(distinct, 3), np.repeat([0, 1, 2], counts))
 
 
+def test_routes_keep_tables_apart_and_merge_the_features_of_one():
+    keys, tables, sizes = np.int64([5, 6, 5, 6, 7]), np.int64([1, 0, 1]), np.int64([2, 1, 2])
+    routes = [each.tolist() for each in _native.route(keys, 1, tables, sizes)]
+    assert routes == [[5, 5, 6, 7], [1, 2, 0, 2, 3], [1, 3]]
+    assert not any(map(len, _native.route(keys[:0], 2, tables[:0], sizes[:0])))
+
+
 def test_the_c_handle_shares_the_table_and_can_outlive_it():
     assert (_paths.include_dir() / "embertier/c.h").is_file()
     library = ctypes.CDLL(str(_paths.library_path()))
