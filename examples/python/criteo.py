@@ -10,7 +10,6 @@ import csv
 import gzip
 import io
 import itertools
-import math
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -82,9 +81,9 @@ def parse(line: Line, numbers: array.array, ids: array.array) -> None:
                 wanted = "0 or 1"
                 numbers.append((0, 1).index(float(field)))
             elif column[0] == "I":
-                wanted = "a number"
+                wanted = "a whole number"
                 numbers.append(float(field or 0))
-                if not math.isfinite(numbers[-1]):
+                if not numbers[-1].is_integer():
                     raise ValueError
             elif field:
                 wanted = "an id of up to 16 hexadecimal digits"
@@ -99,7 +98,7 @@ def lines(path: Path) -> Iterator[Line]:
     try:
         with path.open("rb") as raw:
             size = path.stat().st_size
-            unpacked = gzip.open(raw) if path.suffix.lower() == ".gz" else raw
+            unpacked = gzip.GzipFile(fileobj=raw) if path.suffix.lower() == ".gz" else raw
             text = io.TextIOWrapper(unpacked, "utf-8-sig", errors="replace")
             for number, row in enumerate(text, 1):
                 place = f"{path}:{number}"

@@ -65,6 +65,7 @@ def test_a_rank_may_get_no_row_of_the_last_batch(tmp_path):
     [
         (0, "2", "a:4: label is '2'"),
         (1, "nan", "a:4: I1 is 'nan'"),
+        (2, "2.028", "a:4: I2 is '2.028', not a whole number"),
         (14, "1.2E+11", "a:4: C1 is '1.2E"),
         (39, "1" * 17, "a:4: C26 is"),
         (5, "1\t2", "a:4: 41 fields"),
