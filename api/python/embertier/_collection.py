@@ -215,9 +215,9 @@ class Collection(Tiered):
         memory, keys = place_keys(keys)
         features = _features(tables, counts)
         shape = (self._native.row_floats(*features, math.prod(keys.shape)),)
-        grads = memory.raw(memory.floats(grads, "grads", shape))
+        batch = memory.raw(keys), *features, memory.raw(memory.floats(grads, "grads", shape))
         options = self._gradient_arguments(keys, lr, step, skip)
-        self._native.apply_gradients(memory.raw(keys), *features, grads, *options, memory.stream)
+        self._native.apply_gradients(*batch, *options, memory.stream)
 
     def _prefetch_flat(
         self, keys: ArrayLike, tables: ArrayLike, counts: ArrayLike

@@ -134,9 +134,8 @@ class Sharded(Local):
                 shared = len(parts) > 1
                 places[table] = iter(tf.split(index, [*map(tf.size, parts)]) if shared else [index])
             layout = self.layout(list(by_table))
-            answers = self._ask(
-                *ops.embertier_pack(distinct, [], shards=self._count, **layout), layout
-            )
+            parcels, answer_length = ops.embertier_pack(distinct, [], shards=self._count, **layout)
+            answers = self._ask(parcels, answer_length, layout)
             collected = ops.embertier_collect(distinct, answers, shards=self._count, **layout)
             fetched = dict(zip(by_table, collected, strict=True))
             found = [tf.gather(fetched[each.table], next(places[each.table])) for each in requests]

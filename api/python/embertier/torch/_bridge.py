@@ -27,7 +27,7 @@ by_anchor: "weakref.WeakValueDictionary[int, Bridge]" = weakref.WeakValueDiction
 
 
 class Bridge:
-    """Reads tables or their shards, and takes the gradients that `collector` gathers for its own."""
+    """Reads tables or their shards, and applies what `collector` gathers for its own tables."""
 
     def __init__(
         self,

@@ -110,7 +110,7 @@ class EmbeddingBagCollection(CollectionLayer):
     def prefetch(
         self, input: Any, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> None:
-        """Starts to bring a later call's rows to the fastest tier. With shards, all ranks call it."""
+        """Starts to bring a later call's rows to the fastest tier. With shards, a collective."""
         keys, offsets, _ = _inputs.bags_of_features(self._features, input, offsets, None)
         bridge, features = _ops.find(self._handle)
         try:
@@ -125,7 +125,7 @@ class EmbeddingBagCollection(CollectionLayer):
 
 
 class EmbeddingCollection(CollectionLayer):
-    """An `Embedding` for each feature of a model. See `EmbeddingBagCollection` for the arguments."""
+    """An `Embedding` for each feature of a model. The arguments are `EmbeddingBagCollection`'s."""
 
     def __init__(
         self,
@@ -155,7 +155,7 @@ class EmbeddingCollection(CollectionLayer):
         return {name: _inputs.shaped_like(ids[name], rows[name].to(dtype)) for name in ids}
 
     def prefetch(self, input: Any) -> None:
-        """Starts to bring a later call's rows to the fastest tier. With shards, all ranks call it."""
+        """Starts to bring a later call's rows to the fastest tier. With shards, a collective."""
         if keys := self._keys_of(input)[1]:
             bridge, features = _ops.find(self._handle)
             chosen = [self._places[name] for name in keys]

@@ -42,7 +42,7 @@ NO_FEATURES = Layout(*np.empty((3, 0), np.int64))
 
 
 def take(whole: Tensor, sizes: Ints, chosen: Mask, axis: int = 0) -> Tensor:
-    """The parts of some features, where feature f has `sizes[f]` along the axis. It may be a view."""
+    """The parts of some features, where feature f has `sizes[f]` along the axis. May be a view."""
     parts = [whole.narrow(axis, start, length) for start, length in _runs(sizes, chosen)]
     return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
 

@@ -123,7 +123,9 @@ class Match:
     def _in_collections(self) -> list[_Saved]:
         collections = self._saved.get("collections", {})
         return [
-            _Saved(at, *each, True) for at, dims in collections.items() for each in dims.items()
+            _Saved(layer, name, dim, True)
+            for layer, dims in collections.items()
+            for name, dim in dims.items()
         ]
 
     @functools.cached_property

@@ -233,7 +233,8 @@ def _backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         return (None,) * 8
     # With create_graph the gradient has a history, which an operator would cut off.
     send = _push if torch.is_grad_enabled() else push
-    return send(grad, *ctx.saved_tensors, ctx.handle, ctx.mode, ctx.padding), *[None] * 7
+    keys, offsets, weights = ctx.saved_tensors
+    return send(grad, keys, offsets, weights, ctx.handle, ctx.mode, ctx.padding), *[None] * 7
 
 
 def _remember_each(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:

@@ -105,12 +105,7 @@ class Batch {
   // `pooled` is [bags of one feature, the sum of the dims].
   embertier_error* LookupPooled(Array<const int64_t> offsets, int64_t combiner,
                                 Array<float> pooled) const {
-    embertier_bags bags{};
-    bags.struct_size = sizeof bags;
-    bags.keys = keys_.data;
-    bags.keys_count = keys_.count;
-    bags.offsets = offsets.data;
-    bags.offsets_count = offsets.count;
+    embertier_bags bags = Bags(keys_, offsets);
     bags.combiner = combiner;
     if (auto* table = resource_.plain_table()) {
       return embertier_lookup_pooled(table, &bags, pooled.data, pooled.count, nullptr);

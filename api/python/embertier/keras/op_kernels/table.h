@@ -93,12 +93,7 @@ inline absl::Status LookupPooled(OpKernelContext* c, embertier_table* table) {
   const auto keys = Input<int64_t>(c, 1);
   const auto offsets = Input<int64_t>(c, 2);
   if (offsets.count == 0) return absl::InvalidArgumentError("offsets must have bags + 1 entries");
-  embertier_bags bags{};
-  bags.struct_size = sizeof bags;
-  bags.keys = keys.data;
-  bags.keys_count = keys.count;
-  bags.offsets = offsets.data;
-  bags.offsets_count = offsets.count;
+  embertier_bags bags = Bags(keys, offsets);
   TF_RETURN_IF_ERROR(ScalarInput(c, 3, bags.combiner));
   Array<float> pooled;
   TF_RETURN_IF_ERROR(Output(c, 0, {offsets.count - 1, embertier_dim(table)}, pooled));

@@ -54,6 +54,16 @@ Array<const T> Input(OpKernelContext* c, int index) {
   return {flat.data(), static_cast<size_t>(flat.size())};
 }
 
+inline embertier_bags Bags(Array<const int64_t> keys, Array<const int64_t> offsets) {
+  embertier_bags bags{};
+  bags.struct_size = sizeof bags;
+  bags.keys = keys.data;
+  bags.keys_count = keys.count;
+  bags.offsets = offsets.data;
+  bags.offsets_count = offsets.count;
+  return bags;
+}
+
 template <typename T>
 absl::Status Output(OpKernelContext* c, int index, std::initializer_list<size_t> sizes,
                     Array<T>& array) {
