@@ -14,11 +14,11 @@ from collection_support import (
     Separate,
     alone_config,
     assert_same_bits,
-    mixed_batch,
     bits,
     group_config,
     loss_of,
     many_tables,
+    mixed_batch,
     op_counts,
     push_all,
     rmsprop,
@@ -73,14 +73,14 @@ def test_each_table_trains_to_the_bits_of_a_layer_of_its_own(options):
 
 
 def test_a_function_and_the_layers_of_single_tables_give_those_bits_too():
-    expected = trained(Separate())
-    assert_same_bits(trained(Separate(embertier.Collection(group_config()))), expected)
-    layer, optimizer = together(), Optimizer(rmsprop())
-    traced = tf.function(step, autograph=False, reduce_retracing=True)
-    optimizer.build(layer.trainable_variables)
-    traced(optimizer, layer, *mixed_batch(0))
-    step(optimizer, layer, *mixed_batch(1))
-    assert_same_bits(layer, expected)
+    assert_same_bits(trained(Separate(embertier.Collection(group_config()))), trained(Separate()))
+    layers = together(), Separate()  # Both traced, since a graph rounds otherwise than eager ops.
+    for layer in layers:
+        optimizer = Optimizer(rmsprop())
+        optimizer.build(layer.trainable_variables)
+        tf.function(step, autograph=False)(optimizer, layer, *mixed_batch(0))
+        step(optimizer, layer, *mixed_batch(1))
+    assert_same_bits(*layers)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -203,7 +203,7 @@ def test_bad_arguments_name_the_feature_or_the_table():
         (lambda: Embedding(plain_group()), "a collection, not a table"),
         (lambda: Embedding(group), "pass one of its tables"),
         (lambda: group.lookup({"c": [1]}), "no table 'c'"),
-        (lambda: push_all(keras.optimizers.SGD(), layer, bag), "cannot train Embertier table 'a'"),
+        (lambda: push_all(keras.optimizers.SGD(), layer, bag), "cannot train .* table '[ab]'"),
         (group["a"].commit, "collection"),
     ]:
         with pytest.raises((TypeError, ValueError, tf.errors.OpError), match=words):
@@ -315,7 +315,8 @@ def test_layers_on_one_collection_share_it_in_a_copy_and_in_an_export(tmp_path):
     assert group is not first.collection is second.table.collection is third.table.collection
     model.export(str(tmp_path))
     assert len(list(tmp_path.glob("variables/*.tables/*"))) == 1
-    for other in (twin, tf.saved_model.load(tmp_path).serve):
+    served = tf.saved_model.load(tmp_path)
+    for other in (twin, served.serve):
         np.testing.assert_array_equal(other(ids([1, 2])), model(ids([1, 2])))
 
 

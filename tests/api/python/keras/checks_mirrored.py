@@ -5,7 +5,11 @@ import keras_two_tower as towers
 import numpy as np
 import pytest
 import tensorflow as tf
-from collection_support import assert_trains_as_separate_layers, mixed_batch
+from collection_support import (
+    assert_fit_trains_each_table,
+    assert_trains_as_separate_layers,
+    mixed_batch,
+)
 from keras_support import (
     DEVICES,
     LEGACY,
@@ -116,6 +120,10 @@ def test_a_collection_trains_to_the_bits_of_separate_layers(strategy):
             )
 
     assert assert_trains_as_separate_layers(strategy, run).collection.step() == 2
+
+
+def test_fit_trains_a_collection(strategy):
+    assert_fit_trains_each_table(strategy)
 
 
 def test_an_overflow_on_one_replica_skips_the_step_on_both(strategy):

@@ -154,7 +154,8 @@ def test_what_the_first_release_saved_loads_and_trains_on(tmp_path):
     shutil.unpack_archive(archives / f"{released_model.keras.__name__}.tar.gz", tmp_path)
     saved, after_a_step = np.load(tmp_path / "outputs.npy")
     keys = released_model.KEYS
-    assert_close(tf.saved_model.load(tmp_path / "exported").serve(keys), saved)
+    served = tf.saved_model.load(tmp_path / "exported")  # Its functions do not keep it alive.
+    assert_close(served.serve(keys), saved)
 
     shared = released_model.table_config("model", 2)
     group = Collection({**shared, "tables": {"ids": {"dim": 3}, "bags": {}}})

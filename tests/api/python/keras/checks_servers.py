@@ -5,7 +5,12 @@ import keras_two_tower as towers
 import numpy as np
 import pytest
 import tensorflow as tf
-from collection_support import assert_trains_as_separate_layers, mixed_batch, together
+from collection_support import (
+    assert_fit_trains_each_table,
+    assert_trains_as_separate_layers,
+    mixed_batch,
+    together,
+)
 from keras_support import (
     LEGACY,
     assert_close,
@@ -100,6 +105,11 @@ def test_a_collection_trains_to_the_bits_of_separate_layers_and_saves_both_shard
     alone = together()
     tf.train.Checkpoint(layer=alone).read(path)
     tf.nest.map_structure(assert_close, layer(*mixed_batch(1)), alone(*mixed_batch(1)))
+
+
+@only_tf_keras
+def test_fit_trains_a_collection():
+    assert_fit_trains_each_table(strategy, keras.utils.experimental.DatasetCreator)
 
 
 def test_assigning_an_anchor_copies_the_rows():

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from collection_support import (
+    assert_fit_trains_each_table,
     assert_trains_as_separate_layers,
-    mixed_batch,
     many_tables,
+    mixed_batch,
     op_counts,
     push_all,
     together,
@@ -174,6 +175,11 @@ def test_a_collection_trains_to_the_bits_of_separate_layers_and_saves_both_shard
     tf.train.Checkpoint(layer=alone).read(str(shared / "0" / "ckpt"))
     assert alone.collection.size() == layer.collection.size() > 0
     tf.nest.map_structure(assert_close, layer(*mixed_batch(RANK)), alone(*mixed_batch(RANK)))
+
+
+@only_tf_keras
+def test_fit_trains_a_collection():
+    assert_fit_trains_each_table(strategy)
 
 
 @pytest.mark.parametrize("tables", [1, 12])

@@ -4,7 +4,7 @@ import collections
 
 import numpy as np
 import tensorflow as tf
-from keras_support import RANDOM, descend, keras
+from keras_support import RANDOM, assert_close, descend, ids, keras, sgd
 
 from embertier.keras import (
     Embedding,
@@ -57,26 +57,24 @@ class Separate(keras.layers.Layer):
     def __init__(self, group=None):
         super().__init__(autocast=False)
         tables = group or {name: Table(alone_config(name)) for name in TABLES}
-        self.each = [
-            PooledEmbedding(tables[table], COMBINERS[name])
-            if name in COMBINERS
-            else Embedding(tables[table])
-            for name, table in FEATURES.items()
-        ]
+        # As attributes, since Keras 3 hides the layers of a list from tf.train.Checkpoint.
+        for name, table in FEATURES.items():
+            combiner, rows = COMBINERS.get(name), tables[table]
+            setattr(self, name, PooledEmbedding(rows, combiner) if combiner else Embedding(rows))
 
     def call(self, inputs, weights=None):
         return {
-            name: layer(inputs[name], weights[name])
+            name: getattr(self, name)(inputs[name], weights[name])
             if name in (weights or {})
-            else layer(inputs[name])
-            for name, layer in zip(FEATURES, self.each, strict=True)
+            else getattr(self, name)(inputs[name])
+            for name in FEATURES
         }
 
 
 def tables_of(layer):
     if isinstance(layer, EmbeddingCollection):
         return {name: layer.collection[name] for name in layer.collection}
-    return {table: each.table for table, each in zip(FEATURES.values(), layer.each, strict=True)}
+    return {table: getattr(layer, name).table for name, table in FEATURES.items()}
 
 
 def mixed_batch(seed, size=6):
@@ -135,6 +133,26 @@ def assert_trains_as_separate_layers(strategy, run):
         run(lambda *own, layer=layer, optimizer=optimizer: step(optimizer, layer, *own))
     assert_same_bits(*layers)
     return layers[0]
+
+
+def assert_fit_trains_each_table(strategy, wrap=lambda make: make(None)):
+    """`wrap` gets a function that makes the dataset."""
+    with strategy.scope():
+        layer = EmbeddingCollection(many_tables(2), combiner={"t1": "sum"})
+        inputs = {name: keras.Input((4,), dtype="int64", name=name) for name in layer.features}
+        rows = [keras.layers.Flatten()(each) for each in layer(inputs).values()]
+        model = keras.Model(inputs, keras.layers.Concatenate()(rows))
+        model.compile(sgd(), loss=lambda _, outputs: tf.reduce_sum(outputs, axis=1))
+
+    def batches(_):
+        sample = dict.fromkeys(inputs, ids([0, 1, 2, 3])), [0.0]
+        return tf.data.Dataset.from_tensors(sample).repeat().batch(4)
+
+    keys = dict.fromkeys(inputs, np.arange(4))
+    before = layer.collection.lookup(keys)
+    model.fit(wrap(batches), steps_per_epoch=3, verbose=0)
+    for name, after in layer.collection.lookup(keys).items():
+        assert_close(after, before[name] - 3)
 
 
 def push_all(optimizer, layer, keys):

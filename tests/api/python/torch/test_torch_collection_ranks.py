@@ -6,8 +6,18 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from torch_collections import FEATURES, IDS, Separate, batch, collected, config, loss_of, state_of
-from torch_support import ADAGRAD, ZEROS, assert_same, together
+from torch_collections import (
+    FEATURES,
+    IDS,
+    TABLES,
+    Separate,
+    batch,
+    collected,
+    config,
+    loss_of,
+    state_of,
+)
+from torch_support import ADAGRAD, ZEROS, assert_agree, assert_same, together
 
 import embertier
 from embertier.torch import (
@@ -141,6 +151,36 @@ def test_a_step_makes_at_most_six_collectives_whatever_the_number_of_tables():
 
 def all_rows(layer):
     return layer(torch.arange(IDS).repeat(4), torch.arange(len(FEATURES) * IDS + 1))
+
+
+def train_with_everything(ranks):
+    """On the batches of some ranks: compiled, scaled, accumulated, clipped and prefetched."""
+    rule = ADAGRAD | {"lr": 0.1, "eps": 0.01}
+    tables = {name: {"dim": each["dim"], "optimizer": rule} for name, each in TABLES.items()}
+    model = layer = collected(tables=tables)
+    optimizer, scaler = Optimizer(layer), torch.amp.GradScaler("cpu")
+    if dist.is_initialized():
+        model = torch.compile(DistributedDataParallel(layer), backend="aot_eager", dynamic=True)
+        ranks = [dist.get_rank()]
+    loader = [batch(10 * step + rank) for step in range(6) for rank in ranks]
+    passes = 2 * len(ranks)
+    for done, inputs in enumerate(Prefetcher(loader, {layer: lambda inputs: inputs}, depth=2), 1):
+        holds_back = done % passes and model is not layer
+        with model.no_sync() if holds_back else contextlib.nullcontext():
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = loss_of(model(*inputs)) / passes
+            scaler.scale(loss).backward()
+        if done % passes == 0:
+            scaler.unscale_(optimizer)
+            assert torch.nn.utils.clip_grad_norm_(layer.parameters(), 0.5) > 0.5
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+    return all_rows(layer).detach()
+
+
+def test_ranks_that_use_everything_at_once_agree_with_one_process():
+    assert_agree(together(2, train_with_everything, None), [train_with_everything([0, 1])] * 2)
 
 
 def save_and_resume(folder):
