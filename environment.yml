@@ -17,6 +17,7 @@ dependencies:
   - nlohmann_json
   - openssl
   - rocksdb
+  - tbb-devel
   - tomlplusplus
   - xxhash
   - zlib

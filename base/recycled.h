@@ -1,7 +1,9 @@
 #ifndef EMBERTIER_BASE_RECYCLED_H_
 #define EMBERTIER_BASE_RECYCLED_H_
 
+#include <algorithm>
 #include <memory>
+#include <vector>
 #include <utility>
 
 namespace embertier {
@@ -31,6 +33,13 @@ class Recycled {
   std::unique_ptr<Memory> own_;
   bool keep_;
 };
+
+// Room for `size` values, whatever they were. Shrinking would make the next growth write zeros.
+template <typename T>
+T* AtLeast(std::vector<T>& list, size_t size) {
+  list.resize(std::max(list.size(), size));
+  return list.data();
+}
 
 }  // namespace embertier
 

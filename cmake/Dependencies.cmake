@@ -1,6 +1,7 @@
 find_package(Threads REQUIRED)
 find_package(absl REQUIRED)
 find_package(RocksDB REQUIRED)
+find_package(TBB CONFIG REQUIRED)
 find_package(tomlplusplus REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(OpenSSL REQUIRED)
@@ -14,4 +15,4 @@ target_link_libraries(embertier_dependencies INTERFACE
   absl::cleanup absl::cord absl::flat_hash_map absl::flat_hash_set absl::function_ref absl::status
   absl::statusor absl::str_format absl::strings
   nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus OpenSSL::SSL RocksDB::rocksdb-shared
-  PkgConfig::hiredis PkgConfig::liburing PkgConfig::xxhash Threads::Threads)
+  PkgConfig::hiredis PkgConfig::liburing PkgConfig::xxhash TBB::tbb Threads::Threads)

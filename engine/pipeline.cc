@@ -6,6 +6,7 @@
 #include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
 #include "base/guarded.h"
+#include "kernels/cpu_rows.h"
 
 namespace embertier {
 namespace {
@@ -67,8 +68,8 @@ absl::Status CheckOffsets(std::span<const int64_t> offsets, size_t keys) {
         "offsets must have bags + 1 entries, from 0 to the number of keys, ", keys, "; got ",
         offsets.empty() ? "none" : absl::StrCat(offsets.front(), " to ", offsets.back())));
   }
+  if (!AnyFalls(offsets)) return absl::OkStatus();
   const auto fall = std::ranges::is_sorted_until(offsets);
-  if (fall == offsets.end()) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat("offsets must not fall, but offsets[",
                                                  fall - offsets.begin(), "] is ", *fall, " after ",
                                                  *(fall - 1)));

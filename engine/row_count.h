@@ -40,6 +40,16 @@ class RowCount {
     rows_.fetch_add(granted, kRelaxed);
     return granted;
   }
+  // Whether so much room is left that a call may create a block of rows in each stripe, and only then
+  // Add them. Threads that count row by row would fight over the counter.
+  bool Ample() const {
+    constexpr uint64_t kRows = 4096;
+    return room_ == nullptr || room_->used.load(kRelaxed) + kRows * cost_ <= room_->limit;
+  }
+  void Add(uint64_t count) {
+    if (room_ != nullptr) room_->used.fetch_add(count * cost_, kRelaxed);
+    rows_.fetch_add(count, kRelaxed);
+  }
   // Keys were erased, or added and then not created.
   void Remove(uint64_t count) {
     if (room_ != nullptr) room_->used.fetch_sub(count * cost_, kRelaxed);

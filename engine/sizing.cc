@@ -35,6 +35,7 @@ absl::StatusOr<HostPlan> HostPlanOf(const Config& config) {
   HostCache::Options options{.rows = config.host.rows,
                              .row_bytes = sizes.back(),
                              .policy = config.eviction.policy,
+                             .threads = ThreadsOf(config),
                              .elastic = sizes.size() > 1};
   if (!config.redis && !config.ssd) {
     options.role = config.host.when_full == WhenFull::kDrop ? Role::kDroppingHome : Role::kHome;
@@ -79,7 +80,8 @@ absl::StatusOr<Footprint> EstimateFootprint(const Config& given) {
   const HostCache::Options& host = plan.size_classes.back();
   uint64_t bytes = HostCache::MostBytes(plan.size_classes) + config.tables.size() * kBytesPerTable;
   if (host.role == HostCache::Role::kCache) {
-    bytes += 2 * HostTiers::kReadBufferBytes;  // Of one caller and of the prefetch thread.
+    // Of one caller, its helpers and the prefetch thread.
+    bytes += (host.threads + 1) * HostTiers::ReadBufferBytes(host);
     for (const size_t row_bytes : sizes)
       bytes += WriteBack::BufferBytes(row_bytes, config.eviction.threads);
   }

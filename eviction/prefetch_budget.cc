@@ -9,8 +9,7 @@ constexpr int kMostUnknownLookups = 64;
 
 }  // namespace
 
-PrefetchBudget::Grant PrefetchBudget::Announce(std::span<const Key> keys, uint64_t capacity) {
-  if (keys.empty()) return {};
+PrefetchBudget::Grant PrefetchBudget::Announce(uint64_t keys, Key witness, uint64_t capacity) {
   const std::lock_guard lock(mutex_);
   in_use_ = true;
   if (announced_.size() == kMostAnnounced) announced_.erase(announced_.begin());
@@ -22,8 +21,8 @@ PrefetchBudget::Grant PrefetchBudget::Announce(std::span<const Key> keys, uint64
     later += batch->granted;
   }
   taken = std::max(taken, awaiting_update_ + later);
-  const uint64_t granted = std::min<uint64_t>(keys.size(), capacity - std::min(capacity, taken));
-  announced_.push_back({keys.size(), granted, keys.back()});
+  const uint64_t granted = std::min(keys, capacity - std::min(capacity, taken));
+  announced_.push_back({keys, granted, witness});
   return {granted, taken + granted > capacity / 4};
 }
 

@@ -28,9 +28,9 @@ class PrefetchBudget {
     bool tight = false;  // The batches under way take much of the cache.
   };
 
-  // Takes a batch's distinct keys, in the order of their first occurrence, and the rows that the
+  // Takes the number of a batch's distinct keys, the last of them to occur, and the rows that the
   // cache holds.
-  Grant Announce(std::span<const Key> keys, uint64_t capacity);
+  Grant Announce(uint64_t keys, Key witness, uint64_t capacity);
   struct Outlook {
     uint8_t later_batches = 0;    // Announced after this one.
     bool update_follows = false;  // Most likely, so its rows should stay for that.

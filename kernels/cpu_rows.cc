@@ -83,28 +83,41 @@ void WidenRow(DType dtype, const uint16_t* halves, size_t dim, float* weights) {
   }
 }
 
+// The lanes are vectors by name, or they would go through memory.
 float SumOfSquares(Gradient gradient, size_t dim) {
-  std::array<float, kReduceLanes> lanes{};
+  using Eight [[gnu::vector_size(32)]] = float;
+  static_assert(kReduceLanes == 4 * 8);
+  Eight a{};
+  Eight b{};
+  Eight c{};
+  Eight d{};
+  const auto add = [&](Eight& lanes, size_t first) {
+    Eight g{};
+    if (first + 8 <= dim) {
+      std::memcpy(&g, gradient.values + first, sizeof(g));
+      g *= gradient.scale;
+    } else if (first < dim) {
+      std::array<float, 8> rest{};
+      for (size_t i = first; i < dim; ++i) rest[i - first] = gradient.scale * gradient.values[i];
+      std::memcpy(&g, rest.data(), sizeof(g));
+    }
+    lanes += g * g;
+  };
   for (size_t first = 0; first < dim; first += kReduceLanes) {
-    ForColumns(std::min<size_t>(kReduceLanes, dim - first), [&](size_t lane) {
-      const float g = gradient.scale * gradient.values[first + lane];
-      lanes[lane] += g * g;
-    });
+    add(a, first);
+    add(b, first + 8);
+    add(c, first + 16);
+    add(d, first + 24);
   }
-  for (size_t half = kReduceLanes / 2; half > 0; half /= 2) {
-    for (size_t lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
-  }
-  return lanes[0];
+  a = (a + c) + (b + d);
+  return ((a[0] + a[4]) + (a[2] + a[6])) + ((a[1] + a[5]) + (a[3] + a[7]));
 }
 
+// `rate` is for row-wise Adagrad.
 template <Rule kRule>
 void UpdateRow(const UpdateParams& params, Gradient gradient, size_t dim, float* weights,
-               float* state) {
+               float* state, float rate) {
   constexpr int kSlots = ElementSlots(kRule);
-  float rate = 0;
-  if constexpr (kRule == Rule::kRowwiseAdagrad) {
-    rate = RowwiseRate(params, SumOfSquares(gradient, dim), dim, state[0]);
-  }
   ForColumns(dim, [&](size_t c) {
     float s0 = kSlots > 0 ? state[c] : rate;
     float s1 = kSlots > 1 ? state[dim + c] : 0;
@@ -124,8 +137,14 @@ void UpdateFloats(RowLayout layout, UpdateParams params, RowRefs rows, const Gra
       // Copies, which the stores to rows cannot alias.
       const UpdateParams p = params;
       const RowLayout shape = layout;
-      for (const RowRef ref : rows) {
-        UpdateRow<kRule>(p, gradients[ref.at], shape.dim, weights_of(ref), shape.State(ref.row));
+      // A rate takes a long chain of steps, and in a loop of their own those of many rows overlap.
+      std::array<float, kMostRowsAtOnce> rates;
+      for (size_t i = 0; kRule == Rule::kRowwiseAdagrad && i < rows.size(); ++i) {
+        rates[i] = RowwiseRate(p, SumOfSquares(gradients[rows[i].at], shape.dim), shape.dim, *shape.State(rows[i].row));
+      }
+      for (size_t i = 0; i < rows.size(); ++i) {
+        const RowRef ref = rows[i];
+        UpdateRow<kRule>(p, gradients[ref.at], shape.dim, weights_of(ref), shape.State(ref.row), kRule == Rule::kRowwiseAdagrad ? rates[i] : 0);
         RowLayout::Meta(ref.row).step = p.step;
       }
     });
@@ -263,39 +282,69 @@ size_t CountNonFinite(size_t dim, RowRefs rows, const Gradient* gradients) {
   return std::ranges::count_if(rows, [&](const RowRef& ref) { return any_in({&ref, 1}); });
 }
 
-void BagTerms::Compute(std::span<const int64_t> offsets, Combiner combiner,
-                       std::span<const float> weights) {
-  const float* const given = weights.empty() ? nullptr : weights.data();
-  bags.resize(std::max<size_t>(bags.size(), offsets.back()));
-  scales.resize(bags.size());
-  for (size_t bag = 0; bag + 1 < offsets.size(); ++bag) {
-    const float divisor = BagDivisor(combiner, given, offsets[bag], offsets[bag + 1]);
-    for (int64_t i = offsets[bag]; i < offsets[bag + 1]; ++i) {
-      bags[i] = bag;
-      scales[i] = TermScale(given, i, divisor);
+bool AnyFalls(std::span<const int64_t> offsets) {
+  bool any = false;
+  Vectorized([=, &any] {
+    const int64_t* const at = offsets.data();
+    int64_t falls = 0;
+    size_t i = 1;
+    for (; i + kBlock <= offsets.size(); i += kBlock) {
+      for (size_t lane = 0; lane < kBlock; ++lane) falls |= at[i + lane] < at[i + lane - 1] ? -1 : 0;
     }
-  }
+    for (; i < offsets.size(); ++i) falls |= at[i] < at[i - 1] ? -1 : 0;
+    any = falls != 0;
+  });
+  return any;
 }
 
-void AddToBags(const BagTerms& terms, const int64_t* offsets, size_t first, size_t count,
-               const float* rows, size_t dim, float* pooled, size_t stride) {
-  Vectorized([=, bags = terms.bags.data() + first, scales = terms.scales.data() + first] {
+void Pooling::Add(size_t first_bag, size_t bags, size_t first, size_t count, const float* rows,
+                  size_t dim, float* pooled, size_t stride) {
+  const int64_t* const offsets = &bags_.offsets[first_bag];
+  const float* const weights = bags_.weights.empty() ? nullptr : bags_.weights.data();
+  Vectorized([=, combiner = bags_.combiner, &carried = divisor_] {
     constexpr size_t kAhead = 12;
-    for (size_t i = 0; i < count; ++i) {
+    const bool plain = combiner == Combiner::kSum && weights == nullptr;
+    const auto begin = static_cast<int64_t>(first);
+    const auto end = static_cast<int64_t>(first + count);
+    float divisor = carried;
+    const float* row = rows;
+    for (size_t bag = 0; bag < bags; ++bag) {
+      float* const sum = pooled + bag * stride;
       // The hardware does not foresee a stride that leaves the page.
-      if (stride != dim && i + kAhead < count) {
-        PrefetchRange(pooled + bags[i + kAhead] * stride, dim * sizeof(float));
+      if (stride != dim && bag + kAhead < bags) PrefetchRange(sum + kAhead * stride, dim * sizeof(float));
+      const int64_t last = std::min(offsets[bag + 1], end);
+      int64_t at = std::max(offsets[bag], begin);
+      if (at == offsets[bag]) {
+        divisor = BagDivisor(combiner, weights, at, offsets[bag + 1]);
+        if (at == last) {
+          ForColumns(dim, [=](size_t c) { sum[c] = 0.0F; });
+          continue;
+        }
+        const float scale = plain ? 1.0F : TermScale(weights, at, divisor);
+        ForColumns(dim, [=](size_t c) { sum[c] = 0.0F + scale * row[c]; });
+        ++at;
+        row += dim;
       }
-      const float scale = scales[i];
-      const float* const row = rows + i * dim;
-      float* const bag = pooled + bags[i] * stride;
-      if (std::cmp_equal(offsets[bags[i]], first + i)) {
-        ForColumns(dim, [=](size_t c) { bag[c] = 0.0F + scale * row[c]; });
-      } else {
-        ForColumns(dim, [=](size_t c) { bag[c] += scale * row[c]; });
+      for (; at < last; ++at, row += dim) {
+        const float scale = plain ? 1.0F : TermScale(weights, at, divisor);
+        ForColumns(dim, [=](size_t c) { sum[c] += scale * row[c]; });
       }
     }
+    carried = divisor;
   });
+}
+
+void ListTerms(const Bags& bags, size_t first_bag, size_t count, const float* gradients,
+               size_t stride, Gradient* terms) {
+  const int64_t* const offsets = &bags.offsets[first_bag];
+  const float* const weights = bags.weights.empty() ? nullptr : bags.weights.data();
+  const Combiner combiner = bags.combiner;
+  const bool plain = combiner == Combiner::kSum && weights == nullptr;
+  for (size_t bag = 0; bag < count; ++bag, gradients += stride) {
+    const float divisor = BagDivisor(combiner, weights, offsets[bag], offsets[bag + 1]);
+    for (int64_t at = offsets[bag]; at < offsets[bag + 1]; ++at)
+      *terms++ = {gradients, plain ? 1.0F : TermScale(weights, at, divisor)};
+  }
 }
 
 void GradientSums::Compute(const Dedup& dedup, const Gradient* terms, const uint32_t* dims) {

@@ -8,7 +8,7 @@
 #include <span>
 #include <vector>
 
-#include "embertier/types.h"
+#include "embertier/table.h"
 #include "kernels/dedup.h"
 #include "kernels/row_spec.h"
 
@@ -25,6 +25,8 @@ struct RowRef {
   uint32_t at;
 };
 
+// Rows come in blocks that are still in the nearest cache.
+inline constexpr size_t kMostRowsAtOnce = 32;
 using RowRefs = std::span<const RowRef>;
 
 // A key's summed gradient is `scale` times `values`.
@@ -51,19 +53,27 @@ void UpdateRows(const RowLayout& layout, const UpdateParams& params, RowRefs row
 // How many of the rows have a NaN or an infinity in their gradient.
 size_t CountNonFinite(size_t dim, RowRefs rows, const Gradient* gradients);
 
-// For each position of a pooled batch: its bag, and its TermScale.
-struct BagTerms {
-  // For the positions that `offsets` cover, whose first bag it calls 0. It leaves the others.
-  void Compute(std::span<const int64_t> offsets, Combiner combiner, std::span<const float> weights);
+bool AnyFalls(std::span<const int64_t> offsets);
 
-  std::vector<uint32_t> bags;
-  std::vector<float> scales;
+// Adds rows to their bags. A bag's terms may come in several calls, in their order.
+class Pooling {
+ public:
+  explicit Pooling(const Bags& bags) : bags_(bags) {}
+
+  // `rows` are those of `count` positions from `first`, which lie in `bags` bags from `first_bag`.
+  // Those lie `stride` apart from `pooled` on. A bag that begins here replaces what was there.
+  void Add(size_t first_bag, size_t bags, size_t first, size_t count, const float* rows, size_t dim,
+           float* pooled, size_t stride);
+
+ private:
+  const Bags& bags_;
+  float divisor_ = 1;  // Of the last bag begun.
 };
 
-// Adds `count` rows, those of the positions from `first`, to their bags, which lie `stride` apart
-// in `pooled`. A bag's first term replaces what was there. `offsets` are those that gave the terms.
-void AddToBags(const BagTerms& terms, const int64_t* offsets, size_t first, size_t count,
-               const float* rows, size_t dim, float* pooled, size_t stride);
+// Writes the term of each position of `count` bags from `first_bag`, whose gradients lie `stride`
+// apart.
+void ListTerms(const Bags& bags, size_t first_bag, size_t count, const float* gradients,
+               size_t stride, Gradient* terms);
 
 // Sums the terms of each distinct key, in the order that kernels/optimizer.h defines.
 class GradientSums {

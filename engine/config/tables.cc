@@ -1,5 +1,6 @@
 #include "engine/config/tables.h"
 
+#include "base/cores.h"
 #include "kernels/row_spec.h"
 
 namespace embertier {
@@ -22,6 +23,8 @@ std::vector<Config> ConfigsOfTables(const Config& config) {
   }
   return configs;
 }
+
+int ThreadsOf(const Config& config) { return config.threads > 0 ? config.threads : ShareOfCores(); }
 
 Config Completed(const Config& config) {
   Config full = WithDefaults(config);

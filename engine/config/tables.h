@@ -14,6 +14,9 @@ inline constexpr size_t kMostTables = 8192;
 // For each table, the config that would open it alone, with its defaults.
 std::vector<Config> ConfigsOfTables(const Config& config);
 
+// `threads`, or the default for this process.
+int ThreadsOf(const Config& config);
+
 // WithDefaults, and each of `tables` has every setting.
 Config Completed(const Config& config);
 

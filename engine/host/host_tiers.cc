@@ -7,17 +7,14 @@
 #include <utility>
 
 #include "base/guarded.h"
+#include "base/parallel.h"
 #include "base/recycled.h"
 #include "base/status.h"
-#include "base/workers.h"
-#include "engine/pipeline.h"
 
 namespace embertier {
 namespace {
 
 constexpr std::chrono::seconds kPatience{120};
-// With fewer misses than this, handing their read to another thread costs more than it hides.
-constexpr size_t kFewestToOverlap = 256;
 constexpr size_t kMostKeptKeys = size_t{1} << 20;
 
 // Moves whole rows for the tier above, which does the counting.
@@ -59,13 +56,15 @@ class WholeRowVisitor : public RowVisitor {
 // touched.
 class HostTiers::Call {
  public:
-  Call(HostTiers& tiers, const Request& request) : tiers_(tiers), request_(request) {
+  // `positions` are the `size` keys to handle, or null for the first so many.
+  Call(HostTiers& tiers, const Request& request, size_t size, const uint32_t* positions = nullptr)
+      : tiers_(tiers), request_(request), size_(size), positions_(positions) {
     pending_.reserve(std::min(chunk_, size_));
     found_.reserve(std::min(chunk_, size_));
   }
 
   absl::Status Run();
-  absl::Status RunWrite(const Dedup* dedup);
+  absl::Status RunWrite(Share& share, const Dedup* dedup);
 
  private:
   struct Memory {
@@ -83,10 +82,13 @@ class HostTiers::Call {
   HostTiers& tiers_;
   HostCache& cache_ = *tiers_.cache_;
   const Request& request_;
-  const size_t size_ = request_.keys.size();
+  const size_t size_;
+  const uint32_t* const positions_;
+  // Nobody waits for a prefetch, and a helper's waits overlap its caller's.
+  const bool stalls_count_ = request_.access != Access::kPrefetch && !IsHelper();
   // Each round probes all that is left of a chunk, so a tiny tier takes small ones.
   const size_t chunk_ = std::clamp<size_t>(cache_.room(), 64, 32768);
-  const size_t most_fills_ = std::max<size_t>(kReadBufferBytes / tiers_.row_bytes_, 1);
+  const size_t most_fills_ = tiers_.is_home() ? 0 : ReadBufferBytes(cache_.options()) / tiers_.row_bytes_;
   size_t begun_ = 0;  // No key from here on has been tried.
   BatchVisit visit_{cache_, request_, std::min(chunk_, size_), most_fills_};
   Recycled<Memory> memory_{/*keep=*/size_ <= kMostKeptKeys};
@@ -95,21 +97,18 @@ class HostTiers::Call {
 };
 
 absl::Status HostTiers::Call::Run() {
-  std::optional<Timed<Histogram>> timed;
-  if (request_.access != Access::kPrefetch) {
-    const bool reads = request_.access == Access::kRead || request_.access == Access::kInsert;
-    timed.emplace(reads ? tiers_.shared_.read_latency : tiers_.shared_.write_latency);
-    (reads ? tiers_.shared_.bytes_read : tiers_.shared_.bytes_written)
-        .fetch_add(size_ * tiers_.row_bytes_, std::memory_order_relaxed);
-  }
-  const size_t read_bytes = tiers_.is_home() ? 0 : std::max(kReadBufferBytes, tiers_.row_bytes_);
+  const size_t read_bytes = most_fills_ * tiers_.row_bytes_;
   if (memory_->rows.size() < read_bytes) {
     ASSIGN_OR_RETURN(memory_->rows, Pages::Map(read_bytes));
   }
   absl::Status status = Guarded([&] {
     while (begun_ < size_) {
       pending_.resize(std::min(chunk_, size_ - begun_));
-      std::iota(pending_.begin(), pending_.end(), static_cast<uint32_t>(begun_));
+      if (positions_ != nullptr) {
+        std::copy_n(positions_ + begun_, pending_.size(), pending_.begin());
+      } else {
+        std::iota(pending_.begin(), pending_.end(), static_cast<uint32_t>(begun_));
+      }
       begun_ += pending_.size();
       RETURN_IF_ERROR(RunChunk());
       if (visit_.refused().empty()) continue;
@@ -122,25 +121,25 @@ absl::Status HostTiers::Call::Run() {
   return status;
 }
 
-absl::Status HostTiers::Call::RunWrite(const Dedup* dedup) {
-  std::vector<uint8_t>& handled = memory_->handled;
-  handled.reserve(size_);
+absl::Status HostTiers::Call::RunWrite(Share& share, const Dedup* dedup) {
+  if (dedup != nullptr) AtLeast(memory_->handled, size_);
   absl::Status status = Run();
-  if (status.ok() || begun_ == 0) return status;
-  handled.assign(begun_, 1);
-  handled.resize(size_, 0);
+  share.tried = begun_ != 0;
+  if (status.ok() || !share.tried) return status;
+  uint8_t* const handled = dedup != nullptr ? memory_->handled.data() : share.applied;
+  for (size_t i = 0; i < size_; ++i) handled[positions_ != nullptr ? positions_[i] : i] = i < begun_ ? 1 : 0;
   for (const uint32_t at : pending_) handled[at] = 0;
   for (const uint32_t at : visit_.refused()) handled[at] = 0;
-  return WithApplied(std::move(status), dedup != nullptr ? dedup->inverse().size() : size_,
-                     [&](size_t at) {
-                       const size_t key = dedup != nullptr ? dedup->inverse()[at] : at;
-                       return key == Dedup::kSkipped || handled[key] != 0;
-                     });
+  for (size_t i = 0; dedup != nullptr && i < share.size; ++i) {
+    const uint32_t key = dedup->inverse()[i];
+    share.applied[share.position(i)] = key == Dedup::kSkipped ? 1 : handled[key];
+  }
+  return status;
 }
 
 absl::Status HostTiers::Call::RunChunk() {
   const bool prefetch = request_.access == Access::kPrefetch;
-  TotalTime unreported;  // Nobody waits for a prefetch.
+  TotalTime unreported;
   while (true) {
     const uint64_t progress = cache_.progress();
     const size_t before = pending_.size();
@@ -148,7 +147,7 @@ absl::Status HostTiers::Call::RunChunk() {
     if (pending_.empty() || !visit_.refused().empty()) return absl::OkStatus();
 
     const std::optional<uint32_t> crowded = visit_.crowded_stripe();
-    const Timed timed(prefetch  ? unreported
+    const Timed timed(!stalls_count_ ? unreported
                       : crowded ? tiers_.shared_.stalls.room
                                 : tiers_.shared_.stalls.fill);
     if (crowded) {
@@ -168,41 +167,17 @@ absl::Status HostTiers::Call::RunChunk() {
 }
 
 absl::Status HostTiers::Call::RunRound() {
-  const size_t row_bytes = tiers_.row_bytes_;
-  const bool prefetch = request_.access == Access::kPrefetch;
   found_.resize(pending_.size());
-  const auto read = [&](KeySpan keys, size_t first) {
-    return Guarded([&] {
-      return tiers_.stores_->Read(keys, memory_->rows.data() + first * row_bytes, &found_[first],
-                                  /*promote=*/true);
-    });
-  };
-
-  // The misses of the first stripes are read while the others are probed, their hits served and
-  // their misses read.
-  KeySpan early;
-  std::optional<absl::Status> early_status;
-  std::optional<Job> early_read;
-  visit_.Probe(pending_, [&] {
-    if (cache_.stripe_count() == 1 || visit_.fills().size() < kFewestToOverlap) return;
-    early = visit_.fills();
-    // If no thread takes them, they are read below.
-    Attempt([&] { early_read.emplace([&] { early_status = read(early, 0); }).Wake(); });
-  });
+  visit_.Probe(pending_);
   if (visit_.wants_write_back()) tiers_.write_back_->Wake();
 
   absl::Status status;
   if (!visit_.fills().empty()) {
-    {
+    status = Guarded([&] {
       TotalTime unreported;
-      const Timed timed(prefetch ? unreported : tiers_.shared_.stalls.read);
-      const KeySpan late = visit_.fills().subspan(early.size());
-      if (!late.empty()) status = read(late, early.size());
-      early_read.reset();
-      if (status.ok() && !early.empty()) {
-        status = early_status ? *std::move(early_status) : read(early, 0);
-      }
-    }
+      const Timed timed(stalls_count_ ? tiers_.shared_.stalls.read : unreported);
+      return tiers_.stores_->Read(visit_.fills(), memory_->rows.data(), found_.data(), /*promote=*/true);
+    });
     status.ok() ? visit_.Install(memory_->rows.data(), found_.data()) : visit_.Abandon();
     if (visit_.wants_write_back()) tiers_.write_back_->Wake();
   }
@@ -260,41 +235,85 @@ uint64_t HostTiers::Shrink(uint64_t bytes) {
   return cache_->Shrink(bytes, write_down, [this] { return Pause(); });
 }
 
-absl::Status HostTiers::Run(const Request& request) { return Call(*this, request).Run(); }
+Timed<Histogram> HostTiers::Reading(size_t keys) {
+  shared_.bytes_read.fetch_add(keys * row_bytes_, std::memory_order_relaxed);
+  return Timed(shared_.read_latency);
+}
 
-absl::Status HostTiers::RunWrite(const Request& request, const Dedup* dedup) {
-  return Call(*this, request).RunWrite(dedup);
+Timed<Histogram> HostTiers::Writing(size_t keys) {
+  shared_.bytes_written.fetch_add(keys * row_bytes_, std::memory_order_relaxed);
+  return Timed(shared_.write_latency);
+}
+
+absl::Status HostTiers::Run(const Request& request) {
+  return Call(*this, request, request.keys.size()).Run();
+}
+
+absl::Status HostTiers::RunWrite(const Request& request, Share& share, const Dedup* dedup) {
+  if (dedup != nullptr) return Call(*this, request, request.keys.size()).RunWrite(share, dedup);
+  return Call(*this, request, share.size, share.positions).RunWrite(share, dedup);
 }
 
 absl::Status HostTiers::Prefetch(KeySpan keys) {
-  if (is_home()) return absl::OkStatus();
+  if (is_home() || keys.empty()) return absl::OkStatus();
   cache_->BeginPrefetch();
-  const Recycled<Dedup> dedup(/*keep=*/keys.size() <= kMostKeptKeys);
-  dedup->Run(keys);
-  const PrefetchBudget::Grant grant = prefetches_.Announce(dedup->keys().keys, cache_->room());
-  RowVisitor nothing;
-  return Run({.keys = dedup->keys().first(grant.keys),
-              .access = Access::kPrefetch,
-              .visitor = &nothing,
-              .pins_hot_rows = grant.tight});
+  struct Found {
+    KeyList keys;
+    Dedup dedup;
+    size_t distinct = 0;
+    uint32_t last = 0;  // The position at which the last new key occurs.
+  };
+  const Recycled<std::vector<Found>> shares(/*keep=*/keys.size() <= kMostKeptKeys);
+  shares->resize(spread_.Tasks(keys.size()));
+  for (Found& found : *shares) found.distinct = found.last = 0;
+  RETURN_IF_ERROR(spread_.ByShare(keys, [&](const Share& share) {
+    Found& found = (*shares)[share.number];
+    found.dedup.Run(share.KeysOf(keys, found.keys));
+    found.distinct = found.dedup.keys().size();
+    found.last = share.position(found.dedup.first().back());
+    return absl::OkStatus();
+  }));
+  size_t distinct = 0;
+  for (const Found& found : *shares) distinct += found.distinct;
+  const Key witness = keys[std::ranges::max_element(*shares, {}, &Found::last)->last];
+  const PrefetchBudget::Grant grant = prefetches_.Announce(distinct, witness, cache_->room());
+  return Parallel(spread_.threads(), shares->size(), [&](size_t number) {
+    const Found& found = (*shares)[number];
+    RowVisitor nothing;
+    return Run({.keys = found.dedup.keys().first(found.distinct * grant.keys / distinct),
+                .access = Access::kPrefetch,
+                .visitor = &nothing,
+                .pins_hot_rows = grant.tight});
+  });
 }
 
 absl::Status HostTiers::ReadRows(KeySpan keys, std::byte* rows, uint8_t* found) {
-  std::fill_n(found, keys.size(), 0);
-  WholeRowVisitor mover(row_bytes_, rows, found);
-  return Run({keys, Access::kRead, Use::kLookup, &mover, row_bytes_, CallerRows{rows, row_bytes_},
-              prefetches_.NoteLookup(keys.keys)});
+  const Timed timed = Reading(keys.size());
+  const PrefetchBudget::Outlook outlook = prefetches_.NoteLookup(keys.keys);
+  return spread_.BySlice(keys.size(), [&](Slice slice) {
+    const auto [begin, end] = slice.Of(keys.size());
+    std::byte* const out = rows + begin * row_bytes_;
+    std::fill(found + begin, found + end, 0);
+    WholeRowVisitor mover(row_bytes_, out, found + begin);
+    return Run({keys.subspan(begin, end - begin), Access::kRead, Use::kLookup, &mover, row_bytes_,
+                CallerRows{out, row_bytes_}, outlook});
+  });
 }
 
-absl::Status HostTiers::WriteRows(KeySpan keys, const std::byte* rows) {
-  WholeRowVisitor mover(row_bytes_, rows, is_home() ? tables() : Tables());
-  return Run({keys, Access::kOverwrite, Use::kNone, &mover, row_bytes_, {rows, row_bytes_}});
+// Erases if `rows` is null. The keys are distinct, so slices will do.
+absl::Status HostTiers::ChangeRows(KeySpan keys, const std::byte* rows) {
+  const Timed timed = Writing(keys.size());
+  return spread_.BySlice(keys.size(), [&](Slice slice) {
+    const auto [begin, end] = slice.Of(keys.size());
+    const std::byte* const in = rows != nullptr ? rows + begin * row_bytes_ : nullptr;
+    WholeRowVisitor mover(row_bytes_, in, is_home() ? tables() : Tables());
+    return Run({keys.subspan(begin, end - begin), in != nullptr ? Access::kOverwrite : Access::kForget,
+                Use::kNone, &mover, row_bytes_, {in, row_bytes_}});
+  });
 }
 
-absl::Status HostTiers::EraseRows(KeySpan keys) {
-  WholeRowVisitor mover(row_bytes_, nullptr, is_home() ? tables() : Tables());
-  return Run({keys, Access::kForget, Use::kNone, &mover});
-}
+absl::Status HostTiers::WriteRows(KeySpan keys, const std::byte* rows) { return ChangeRows(keys, rows); }
+absl::Status HostTiers::EraseRows(KeySpan keys) { return ChangeRows(keys, nullptr); }
 
 absl::Status HostTiers::Flush() {
   const HostCache::Cursor cursor(*cache_);

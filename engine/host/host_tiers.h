@@ -10,6 +10,7 @@
 
 #include "base/timing.h"
 #include "engine/cache_stack.h"
+#include "engine/host/spread.h"
 #include "engine/stores.h"
 #include "engine/table_state.h"
 #include "eviction/prefetch_budget.h"
@@ -22,8 +23,10 @@ namespace embertier {
 
 class HostTiers final : public LowerTiers {
  public:
-  // What a call keeps for the rows that it reads from the stores, at most.
-  static constexpr size_t kReadBufferBytes = size_t{8} << 20;
+  // What a thread keeps for the rows that it reads from the stores, at most.
+  static size_t ReadBufferBytes(const HostCache::Options& options) {
+    return std::max<size_t>({(size_t{8} << 20) / options.threads, size_t{1} << 20, options.row_bytes});
+  }
 
   // What all size classes have in common.
   struct Shared {
@@ -41,6 +44,7 @@ class HostTiers final : public LowerTiers {
   HostTiers(std::unique_ptr<HostCache> cache, Shared& shared, int threads);
 
   HostCache& cache() { return *cache_; }
+  const Spread& spread() const { return spread_; }
   PrefetchBudget& prefetches() { return prefetches_; }
   Tables tables() const { return shared_.tables; }
   bool is_home() const { return stores_ == nullptr; }
@@ -49,9 +53,14 @@ class HostTiers final : public LowerTiers {
   // As HostCache::Shrink.
   uint64_t Shrink(uint64_t bytes);
 
+  // Counts a call of that many keys in the stats, until the result dies.
+  Timed<Histogram> Reading(size_t keys);
+  Timed<Histogram> Writing(size_t keys);
+
+  // These two run on one thread.
   absl::Status Run(const Request& request);
-  // The same, and a failure has the AppliedMask: over the batch of `dedup`, if that gave the keys.
-  absl::Status RunWrite(const Request& request, const Dedup* dedup = nullptr);
+  // The request has the keys of the whole batch, or else those that `dedup` found in the share.
+  absl::Status RunWrite(const Request& request, Share& share, const Dedup* dedup = nullptr);
 
   absl::Status Prefetch(KeySpan keys) override;
   absl::Status ReadRows(KeySpan keys, std::byte* rows, uint8_t* found) override;
@@ -67,9 +76,11 @@ class HostTiers final : public LowerTiers {
   class Call;
 
   void NoteTurnover(size_t slots);
+  absl::Status ChangeRows(KeySpan keys, const std::byte* rows);
 
   std::unique_ptr<HostCache> cache_;
   const size_t row_bytes_ = cache_->options().row_bytes;
+  const Spread spread_{cache_->options()};
   Shared& shared_;
   Stores* const stores_ = shared_.stores;
   size_t table_count_;

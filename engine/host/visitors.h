@@ -25,7 +25,11 @@ class SizeKeepingVisitor : public RowVisitor {
   SizeKeepingVisitor(const VisitorContext& context, TableState& table, float* spare = nullptr)
       : context_(context), table_(table), spare_(spare) {}
 
-  bool MayCreate(uint32_t /*at*/) override { return table_.count.TryAdd(1) == 1; }
+  bool MayCreate(uint32_t /*at*/) override {
+    if (uncounted_ == 0 && !table_.count.Ample()) return table_.count.TryAdd(1) == 1;
+    ++uncounted_;
+    return true;
+  }
   // A home that drops rows may drop another table's.
   void Erased(KeySpan keys) override {
     keys.ForRuns([&](TableId table, std::span<const Key> run, size_t) {
@@ -40,10 +44,15 @@ class SizeKeepingVisitor : public RowVisitor {
   const RowLayout& layout() const { return spec().layout; }
   float* spare() const { return spare_; }
 
+  // All but their weights.
+  void Start(RowRefs rows, int64_t step) {
+    if (uncounted_ != 0) table_.count.Add(std::exchange(uncounted_, 0));
+    StartRows(spec(), rows, step);
+  }
   // `weights_of(at)` gives a new row's weights, or null for the initial ones.
   template <typename WeightsOf>
   void Start(RowRefs rows, const Key* keys, int64_t step, WeightsOf weights_of) {
-    StartRows(spec(), rows, step);
+    Start(rows, step);
     for (const RowRef ref : rows) {
       const float* weights = weights_of(ref.at);
       if (weights == nullptr) InitialWeights(spec(), keys[ref.at], spare_);
@@ -56,6 +65,7 @@ class SizeKeepingVisitor : public RowVisitor {
   const VisitorContext& context_;
   TableState& table_;
   float* spare_;
+  uint64_t uncounted_ = 0;
 };
 
 // `options.found` starts as all ones.
@@ -126,7 +136,7 @@ class UpsertVisitor final : public SizeKeepingVisitor {
                 const UpsertOptions& options, int64_t step)
       : SizeKeepingVisitor(context, table), rows_(rows), options_(options), step_(step) {}
 
-  void Created(RowRefs rows) override { StartRows(spec(), rows, step_); }
+  void Created(RowRefs rows) override { Start(rows, step_); }
 
   void Present(RowRefs rows) override {
     ScatterWeights(layout(), rows, rows_, options_.steps.empty() ? nullptr : options_.steps.data(),

@@ -151,6 +151,8 @@ struct Config {
 
   // With any, this is the config of a Collection. A tier's `rows` then counts the widest rows.
   std::vector<TableConfig> tables;
+
+  int threads = 0;  // The cores that one call may use. With 0, this process's share of them.
 };
 
 // Reads a TOML file. Relative paths in it start at the file's folder.

@@ -12,7 +12,6 @@ namespace {
 // How far the probe runs ahead of itself: first to a key's bucket, then to its slot.
 constexpr size_t kBucketLead = 48;
 constexpr size_t kSlotLead = 24;
-constexpr size_t kMostStripes = 64;
 
 }  // namespace
 
@@ -26,7 +25,7 @@ BatchVisit::BatchVisit(HostCache& cache, const Request& request, size_t keys, si
   reserve(kMostRowsAtOnce, lists_->present, lists_->created);
   lists_->hashes.reserve(keys);
   lists_->entries.reserve(keys + kBucketLead);
-  lists_->starts.reserve(kMostStripes + 1);
+  lists_->starts.reserve(HostCache::kMostStripes + 1);
   lists_->hits.resize(kMostRowsAtOnce);
 }
 
@@ -37,7 +36,7 @@ void BatchVisit::Group(std::span<const uint32_t> positions) {
   const auto stripe_of = [stripes](uint64_t hash) { return HostCache::StripeOf(hash, stripes); };
   lists_->hashes.resize(n);
   lists_->entries.resize(n + kBucketLead);  // The probe may look past the end.
-  std::array<uint32_t, kMostStripes> next{};
+  std::array<uint32_t, HostCache::kMostStripes> next{};
   const KeySpan keys = request_.keys;
   uint64_t* const hashes = lists_->hashes.data();
   for (size_t i = 0; i < n; ++i) {
@@ -54,7 +53,7 @@ void BatchVisit::Group(std::span<const uint32_t> positions) {
     entries[next[stripe_of(hashes[i])]++] = {hashes[i], positions[i], 0};
 }
 
-void BatchVisit::Probe(std::span<const uint32_t> positions, absl::FunctionRef<void()> halfway) {
+void BatchVisit::Probe(std::span<const uint32_t> positions) {
   if (expires_) {
     now_ = std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
     oldest_ = now_ - cache_.options().max_age->count();
@@ -71,7 +70,6 @@ void BatchVisit::Probe(std::span<const uint32_t> positions, absl::FunctionRef<vo
   for (size_t stripe = 0; stripe < cache_.stripe_count(); ++stripe) {
     left |= uint64_t{lists_->starts[stripe] != lists_->starts[stripe + 1]} << stripe;
   }
-  const int half = std::popcount(left) / 2;
   while (left != 0) {
     // Takes a stripe that is free, and waits only if none is.
     uint64_t untried = left;
@@ -80,12 +78,9 @@ void BatchVisit::Probe(std::span<const uint32_t> positions, absl::FunctionRef<vo
     }
     const int number = std::countr_zero(untried != 0 ? untried : left);
     if (untried == 0) cache_.stripe(number).mutex().lock();
-    {
-      const std::lock_guard lock(cache_.stripe(number).mutex(), std::adopt_lock);
-      VisitStripe(number);
-    }
+    const std::lock_guard lock(cache_.stripe(number).mutex(), std::adopt_lock);
+    VisitStripe(number);
     left &= ~(uint64_t{1} << number);
-    if (std::popcount(left) == half) halfway();
   }
 }
 

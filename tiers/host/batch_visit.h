@@ -11,7 +11,6 @@
 #include <span>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
 #include "base/recycled.h"
 #include "eviction/prefetch_budget.h"
 #include "kernels/cpu_rows.h"
@@ -32,9 +31,6 @@ enum class Access : uint8_t {
 
 // What the policy makes of an access. A step's lookup and write are one use, or a scan looks hot.
 enum class Use : uint8_t { kNone, kLookup, kWrite, kGradient };
-
-// Rows go to the visitor in blocks that are still in the nearest cache.
-inline constexpr size_t kMostRowsAtOnce = 32;
 
 // What a call does to rows. Called under their stripe's lock; duplicates come in batch order.
 // No method may throw: the visit has changed slots by then.
@@ -83,9 +79,8 @@ class BatchVisit {
   BatchVisit(HostCache& cache, const Request& request, size_t keys, size_t most_fills);
 
   // Handles the keys at `positions` (rising, for any one key) that the tier can answer, and
-  // reserves slots for up to `most_fills` others. Calls `halfway` once, with no lock held; the
-  // fills so far stay where they are.
-  void Probe(std::span<const uint32_t> positions, absl::FunctionRef<void()> halfway);
+  // reserves slots for up to `most_fills` others.
+  void Probe(std::span<const uint32_t> positions);
 
   // Distinct keys to read. Unless there are none, one of the next two must follow.
   KeySpan fills() const { return lists_->fills; }

@@ -13,9 +13,10 @@ namespace embertier {
 namespace {
 
 // Few stripes keep a batch's accesses nearly in order; many keep threads apart.
-size_t StripesFor(uint64_t rows) {
-  const uint64_t for_threads = std::bit_ceil(4 * std::max(std::thread::hardware_concurrency(), 2U));
-  const uint64_t most = std::bit_floor(std::clamp<uint64_t>(rows / 4096, 1, 64));
+size_t StripesFor(const HostCache::Options& options) {
+  const uint64_t rows = options.rows;
+  const uint64_t for_threads = std::bit_ceil(4 * std::max<uint64_t>({std::thread::hardware_concurrency(), 2, static_cast<uint64_t>(options.threads)}));
+  const uint64_t most = std::bit_floor(std::clamp<uint64_t>(rows / 4096, 1, HostCache::kMostStripes));
   return std::clamp<uint64_t>(std::bit_ceil((rows >> 30) + 1), std::min(for_threads, most), most);
 }
 
@@ -71,13 +72,13 @@ uint64_t HostCache::MostBytes(std::span<const Options> all) {
     // A policy keeps the memory of its largest size.
     if (options.role == Role::kCache)
       bytes += static_cast<double>(options.rows) * Policy::kBytesPerSlot;
-    bytes += static_cast<double>(StripesFor(options.rows) * (16 << 10));
+    bytes += static_cast<double>(StripesFor(options) * (16 << 10));
   }
   return static_cast<uint64_t>(bytes);
 }
 
 absl::StatusOr<std::unique_ptr<HostCache>> HostCache::Create(const Options& options) {
-  const size_t count = StripesFor(options.rows);
+  const size_t count = StripesFor(options);
   Stripe::Options each{.row_bytes = options.row_bytes, .elastic = options.elastic};
   uint64_t most = DivideRoundingUp<uint64_t>(options.rows, count);
   if (options.role != Role::kHome) {

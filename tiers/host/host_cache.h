@@ -24,6 +24,8 @@ namespace embertier {
 
 class HostCache : public DirtySource {
  public:
+  static constexpr size_t kMostStripes = 64;
+
   enum class Role {
     kCache,         // Above a store.
     kHome,          // Has every row, and refuses new ones when full.
@@ -36,6 +38,7 @@ class HostCache : public DirtySource {
     size_t row_bytes = 0;
     EvictionPolicy policy = EvictionPolicy::kAdaptive;
     std::optional<std::chrono::nanoseconds> max_age;  // Older rows are read again.
+    int threads = 1;  // That one call may use.
     // For one of several size classes: `rows` would take the whole budget. A cache then starts
     // with `least_rows`, and takes the bytes for more from `spare`.
     bool elastic = false;

@@ -22,7 +22,7 @@ namespace {
 
 constexpr size_t kMaxDepth = 256;
 constexpr size_t kWorkspaceBytes = size_t{1} << 20;
-constexpr size_t kMaxIdleWorkspaces = 4;
+constexpr size_t kMaxIdleWorkspaces = 16;  // Each holds a descriptor.
 
 size_t DirectAlignment([[maybe_unused]] const File& file) {
 #ifdef STATX_DIOALIGN
