@@ -4,7 +4,6 @@
 // Each engine is filled once, under TMPDIR, and every case uses that directory.
 // EMBERTIER_BENCH_SCALE shrinks the tables.
 #include <fcntl.h>
-#include <sys/sendfile.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -12,15 +11,14 @@
 #include <chrono>
 #include <cstdlib>
 #include <cstring>
-#include <ctime>
 #include <random>
-#include <thread>
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "api/cli/workload.h"
 #include "base/file.h"
 #include "bench/cases.h"
+#include "bench/machine.h"
 #include "embertier/table.h"
 #include "engine/probe.h"
 #include "tests/support/files.h"
@@ -46,36 +44,6 @@ double Scale() {
 
 size_t Scaled(double amount, size_t least = 1) {
   return std::max(least, static_cast<size_t>(amount * Scale()));
-}
-
-void ForEachFile(const fs::path& folder, const std::function<void(const File&)>& visit) {
-  // RocksDB may delete files meanwhile.
-  std::error_code error;
-  for (fs::recursive_directory_iterator entry(folder, error), end; entry != end;
-       entry.increment(error)) {
-    if (const auto file = File::Open(entry->path(), File::Mode::kRead); file.ok()) visit(*file);
-  }
-}
-
-// Some machines take idle pages back, so this comes before every warm turn.
-void WarmUp(const fs::path& folder) {
-  const int sink = open("/dev/null", O_WRONLY | O_CLOEXEC);
-  ForEachFile(folder, [&](const File& file) {
-    while (sendfile(sink, file.fd(), nullptr, size_t{1} << 30) > 0) continue;
-  });
-  close(sink);
-}
-
-void SyncAll(const fs::path& folder) {
-  ForEachFile(folder, [](const File& file) { Must(file.Sync()); });
-}
-
-// So that one contender's background work does not run in the next one's turn.
-void AwaitQuiet() {
-  for (std::clock_t before = 0; std::clock() - before > CLOCKS_PER_SEC / 500;) {
-    before = std::clock();
-    std::this_thread::sleep_for(std::chrono::milliseconds(30));
-  }
 }
 
 std::vector<std::vector<Key>> DistinctBatches(KeySampler& sampler, size_t count, size_t size) {

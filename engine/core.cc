@@ -49,7 +49,8 @@ absl::Status Core::Open(const HomeWrapper& wrap) {
 }
 
 absl::Status Core::OpenStores(const HomeWrapper& wrap) {
-  const StoreSpec store_spec = StoreSpecOf(config);
+  StoreSpec store_spec = StoreSpecOf(config);
+  store_spec.threads = ThreadsOf(config);
   std::unique_ptr<Home> last;
   std::unique_ptr<CopyStore> copies;
   if (config.ssd) {

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <thread>
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
@@ -15,6 +16,7 @@ struct Room {
   uint64_t limit = 0;
   const char* section = "";  // Of the config, that sets the limit.
   std::atomic<uint64_t> used{0};
+  std::atomic<int> loans{0};  // That `used` includes.
 };
 
 // A table's exact size. Its pipeline counts each key that it creates or erases.
@@ -31,24 +33,32 @@ class RowCount {
 
   // Claims room for up to `wanted` new keys, and says for how many.
   uint64_t TryAdd(uint64_t wanted) {
-    uint64_t granted = wanted;
-    for (uint64_t used = room_ != nullptr ? room_->used.load(kRelaxed) : 0; room_ != nullptr;) {
-      const uint64_t left = room_->limit - std::min(room_->limit, used);
-      granted = wanted * cost_ <= left ? wanted : left / cost_;
-      if (room_->used.compare_exchange_weak(used, used + granted * cost_, kRelaxed)) break;
+    uint64_t granted = room_ == nullptr ? wanted : 0;
+    for (bool lent = true; granted < wanted && lent;) {
+      lent = room_->loans != 0;
+      granted += Take(1, wanted - granted);
+      lent = lent || room_->loans != 0;
+      if (granted < wanted && lent) std::this_thread::yield();
     }
     rows_.fetch_add(granted, kRelaxed);
     return granted;
   }
-  // Whether so much room is left that a call may create a block of rows in each stripe, and only then
-  // Add them. Threads that count row by row would fight over the counter.
-  bool Ample() const {
-    constexpr uint64_t kRows = 4096;
-    return room_ == nullptr || room_->used.load(kRelaxed) + kRows * cost_ <= room_->limit;
+  // Threads that claim row by row would fight over the counters, so they borrow the room for a
+  // block, and Repay what they did not use. Others may wait for that, so nothing comes in between
+  // that could wait for them.
+  bool Borrow(uint64_t rows) {
+    if (room_ == nullptr) return true;
+    if (room_->used + rows * cost_ > room_->limit) return false;
+    ++room_->loans;
+    if (Take(rows, rows) != 0) return true;
+    --room_->loans;
+    return false;
   }
-  void Add(uint64_t count) {
-    if (room_ != nullptr) room_->used.fetch_add(count * cost_, kRelaxed);
-    rows_.fetch_add(count, kRelaxed);
+  void Repay(uint64_t borrowed, uint64_t used) {
+    rows_.fetch_add(used, kRelaxed);
+    if (room_ == nullptr) return;
+    room_->used -= (borrowed - used) * cost_;
+    --room_->loans;
   }
   // Keys were erased, or added and then not created.
   void Remove(uint64_t count) {
@@ -78,6 +88,16 @@ class RowCount {
 
  private:
   static constexpr std::memory_order kRelaxed = std::memory_order_relaxed;
+
+  // The room for from `least` to `most` rows, or none.
+  uint64_t Take(uint64_t least, uint64_t most) {
+    for (uint64_t used = room_->used;;) {
+      const uint64_t left = room_->limit - std::min(room_->limit, used);
+      const uint64_t rows = most * cost_ <= left ? most : left / cost_;
+      if (rows < least) return 0;
+      if (room_->used.compare_exchange_weak(used, used + rows * cost_)) return rows;
+    }
+  }
 
   std::atomic<uint64_t> rows_{0};
   std::atomic<uint64_t> most_{0};  // Before the last Remove.

@@ -83,7 +83,7 @@ absl::StatusOr<Footprint> EstimateFootprint(const Config& given) {
     // Of one caller, its helpers and the prefetch thread.
     bytes += (host.threads + 1) * HostTiers::ReadBufferBytes(host);
     for (const size_t row_bytes : sizes)
-      bytes += WriteBack::BufferBytes(row_bytes, config.eviction.threads);
+      bytes += WriteBack::BufferBytes({row_bytes, config.eviction.threads, host.threads});
   }
   // The keys changed since a snapshot: the written ones in a hash set while it grows, above a store
   // only a sixteenth of them, and the erased ones.

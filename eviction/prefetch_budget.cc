@@ -23,14 +23,16 @@ PrefetchBudget::Grant PrefetchBudget::Announce(uint64_t keys, Key witness, uint6
   taken = std::max(taken, awaiting_update_ + later);
   const uint64_t granted = std::min(keys, capacity - std::min(capacity, taken));
   announced_.push_back({keys, granted, witness});
-  return {granted, taken + granted > capacity / 4};
+  return {granted, taken + granted > capacity / 4,
+          // One more, for a batch whose lookup or update has been noted but is still running.
+          static_cast<uint8_t>(announced_.size() + lookups_since_update_ % kMostLookupsInAStep + 1)};
 }
 
 PrefetchBudget::Outlook PrefetchBudget::NoteLookup(std::span<const Key> keys) {
   if (!in_use_.load(std::memory_order_relaxed)) return {};
   const std::lock_guard lock(mutex_);
   if (announced_.empty()) return {};
-  const bool training = lookups_since_update_ < kMostAnnounced;
+  const bool training = lookups_since_update_ < kMostLookupsInAStep;
   lookups_since_update_ += training ? 1 : 0;
   const auto batch = std::ranges::find_if(announced_, [&](const Announced& each) {
     return std::find(keys.rbegin(), keys.rend(), each.witness) != keys.rend();

@@ -19,13 +19,14 @@ namespace embertier {
 class PrefetchBudget {
  public:
   // A batch that this many later ones have passed is taken for one that will never come.
-  static constexpr uint8_t kMostAnnounced = 8;
+  static constexpr uint8_t kMostAnnounced = 64;
 
   PrefetchBudget() { announced_.reserve(kMostAnnounced); }
 
   struct Grant {
     size_t keys = 0;     // The first so many are to be brought up now.
     bool tight = false;  // The batches under way take much of the cache.
+    uint8_t under_way = 0;  // This batch, and those before it that may still need their rows.
   };
 
   // Takes the number of a batch's distinct keys, the last of them to occur, and the rows that the
@@ -40,6 +41,9 @@ class PrefetchBudget {
   void NoteUpdate();
 
  private:
+  // After this many with no update, nobody seems to be training.
+  static constexpr int kMostLookupsInAStep = 8;
+
   struct Announced {
     uint64_t keys;
     uint64_t granted;
@@ -50,7 +54,7 @@ class PrefetchBudget {
   std::mutex mutex_;
   std::vector<Announced> announced_;           // Oldest first.
   uint64_t awaiting_update_ = 0;               // The keys looked up since the last update.
-  int lookups_since_update_ = kMostAnnounced;  // At the most, nobody seems to be training.
+  int lookups_since_update_ = kMostLookupsInAStep;
   int unknown_lookups_ = 0;                    // In a row.
 };
 

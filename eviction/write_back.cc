@@ -5,6 +5,7 @@
 
 #include "base/guarded.h"
 #include "base/log.h"
+#include "base/parallel.h"
 #include "base/status.h"
 
 namespace embertier {
@@ -13,32 +14,35 @@ namespace {
 // Large enough for the stores to stream, small enough to stay in the processor's cache.
 size_t BatchRows(size_t row_bytes) { return std::clamp<size_t>((1 << 20) / row_bytes, 4, 8192); }
 
+// A few let callers copy rows out side by side. More would only make the batches smaller.
+size_t OutletsFor(const WriteBack::Options& options) {
+  return std::max(options.background_threads, std::min(options.call_threads, 4));
+}
+
 }  // namespace
 
-WriteBack::WriteBack(DirtySource& source, Sink sink, size_t row_bytes, int threads)
+WriteBack::WriteBack(DirtySource& source, Sink sink, const Options& options)
     : source_(source),
       sink_(std::move(sink)),
-      row_bytes_(row_bytes),
-      outlets_(std::clamp<size_t>(threads, 1, source.stripe_count())) {
-  for (size_t i = 0; i < outlets_.size() && threads > 0; ++i) {
-    Outlet& outlet = outlets_[i];
-    outlet.next_stripe = i;
-    outlet.job = std::make_unique<Job>([this, &outlet] { RunInBackground(outlet); });
+      options_(options),
+      outlets_(std::min(OutletsFor(options), source.stripe_count())) {
+  for (size_t i = 0; i < outlets_.size(); ++i) outlets_[i].next_stripe = i;
+  const size_t jobs = std::min<size_t>(options.background_threads, outlets_.size());
+  for (size_t first = 0; first < jobs; ++first) {
+    jobs_.push_back(std::make_unique<Job>([this, first, jobs] {
+      for (bool more = true; std::exchange(more, false);) {
+        for (size_t i = first; i < outlets_.size(); i += jobs) more |= RunInBackground(outlets_[i]);
+      }
+    }));
   }
 }
 
-WriteBack::~WriteBack() {
-  for (Outlet& outlet : outlets_) outlet.job.reset();
-}
-
-uint64_t WriteBack::BufferBytes(size_t row_bytes, int threads) {
-  return BatchRows(row_bytes) * (row_bytes + 4 * sizeof(Key)) * std::max(threads, 1);
+uint64_t WriteBack::BufferBytes(const Options& options) {
+  return BatchRows(options.row_bytes) * (options.row_bytes + 4 * sizeof(Key)) * OutletsFor(options);
 }
 
 void WriteBack::Wake() {
-  for (Outlet& outlet : outlets_) {
-    if (outlet.job) outlet.job->Wake();
-  }
+  for (const auto& job : jobs_) job->Wake();
 }
 
 absl::StatusOr<size_t> WriteBack::WriteBatch(Outlet& outlet,
@@ -79,22 +83,20 @@ absl::StatusOr<size_t> WriteBack::RunOnce(uint32_t stripe) {
 }
 
 // After a failure, the next caller that is short of room wakes the job again.
-void WriteBack::RunInBackground(Outlet& outlet) {
-  absl::StatusOr<size_t> written = 0;
-  do {
-    written = RunOnce(outlet.next_stripe);
-    outlet.next_stripe += outlets_.size();
-    if (outlet.next_stripe >= source_.stripe_count()) outlet.next_stripe %= outlets_.size();
-  } while (written.ok() && *written == BatchRows(row_bytes_));
+bool WriteBack::RunInBackground(Outlet& outlet) {
+  const absl::StatusOr<size_t> written = RunOnce(outlet.next_stripe);
+  outlet.next_stripe += outlets_.size();
+  if (outlet.next_stripe >= source_.stripe_count()) outlet.next_stripe %= outlets_.size();
   if (!written.ok() && !outlet.failing) {
     LogWarning(absl::StrCat("rows cannot be written down, and stay in memory until they can: ",
                             written.status().message()));
   }
   if (!written.ok() || *written > 0) outlet.failing = !written.ok();
+  return written.ok() && *written == BatchRows(row_bytes_);
 }
 
 absl::Status WriteBack::Flush() {
-  for (size_t outlet = 0; outlet < outlets_.size(); ++outlet) {
+  return Parallel(options_.call_threads, outlets_.size(), [this](size_t outlet) {
     size_t stripe = outlet;
     uint32_t cursor = 0;
     const auto take = [&](Outgoing& batch) {
@@ -105,8 +107,8 @@ absl::Status WriteBack::Flush() {
     };
     while (stripe < source_.stripe_count())
       RETURN_IF_ERROR(WriteBatch(outlets_[outlet], take).status());
-  }
-  return absl::OkStatus();
+    return absl::OkStatus();
+  });
 }
 
 WriteBack::Paused WriteBack::Pause() {

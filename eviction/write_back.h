@@ -53,12 +53,16 @@ class WriteBack {
  public:
   using Sink = std::function<absl::Status(Outgoing&)>;
 
-  // With no threads there is one outlet, which only callers run.
-  WriteBack(DirtySource& source, Sink sink, size_t row_bytes, int threads);
-  ~WriteBack();
+  struct Options {
+    size_t row_bytes = 0;
+    int background_threads = 0;  // With none, only callers write.
+    int call_threads = 1;        // That a flush, or any other one call, may use.
+  };
+
+  WriteBack(DirtySource& source, Sink sink, const Options& options);
 
   // The most memory that its buffers take.
-  static uint64_t BufferBytes(size_t row_bytes, int threads);
+  static uint64_t BufferBytes(const Options& options);
 
   // Has the threads look for cold rows.
   void Wake();
@@ -76,19 +80,21 @@ class WriteBack {
     std::mutex mutex;
     Pages memory;
     Outgoing batch;
-    // Only the job uses these two.
+    // Only its job uses these two.
     uint32_t next_stripe = 0;
     bool failing = false;
-    std::unique_ptr<Job> job;
   };
 
   absl::StatusOr<size_t> WriteBatch(Outlet& outlet, const std::function<void(Outgoing&)>& take);
-  void RunInBackground(Outlet& outlet);
+  // Whether more may be waiting.
+  bool RunInBackground(Outlet& outlet);
 
   DirtySource& source_;
   Sink sink_;
-  size_t row_bytes_;
+  const Options options_;
+  const size_t row_bytes_ = options_.row_bytes;
   std::vector<Outlet> outlets_;
+  std::vector<std::unique_ptr<Job>> jobs_;
 };
 
 }  // namespace embertier

@@ -220,7 +220,7 @@ HostTiers::HostTiers(std::unique_ptr<HostCache> cache, Shared& shared, int threa
       })) {
   if (is_home()) return;
   write_back_ = std::make_unique<WriteBack>(
-      *cache_, [this](Outgoing& batch) { return stores_->Write(batch); }, row_bytes_, threads);
+      *cache_, [this](Outgoing& batch) { return stores_->Write(batch); }, WriteBack::Options{row_bytes_, threads, cache_->options().threads});
 }
 
 void HostTiers::NoteTurnover(size_t slots) {
@@ -256,7 +256,6 @@ absl::Status HostTiers::RunWrite(const Request& request, Share& share, const Ded
 
 absl::Status HostTiers::Prefetch(KeySpan keys) {
   if (is_home() || keys.empty()) return absl::OkStatus();
-  cache_->BeginPrefetch();
   struct Found {
     KeyList keys;
     Dedup dedup;
@@ -277,6 +276,7 @@ absl::Status HostTiers::Prefetch(KeySpan keys) {
   for (const Found& found : *shares) distinct += found.distinct;
   const Key witness = keys[std::ranges::max_element(*shares, {}, &Found::last)->last];
   const PrefetchBudget::Grant grant = prefetches_.Announce(distinct, witness, cache_->room());
+  cache_->BeginPrefetch(grant.under_way);
   return Parallel(spread_.threads(), shares->size(), [&](size_t number) {
     const Found& found = (*shares)[number];
     RowVisitor nothing;

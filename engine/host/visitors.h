@@ -26,9 +26,12 @@ class SizeKeepingVisitor : public RowVisitor {
       : context_(context), table_(table), spare_(spare) {}
 
   bool MayCreate(uint32_t /*at*/) override {
-    if (uncounted_ == 0 && !table_.count.Ample()) return table_.count.TryAdd(1) == 1;
+    if (uncounted_ == 0 && !table_.count.Borrow(kMostRowsAtOnce)) return table_.count.TryAdd(1) == 1;
     ++uncounted_;
     return true;
+  }
+  void CountNewRows() {
+    if (uncounted_ != 0) table_.count.Repay(kMostRowsAtOnce, std::exchange(uncounted_, 0));
   }
   // A home that drops rows may drop another table's.
   void Erased(KeySpan keys) override {
@@ -46,7 +49,7 @@ class SizeKeepingVisitor : public RowVisitor {
 
   // All but their weights.
   void Start(RowRefs rows, int64_t step) {
-    if (uncounted_ != 0) table_.count.Add(std::exchange(uncounted_, 0));
+    CountNewRows();
     StartRows(spec(), rows, step);
   }
   // `weights_of(at)` gives a new row's weights, or null for the initial ones.
@@ -212,7 +215,11 @@ class PartsVisitor final : public RowVisitor {
       part.Absent({&at, 1});
     }
   }
-  bool MayCreate(uint32_t at) override { return Seek(at).MayCreate(at); }
+  bool MayCreate(uint32_t at) override {
+    // The next part might wait for the room that this one has borrowed.
+    if (!InCurrent(at)) parts_[current_].CountNewRows();
+    return Seek(at).MayCreate(at);
+  }
   void Erased(KeySpan keys) override { parts_[0].Erased(keys); }
 
  private:

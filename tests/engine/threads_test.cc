@@ -72,7 +72,7 @@ std::vector<size_t> UseEveryCall(Table& table, size_t count) {
   while (offsets.back() < std::ssize(keys))
     offsets.push_back(std::min<int64_t>(offsets.back() + offsets.size() % 7, count));
   offsets.push_back(count);
-  const Bags bags{keys, offsets, Combiner::kSqrtN, std::span(values).first(count)};
+  const Bags bags{keys, offsets, Combiner::kSqrtn, std::span(values).first(count)};
   rows.resize((offsets.size() - 1) * table.dim());
   EXPECT_OK(table.LookupPooled(bags, rows));
   note(rows);

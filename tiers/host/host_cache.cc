@@ -147,10 +147,10 @@ bool HostCache::WaitForProgress(uint64_t seen, std::chrono::seconds patience) {
   return progressed_.wait_for(lock, patience, [&] { return progress_ != seen; });
 }
 
-void HostCache::BeginPrefetch() {
+void HostCache::BeginPrefetch(uint8_t under_way) {
   for (const auto& stripe : stripes_) {
     const std::lock_guard lock(stripe->mutex());
-    stripe->BeginPrefetch();
+    stripe->BeginPrefetch(under_way);
   }
 }
 

@@ -84,7 +84,8 @@ class HostCache : public DirtySource {
   // False at the deadline.
   bool WaitForProgress(uint64_t seen, std::chrono::seconds patience);
 
-  void BeginPrefetch();
+  // As in Stripe.
+  void BeginPrefetch(uint8_t under_way);
 
   // The rows that it can hold without taking from another size class.
   uint64_t room() const;

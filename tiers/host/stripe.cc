@@ -7,8 +7,6 @@
 #include <cstring>
 #include <utility>
 
-#include "eviction/prefetch_budget.h"
-
 namespace embertier {
 namespace {
 
@@ -185,9 +183,9 @@ std::pair<Key, TableId> Stripe::DropVictim() {
   return {victim.key, TableId{victim.table}};
 }
 
-void Stripe::BeginPrefetch() {
+void Stripe::BeginPrefetch(uint8_t under_way) {
   current_pin_ = current_pin_ == UINT8_MAX ? 1 : current_pin_ + 1;
-  live_pins_ = std::min<uint8_t>(live_pins_ + 1, PrefetchBudget::kMostAnnounced);
+  live_pins_ = std::min<uint8_t>(live_pins_ + 1, under_way);
 }
 
 bool Stripe::Busy(const SlotHeader& header) const {

@@ -138,8 +138,8 @@ class alignas(64) Stripe {
   // The first dirty slot from `from` on, or kNoSlot.
   uint32_t NextDirty(uint32_t from) const;
 
-  // Pins last for a few prefetches, so that those never used do not stay for ever.
-  void BeginPrefetch();
+  // Only the pins of the last so many prefetches, this one included, still hold.
+  void BeginPrefetch(uint8_t under_way);
   bool PinnedByLast(const SlotHeader& header, uint8_t prefetches) const {
     return header.pin != 0 && static_cast<uint8_t>(current_pin_ - header.pin) < prefetches;
   }

@@ -29,6 +29,7 @@ struct EngineOptions {
   uint64_t capacity_rows = 0;
   size_t row_overhead = 0;  // What a row counts for beyond its bytes.
   Tuning tuning;
+  int threads = 1;
 };
 
 class Engine : public Home {

@@ -83,8 +83,6 @@ uint64_t KeyIndex::TotalProbes() { return total_probes.load(std::memory_order_re
 
 KeyIndex::KeyIndex() : salt_(Mix64(std::chrono::steady_clock::now().time_since_epoch().count())) {}
 
-inline uint64_t KeyIndex::Hash(Key key) const { return Mix64(static_cast<uint64_t>(key) ^ salt_); }
-
 KeyIndex::Parts& KeyIndex::MakePartsOf(TableId table) {
   if (table >= tables_.size()) tables_.resize(table + 1);
   if (!tables_[table]) tables_[table] = std::make_unique<Parts>();
@@ -184,6 +182,7 @@ absl::Status KeyIndex::Exchange(KeySpan keys, Location* locations) {
 }
 
 void KeyIndex::Erase(KeySpan keys, Location* locations) {
+  uint64_t erased = 0;
   ProbeEach(keys, [&](size_t i, Part* part, uint64_t tag, uint64_t& probes) {
     locations[i] = kNowhere;
     if (part == nullptr || part->size == 0) return;
@@ -191,8 +190,9 @@ void KeyIndex::Erase(KeySpan keys, Location* locations) {
     locations[i] = part->slots[index].location();
     if (locations[i] == kNowhere) return;
     part->Vacate(index, probes);
-    --size_;
+    ++erased;
   });
+  size_ -= erased;
   for (size_t i = 0; i < keys.size(); ++i) {
     if (locations[i] == kNowhere) continue;
     Part& part = (*tables_[keys.table(i)])[Hash(keys[i]) >> (64 - kPartBits)];

@@ -3,6 +3,7 @@
 #define EMBERTIER_TIERS_SSD_KEY_INDEX_H_
 
 #include <array>
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <vector>
@@ -10,6 +11,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "base/pages.h"
+#include "kernels/hash.h"
 #include "kernels/keys.h"
 
 namespace embertier::ssd {
@@ -40,6 +42,11 @@ class KeyIndex {
   uint64_t size() const { return size_; }
   uint64_t size(TableId table) const;
   uint64_t bytes() const;
+
+  // Once their tables have been reserved, keys of different lanes may be exchanged at the same time.
+  // `lanes` is a power of two, up to kMostLanes.
+  static constexpr size_t kMostLanes = 16;
+  size_t LaneOf(Key key, size_t lanes) const { return (Hash(key) >> (64 - kPartBits)) & (lanes - 1); }
 
   void Find(KeySpan keys, Location* locations) const;
   // Moves each key to `locations`, which then has where it was. An error changes nothing.
@@ -85,7 +92,7 @@ class KeyIndex {
   };
   using Parts = std::array<Part, kParts>;
 
-  uint64_t Hash(Key key) const;
+  uint64_t Hash(Key key) const { return Mix64(static_cast<uint64_t>(key) ^ salt_); }
   Parts* PartsOf(TableId table) const {
     return table < tables_.size() ? tables_[table].get() : nullptr;
   }
@@ -97,7 +104,7 @@ class KeyIndex {
   void ProbeEach(KeySpan keys, Visit visit) const;
 
   uint64_t salt_;
-  uint64_t size_ = 0;
+  std::atomic<uint64_t> size_ = 0;
   std::vector<std::unique_ptr<Parts>> tables_;  // By id.
 };
 

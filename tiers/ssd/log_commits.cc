@@ -1,7 +1,9 @@
 // The log engine's commits, and its ways back to one.
 #include <algorithm>
+#include <bit>
 #include <set>
 
+#include "base/parallel.h"
 #include "base/status.h"
 #include "tiers/ssd/encoding.h"
 #include "tiers/ssd/log_data.h"
@@ -12,6 +14,45 @@ namespace {
 
 constexpr size_t kLongestChain = 64;
 constexpr uint64_t kLargestReservedSegment = uint64_t{16} << 20;
+
+constexpr size_t kKeysAtOnce = size_t{1} << 17;
+
+// The keys of one segment's live records, by lane of the index.
+struct LiveKeys {
+  struct Lane {
+    KeyList keys;
+    std::vector<Location> places;
+  };
+
+  absl::Status Read(const File& data, const KeyIndex& index, size_t lane_count) {
+    if (!reader) reader.emplace(data);
+    RETURN_IF_ERROR(reader->Start(segment, *state));
+    const KeySpan listed = reader->keys();
+    lanes.assign(lane_count, {});
+    for (Lane& lane : lanes) {
+      lane.keys.reserve(state->records / lane_count * 9 / 8);
+      lane.places.reserve(state->records / lane_count * 9 / 8);
+    }
+    tables.clear();
+    std::vector<bool> seen(size_t{1} << 16);
+    for (uint32_t record = 0; record < state->records; ++record) {
+      if (!state->IsLive(record)) continue;
+      const TableId table = listed.table(record);
+      if (!seen[table]) tables.push_back(table);
+      seen[table] = true;
+      Lane& lane = lanes[index.LaneOf(listed[record], lane_count)];
+      lane.keys.push_back(listed[record], table);
+      lane.places.push_back(state->geometry.At(segment, record));
+    }
+    return absl::OkStatus();
+  }
+
+  uint32_t segment = 0;
+  const SegmentState* state = nullptr;
+  std::optional<SegmentReader> reader;
+  std::vector<Lane> lanes;
+  std::vector<TableId> tables;  // Each once.
+};
 
 std::vector<uint32_t> SegmentsOf(const LoadedCommit& commit) {
   std::vector<uint32_t> segments;
@@ -119,25 +160,31 @@ absl::Status LogEngine::Install(LoadedCommit commit) {
   const auto damaged = [&](std::string_view what) {
     return Damaged(directory_->CommitPath(commit.chain.ids.front()), what);
   };
-  SegmentReader lists(data_);
-  KeyList keys;
-  std::vector<Location> places;
-  for (const auto& [segment, state] : commit.segments) {
-    RETURN_IF_ERROR(lists.Start(segment, state));
-    Shelf* const shelf = &MakeShelf(state.geometry);
-    const KeySpan listed = lists.keys();
-    keys.clear();
-    places.clear();
-    for (uint32_t record = 0; record < state.records; ++record) {
-      if (!state.IsLive(record)) continue;
-      const TableId table = listed.table(record);
-      if (table >= shelf_of_.size()) shelf_of_.resize(table + 1);
-      if (shelf_of_[table] == nullptr) shelf_of_[table] = shelf;
-      if (shelf_of_[table] != shelf) return damaged("it has a table with rows of two sizes");
-      keys.push_back(listed[record], table);
-      places.push_back(state.geometry.At(segment, record));
+  // Some segments at a time: the threads read a list each, and then fill a lane of the index each.
+  const size_t lanes = std::min(std::bit_ceil<size_t>(options_.threads), KeyIndex::kMostLanes);
+  std::vector<LiveKeys> lists(lanes * 4);
+  for (auto next = commit.segments.begin(); next != commit.segments.end();) {
+    size_t count = 0;
+    for (size_t keys = 0; next != commit.segments.end() && count < lists.size() && keys < kKeysAtOnce; ++next) {
+      lists[count].segment = next->first;
+      keys += (lists[count++].state = &next->second)->records;
     }
-    RETURN_IF_ERROR(index_.Exchange(keys, places.data()));
+    RETURN_IF_ERROR(Parallel(options_.threads, count, [&](size_t i) { return lists[i].Read(data_, index_, lanes); }));
+    for (const LiveKeys& list : std::span(lists).first(count)) {
+      Shelf* const shelf = &MakeShelf(list.state->geometry);
+      for (const TableId table : list.tables) {
+        if (table >= shelf_of_.size()) shelf_of_.resize(table + 1);
+        if (shelf_of_[table] == nullptr) shelf_of_[table] = shelf;
+        if (shelf_of_[table] != shelf) return damaged("it has a table with rows of two sizes");
+        RETURN_IF_ERROR(index_.Reserve(table, 0));
+      }
+    }
+    const auto fill = [&](size_t lane) {
+      for (LiveKeys& list : std::span(lists).first(count))
+        RETURN_IF_ERROR(index_.Exchange(list.lanes[lane].keys, list.lanes[lane].places.data()));
+      return absl::OkStatus();
+    };
+    RETURN_IF_ERROR(Parallel(options_.threads, lanes, fill));
   }
   if (index_.size() != rows) return damaged("it has a key twice");
   segments_.Reset(std::move(commit.segments));

@@ -65,7 +65,8 @@ absl::StatusOr<std::unique_ptr<Engine>> OpenEngine(const SsdConfig& config, cons
                            .read_only = spec.read_only,
                            .capacity_rows = CapacityRows(config, widest, spec.collection),
                            .row_overhead = RecordOverhead(spec.collection),
-                           .tuning = tuning};
+                           .tuning = tuning,
+                           .threads = spec.threads};
   if (config.direct_io) {
     ASSIGN_OR_RETURN(options.direct_io, DirectIoWorks(*directory));
   }
