@@ -51,7 +51,8 @@ std::optional<double> CpuQuota(const fs::path& root) {
   for (std::string id, controllers, path; std::getline(groups, id, ':') &&
                                           std::getline(groups, controllers, ':') &&
                                           std::getline(groups, path);) {
-    if (!controllers.empty() && ("," + controllers + ",").find(",cpu,") == std::string::npos) continue;
+    if (!controllers.empty() && ("," + controllers + ",").find(",cpu,") == std::string::npos)
+      continue;
     // A container may see its own group as the top one.
     for (fs::path group = fs::path(path).relative_path();; group = group.parent_path()) {
       const std::optional<double> quota = QuotaOf(root / "sys/fs/cgroup" / controllers / group);

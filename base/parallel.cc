@@ -84,14 +84,16 @@ struct Helper {
   Region* region;
 };
 
-// Null in a child that was forked after its first use: the threads are gone, and may have held locks.
+// Null in a child that was forked after its first use: the threads are gone, and may have held
+// locks.
 tbb::task_arena* Arena() {
   static tbb::task_arena* arena = nullptr;
   static pid_t owner = 0;
   const ProcessLock lock;
   if (arena == nullptr) {
     using Control = tbb::global_control;
-    arena = new tbb::task_arena(static_cast<int>(Control::active_value(Control::max_allowed_parallelism)));
+    arena = new tbb::task_arena(
+        static_cast<int>(Control::active_value(Control::max_allowed_parallelism)));
     owner = getpid();
   }
   return owner == getpid() ? arena : nullptr;
@@ -115,7 +117,8 @@ void Summon(Region& region, size_t helpers) {
 absl::Status Parallel(int threads, size_t count, Task task) {
   if (count == 1) return Guarded([&] { return task(0); });
   const Clock::time_point start = Clock::now();
-  Region* const region = threads > 1 && count > 1 ? new (std::nothrow) Region(count, task) : nullptr;
+  Region* const region =
+      threads > 1 && count > 1 ? new (std::nothrow) Region(count, task) : nullptr;
   absl::Status status;
   if (region == nullptr) {
     for (size_t i = 0; i < count; ++i) status.Update(Guarded([&] { return task(i); }));

@@ -19,7 +19,8 @@ absl::Status Parallel(int threads, size_t count, absl::FunctionRef<absl::Status(
 // Whether this thread is working for another.
 bool IsHelper();
 
-// This thread's time so far inside Parallel, whatever the `threads`, where there were several tasks.
+// This thread's time so far inside Parallel, whatever the `threads`, where there were several
+// tasks.
 std::chrono::nanoseconds TimeInParallel();
 
 }  // namespace embertier

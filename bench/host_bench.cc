@@ -87,7 +87,8 @@ class Comparison {
 
   std::unique_ptr<Table> FilledTable(const OptimizerConfig& optimizer) {
     // The peer's calls use one core.
-    auto table = Must(Table::Open({.dim = kDim, .optimizer = optimizer, .host = {.rows = kKeys}, .threads = 1}));
+    auto table = Must(
+        Table::Open({.dim = kDim, .optimizer = optimizer, .host = {.rows = kKeys}, .threads = 1}));
     std::vector<Key> keys(kBatch);
     for (size_t first = 0; first < kKeys; first += kBatch) {
       for (size_t i = 0; i < kBatch; ++i) keys[i] = KeyOfRank(first + i);

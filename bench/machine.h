@@ -16,7 +16,8 @@
 
 namespace embertier::bench {
 
-inline void ForEachFile(const std::filesystem::path& folder, const std::function<void(const File&)>& visit) {
+inline void ForEachFile(const std::filesystem::path& folder,
+                        const std::function<void(const File&)>& visit) {
   // RocksDB may delete files meanwhile.
   std::error_code error;
   for (std::filesystem::recursive_directory_iterator entry(folder, error), end; entry != end;

@@ -25,7 +25,9 @@ class Floats {
   explicit Floats(size_t count) : memory_(Must(Pages::Map(count * sizeof(float)))) {
     std::ranges::fill(First(count), 0.01F);
   }
-  std::span<float> First(size_t count) const { return {reinterpret_cast<float*>(memory_.data()), count}; }
+  std::span<float> First(size_t count) const {
+    return {reinterpret_cast<float*>(memory_.data()), count};
+  }
 
  private:
   Pages memory_;
@@ -51,7 +53,9 @@ void Fill(Table& table, size_t rows) {
 
 Timings BothSides(State& state, const std::function<void(size_t)>& run,
                   const std::function<void(size_t)>& prepare, int warm_ups = 1) {
-  return Interleave(state, {{[&] { run(0); }, [&] { prepare(0); }}, {[&] { run(1); }, [&] { prepare(1); }}}, warm_ups);
+  return Interleave(
+      state, {{[&] { run(0); }, [&] { prepare(0); }}, {[&] { run(1); }, [&] { prepare(1); }}},
+      warm_ups);
 }
 
 Figures Speedup(const Timings& timings, size_t steps = 1) {
@@ -104,8 +108,8 @@ Figures CollectionStep(State& state) {
   constexpr size_t kSteps = 4;
   constexpr size_t kMost = 1'000'000;
   constexpr auto kSizes = std::to_array<size_t>(
-      {1460, 583, kMost, kMost, 305, 24, 12517, 633, 3, 93145, 5683, kMost, 3194,
-       27, 14992, kMost, 10, 5652, 2173, 4, kMost, 18, 15, 286181, 105, 142572});
+      {1460, 583,   kMost, kMost, 305,  24,   12517, 633,   3,  93145, 5683,   kMost, 3194,
+       27,   14992, kMost, 10,    5652, 2173, 4,     kMost, 18, 15,    286181, 105,   142572});
   std::array<std::unique_ptr<Collection>, 2> groups;
   for (size_t side = 0; side < 2; ++side) {
     Config config = ConfigOf(side, OptimizerKind::kRowwiseAdagrad);
@@ -129,12 +133,14 @@ Figures CollectionStep(State& state) {
         Must(groups[side]->ApplyPooledGradients({}, bags, grads.First(kKeys * kDim)));
       }
     });
-    if (side == 0) serial.push_back(seconds - std::chrono::duration<double>(TimeInParallel() - before).count());
+    if (side == 0)
+      serial.push_back(seconds - std::chrono::duration<double>(TimeInParallel() - before).count());
   };
   uint64_t seed = 0;
   const Timings timings = BothSides(state, train, [&](size_t) {
     for (size_t i = 0; i < kSteps * kSizes.size(); ++i)
-      KeySampler(kSizes[i % kSizes.size()], 1.05, ++seed).Fill(std::span(keys).subspan(i * kSamples, kSamples));
+      KeySampler(kSizes[i % kSizes.size()], 1.05, ++seed)
+          .Fill(std::span(keys).subspan(i * kSamples, kSamples));
   });
   Figures figures = Speedup(timings, kSteps);
   figures["serial_share"] = Timings{{serial}}.Median(0) / timings.Median(1);
@@ -147,11 +153,13 @@ Figures Load(State& state) {
   std::unique_ptr<Table> table = Must(Table::Open(ConfigOf(0)));
   Fill(*table, kRows);
   Must(table->Save(dir.path()));
-  return Speedup(BothSides(state, [&](size_t) { Must(table->Load(dir.path())); }, [&](size_t side) {
-    table.reset();
-    table = Must(Table::Open(ConfigOf(side)));
-    WarmUp(dir.path());
-  }));
+  return Speedup(BothSides(
+      state, [&](size_t) { Must(table->Load(dir.path())); },
+      [&](size_t side) {
+        table.reset();
+        table = Must(Table::Open(ConfigOf(side)));
+        WarmUp(dir.path());
+      }));
 }
 
 // Of a table on SSD whose rows are all dirty, and then of its directory.
@@ -163,26 +171,32 @@ std::vector<Figures> CommitAndReopen(State& state) {
     config.ssd = {{.path = dir / "table"}};
     table = Must(Table::Open(config));
   };
-  const Timings commits = BothSides(state, [&](size_t) { Must(table->Commit()); }, [&](size_t side) {
-    table.reset();
-    std::filesystem::remove_all(dir / "table");
-    open(side);
-    Fill(*table, kRows);
-  });
+  const Timings commits = BothSides(
+      state, [&](size_t) { Must(table->Commit()); },
+      [&](size_t side) {
+        table.reset();
+        std::filesystem::remove_all(dir / "table");
+        open(side);
+        Fill(*table, kRows);
+      });
   const auto close = [&] {
     table.reset();
     WarmUp(dir.path());
   };
-  return {Speedup(commits), Speedup(Interleave(kRounds, {{[&] { open(0); }, close}, {[&] { open(1); }, close}}))};
+  return {Speedup(commits),
+          Speedup(Interleave(kRounds, {{[&] { open(0); }, close}, {[&] { open(1); }, close}}))};
 }
 
 }  // namespace
 
 void AddCases() {
-  AddCase("threads/step/uniform", kRounds, [](State& state) { return Step(state, 0, kBatch, false); });
-  AddCase("threads/step/zipf", kRounds, [](State& state) { return Step(state, 1.05, kBatch, false); });
+  AddCase("threads/step/uniform", kRounds,
+          [](State& state) { return Step(state, 0, kBatch, false); });
+  AddCase("threads/step/zipf", kRounds,
+          [](State& state) { return Step(state, 1.05, kBatch, false); });
   AddCase("threads/step/256", kRounds, [](State& state) { return Step(state, 1.05, 256, false); });
-  AddCase("threads/step/tiered", kRounds, [](State& state) { return Step(state, 1.05, kBatch, true); });
+  AddCase("threads/step/tiered", kRounds,
+          [](State& state) { return Step(state, 1.05, kBatch, true); });
   AddCase("threads/collection", kRounds, CollectionStep);
   AddCase("threads/load", /*rounds=*/5, Load);
   AddJointCases({"threads/commit", "threads/reopen"}, /*rounds=*/3, CommitAndReopen);

@@ -23,9 +23,10 @@ PrefetchBudget::Grant PrefetchBudget::Announce(uint64_t keys, Key witness, uint6
   taken = std::max(taken, awaiting_update_ + later);
   const uint64_t granted = std::min(keys, capacity - std::min(capacity, taken));
   announced_.push_back({keys, granted, witness});
-  return {granted, taken + granted > capacity / 4,
-          // One more, for a batch whose lookup or update has been noted but is still running.
-          static_cast<uint8_t>(announced_.size() + lookups_since_update_ % kMostLookupsInAStep + 1)};
+  return {
+      granted, taken + granted > capacity / 4,
+      // One more, for a batch whose lookup or update has been noted but is still running.
+      static_cast<uint8_t>(announced_.size() + lookups_since_update_ % kMostLookupsInAStep + 1)};
 }
 
 PrefetchBudget::Outlook PrefetchBudget::NoteLookup(std::span<const Key> keys) {

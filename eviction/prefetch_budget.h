@@ -24,8 +24,8 @@ class PrefetchBudget {
   PrefetchBudget() { announced_.reserve(kMostAnnounced); }
 
   struct Grant {
-    size_t keys = 0;     // The first so many are to be brought up now.
-    bool tight = false;  // The batches under way take much of the cache.
+    size_t keys = 0;        // The first so many are to be brought up now.
+    bool tight = false;     // The batches under way take much of the cache.
     uint8_t under_way = 0;  // This batch, and those before it that may still need their rows.
   };
 
@@ -52,10 +52,10 @@ class PrefetchBudget {
 
   std::atomic<bool> in_use_{false};  // Spares the mutex to callers that never prefetch.
   std::mutex mutex_;
-  std::vector<Announced> announced_;           // Oldest first.
-  uint64_t awaiting_update_ = 0;               // The keys looked up since the last update.
+  std::vector<Announced> announced_;  // Oldest first.
+  uint64_t awaiting_update_ = 0;      // The keys looked up since the last update.
   int lookups_since_update_ = kMostLookupsInAStep;
-  int unknown_lookups_ = 0;                    // In a row.
+  int unknown_lookups_ = 0;  // In a row.
 };
 
 }  // namespace embertier

@@ -140,11 +140,13 @@ void UpdateFloats(RowLayout layout, UpdateParams params, RowRefs rows, const Gra
       // A rate takes a long chain of steps, and in a loop of their own those of many rows overlap.
       std::array<float, kMostRowsAtOnce> rates;
       for (size_t i = 0; kRule == Rule::kRowwiseAdagrad && i < rows.size(); ++i) {
-        rates[i] = RowwiseRate(p, SumOfSquares(gradients[rows[i].at], shape.dim), shape.dim, *shape.State(rows[i].row));
+        rates[i] = RowwiseRate(p, SumOfSquares(gradients[rows[i].at], shape.dim), shape.dim,
+                               *shape.State(rows[i].row));
       }
       for (size_t i = 0; i < rows.size(); ++i) {
         const RowRef ref = rows[i];
-        UpdateRow<kRule>(p, gradients[ref.at], shape.dim, weights_of(ref), shape.State(ref.row), kRule == Rule::kRowwiseAdagrad ? rates[i] : 0);
+        UpdateRow<kRule>(p, gradients[ref.at], shape.dim, weights_of(ref), shape.State(ref.row),
+                         kRule == Rule::kRowwiseAdagrad ? rates[i] : 0);
         RowLayout::Meta(ref.row).step = p.step;
       }
     });
@@ -289,7 +291,8 @@ bool AnyFalls(std::span<const int64_t> offsets) {
     int64_t falls = 0;
     size_t i = 1;
     for (; i + kBlock <= offsets.size(); i += kBlock) {
-      for (size_t lane = 0; lane < kBlock; ++lane) falls |= at[i + lane] < at[i + lane - 1] ? -1 : 0;
+      for (size_t lane = 0; lane < kBlock; ++lane)
+        falls |= at[i + lane] < at[i + lane - 1] ? -1 : 0;
     }
     for (; i < offsets.size(); ++i) falls |= at[i] < at[i - 1] ? -1 : 0;
     any = falls != 0;
@@ -311,7 +314,8 @@ void Pooling::Add(size_t first_bag, size_t bags, size_t first, size_t count, con
     for (size_t bag = 0; bag < bags; ++bag) {
       float* const sum = pooled + bag * stride;
       // The hardware does not foresee a stride that leaves the page.
-      if (stride != dim && bag + kAhead < bags) PrefetchRange(sum + kAhead * stride, dim * sizeof(float));
+      if (stride != dim && bag + kAhead < bags)
+        PrefetchRange(sum + kAhead * stride, dim * sizeof(float));
       const int64_t last = std::min(offsets[bag + 1], end);
       int64_t at = std::max(offsets[bag], begin);
       if (at == offsets[bag]) {

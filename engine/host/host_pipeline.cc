@@ -79,13 +79,15 @@ class HostPipeline final : public Pipeline {
                       const LookupOptions& options) override {
     const Slices slices(batch);
     const Timed timed = tiers_.Reading(slices.keys());
-    const Outlook outlook = rows.empty() ? Outlook() : tiers_.prefetches().NoteLookup(batch.bags.keys);
+    const Outlook outlook =
+        rows.empty() ? Outlook() : tiers_.prefetches().NoteLookup(batch.bags.keys);
     if (options.insert) return LookupAndInsert(batch, rows, options, outlook);
     return tiers_.spread().BySlice(slices.keys(), [&](Slice slice) {
       const Recycled<SliceMemory> memory(WorthKeeping(slices.keys(), 0));
       std::vector<Piece>& pieces = memory->pieces;
       pieces.clear();
-      const auto [begin, end] = slices.ForPieces(slice, [&](const Piece& piece) { pieces.push_back(piece); });
+      const auto [begin, end] =
+          slices.ForPieces(slice, [&](const Piece& piece) { pieces.push_back(piece); });
       if (begin == end) return absl::OkStatus();
       const LookupOptions own = From(begin, options, pieces[0].table->spec.layout);
       if (!own.found.empty()) std::fill_n(own.found.begin(), end - begin, 1);
@@ -97,7 +99,8 @@ class HostPipeline final : public Pipeline {
     const Slices slices(batch);
     const Timed timed = tiers_.Reading(slices.keys());
     const Outlook outlook = tiers_.prefetches().NoteLookup(batch.bags.keys);
-    return tiers_.spread().BySlice(slices.keys(), [&](Slice slice) { return Pool(batch, slices, slice, pooled, outlook); });
+    return tiers_.spread().BySlice(
+        slices.keys(), [&](Slice slice) { return Pool(batch, slices, slice, pooled, outlook); });
   }
 
   absl::Status Update(const Batch& batch, std::span<const float> values,
@@ -113,12 +116,14 @@ class HostPipeline final : public Pipeline {
       const float* const first = values.data() + piece.first_float;
       const size_t stride = batch.stride(piece);
       Gradient* const own = terms + piece.joined;
-      if (batch.pooled()) return ListTerms(batch.bags, piece.first_bag, piece.bags, first, stride, own);
+      if (batch.pooled())
+        return ListTerms(batch.bags, piece.first_bag, piece.bags, first, stride, own);
       for (size_t i = 0; i < piece.keys; ++i) own[i] = {first + i * stride, 1.0F};
     };
     absl::Status status = tiers_.spread().ByShare(
         joined.keys(), [&](Slice slice) { return slices.ForPieces(slice, list); },
-        [&](Share& share) { return UpdateShare(batch.parts, joined, terms, share); }, joined.skip());
+        [&](Share& share) { return UpdateShare(batch.parts, joined, terms, share); },
+        joined.skip());
     tiers_.prefetches().NoteUpdate();
     return status;
   }
@@ -131,9 +136,13 @@ class HostPipeline final : public Pipeline {
     const KeySpan all = memory->joined.Whole(table, keys);
     return tiers_.spread().ByShare(all, [&](Share& share) {
       UpsertVisitor upserter(context_, table, rows.data(), options, step);
-      return tiers_.RunWrite({all, Access::kWrite, Use::kWrite, &upserter,
+      return tiers_.RunWrite({all,
+                              Access::kWrite,
+                              Use::kWrite,
+                              &upserter,
                               BytesUsed({&table}, !options.state.empty()),
-                              {rows.data(), table.spec.layout.dim * sizeof(float)}}, share);
+                              {rows.data(), table.spec.layout.dim * sizeof(float)}},
+                             share);
     });
   }
 
@@ -164,16 +173,19 @@ class HostPipeline final : public Pipeline {
                          rows.empty() ? rows : rows.subspan(piece.first_float), options);
       if (!rows.empty()) bytes = std::max(bytes, BytesUsed(piece, !options.state.empty()));
     }
-    return tiers_.Run({memory.joined.keys(), Access::kRead, rows.empty() ? Use::kNone : Use::kLookup,
-                       &memory.readers.Visitor(), bytes, RowsOf(memory.pieces, rows.data()), outlook});
+    return tiers_.Run({memory.joined.keys(), Access::kRead,
+                       rows.empty() ? Use::kNone : Use::kLookup, &memory.readers.Visitor(), bytes,
+                       RowsOf(memory.pieces, rows.data()), outlook});
   }
 
   // Gathers the rows of a chunk of keys at a time, and adds them to their bags.
-  absl::Status Pool(const Batch& batch, const Slices& slices, Slice slice, std::span<float> pooled, Outlook outlook) {
+  absl::Status Pool(const Batch& batch, const Slices& slices, Slice slice, std::span<float> pooled,
+                    Outlook outlook) {
     const Recycled<SliceMemory> memory;
     const size_t dim = WidestDim(batch.parts);
     // The gathered rows should stay in the processor's cache, but the stores like long batches.
-    const size_t chunk = std::clamp<size_t>((context_.at_home ? 1 << 16 : 1 << 20) / dim, 1, std::max<size_t>(slices.keys(), 1));
+    const size_t chunk = std::clamp<size_t>((context_.at_home ? 1 << 16 : 1 << 20) / dim, 1,
+                                            std::max<size_t>(slices.keys(), 1));
     const std::span rows(AtLeast(memory->rows, chunk * dim), chunk * dim);
     // The `first_float` of these is in `rows`.
     std::vector<Piece>& pieces = memory->pieces;
@@ -182,11 +194,13 @@ class HostPipeline final : public Pipeline {
     Pooling pooling(batch.bags);
     size_t keys = 0;
     const auto pool = [&] {
-      if (std::exchange(keys, 0) != 0) RETURN_IF_ERROR(Read(batch.bags.keys, rows, {}, outlook, *memory));
+      if (std::exchange(keys, 0) != 0)
+        RETURN_IF_ERROR(Read(batch.bags.keys, rows, {}, outlook, *memory));
       for (size_t i = 0; i < pieces.size(); ++i) {
         const Piece& piece = pieces[i];
-        pooling.Add(piece.first_bag, piece.bags, piece.first_key, piece.keys, rows.data() + piece.first_float,
-                    DimOf(piece), memory->outputs[i], batch.pooled_dim);
+        pooling.Add(piece.first_bag, piece.bags, piece.first_key, piece.keys,
+                    rows.data() + piece.first_float, DimOf(piece), memory->outputs[i],
+                    batch.pooled_dim);
       }
       pieces.clear();
       memory->outputs.clear();
@@ -205,7 +219,8 @@ class HostPipeline final : public Pipeline {
     return status.ok() ? pool() : status;
   }
 
-  absl::Status UpdateShare(std::span<const Part> parts, const Joined& joined, const Gradient* terms, Share& share) {
+  absl::Status UpdateShare(std::span<const Part> parts, const Joined& joined, const Gradient* terms,
+                           Share& share) {
     const size_t dim = WidestDim(parts);
     const Recycled<ShareMemory> memory(WorthKeeping(share.size, dim));
     Dedup& dedup = memory->dedup;
@@ -232,7 +247,8 @@ class HostPipeline final : public Pipeline {
       bytes = std::max(bytes, BytesUsed(*part, use == Use::kGradient));
     }
     const CallerRows sums{.row_bytes = dim * sizeof(float), .gradients = memory->sums.gradients()};
-    return tiers_.RunWrite({dedup.keys(), Access::kWrite, use, &updaters.Visitor(), bytes, sums}, share, &dedup);
+    return tiers_.RunWrite({dedup.keys(), Access::kWrite, use, &updaters.Visitor(), bytes, sums},
+                           share, &dedup);
   }
 
   // Duplicates copy the first one's answer, so that all say "not found" and read the same row.
@@ -251,8 +267,14 @@ class HostPipeline final : public Pipeline {
       std::ranges::transform(dedup.first(), origins, [&](uint32_t i) { return share.position(i); });
       LookupVisitor reader(context_, *part.table, dedup.keys().keys.data(), origins, rows, options,
                            AtLeast(memory->spare, layout.dim));
-      RETURN_IF_ERROR(tiers_.RunWrite({dedup.keys(), Access::kInsert, Use::kLookup, &reader,
-                                       BytesUsed(part, !options.state.empty()), {}, outlook}, share, &dedup));
+      RETURN_IF_ERROR(tiers_.RunWrite({dedup.keys(),
+                                       Access::kInsert,
+                                       Use::kLookup,
+                                       &reader,
+                                       BytesUsed(part, !options.state.empty()),
+                                       {},
+                                       outlook},
+                                      share, &dedup));
       for (size_t i = 0; i < share.size; ++i) {
         const size_t at = share.position(i);
         const size_t first = origins[dedup.inverse()[i]];

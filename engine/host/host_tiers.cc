@@ -88,7 +88,8 @@ class HostTiers::Call {
   const bool stalls_count_ = request_.access != Access::kPrefetch && !IsHelper();
   // Each round probes all that is left of a chunk, so a tiny tier takes small ones.
   const size_t chunk_ = std::clamp<size_t>(cache_.room(), 64, 32768);
-  const size_t most_fills_ = tiers_.is_home() ? 0 : ReadBufferBytes(cache_.options()) / tiers_.row_bytes_;
+  const size_t most_fills_ =
+      tiers_.is_home() ? 0 : ReadBufferBytes(cache_.options()) / tiers_.row_bytes_;
   size_t begun_ = 0;  // No key from here on has been tried.
   BatchVisit visit_{cache_, request_, std::min(chunk_, size_), most_fills_};
   Recycled<Memory> memory_{/*keep=*/size_ <= kMostKeptKeys};
@@ -127,7 +128,8 @@ absl::Status HostTiers::Call::RunWrite(Share& share, const Dedup* dedup) {
   share.tried = begun_ != 0;
   if (status.ok() || !share.tried) return status;
   uint8_t* const handled = dedup != nullptr ? memory_->handled.data() : share.applied;
-  for (size_t i = 0; i < size_; ++i) handled[positions_ != nullptr ? positions_[i] : i] = i < begun_ ? 1 : 0;
+  for (size_t i = 0; i < size_; ++i)
+    handled[positions_ != nullptr ? positions_[i] : i] = i < begun_ ? 1 : 0;
   for (const uint32_t at : pending_) handled[at] = 0;
   for (const uint32_t at : visit_.refused()) handled[at] = 0;
   for (size_t i = 0; dedup != nullptr && i < share.size; ++i) {
@@ -148,8 +150,8 @@ absl::Status HostTiers::Call::RunChunk() {
 
     const std::optional<uint32_t> crowded = visit_.crowded_stripe();
     const Timed timed(!stalls_count_ ? unreported
-                      : crowded ? tiers_.shared_.stalls.room
-                                : tiers_.shared_.stalls.fill);
+                      : crowded      ? tiers_.shared_.stalls.room
+                                     : tiers_.shared_.stalls.fill);
     if (crowded) {
       // Waiting for the threads would take as long, so the caller lends a hand.
       const absl::Status written = tiers_.write_back_->RunOnce(*crowded).status();
@@ -176,7 +178,8 @@ absl::Status HostTiers::Call::RunRound() {
     status = Guarded([&] {
       TotalTime unreported;
       const Timed timed(stalls_count_ ? tiers_.shared_.stalls.read : unreported);
-      return tiers_.stores_->Read(visit_.fills(), memory_->rows.data(), found_.data(), /*promote=*/true);
+      return tiers_.stores_->Read(visit_.fills(), memory_->rows.data(), found_.data(),
+                                  /*promote=*/true);
     });
     status.ok() ? visit_.Install(memory_->rows.data(), found_.data()) : visit_.Abandon();
     if (visit_.wants_write_back()) tiers_.write_back_->Wake();
@@ -220,7 +223,8 @@ HostTiers::HostTiers(std::unique_ptr<HostCache> cache, Shared& shared, int threa
       })) {
   if (is_home()) return;
   write_back_ = std::make_unique<WriteBack>(
-      *cache_, [this](Outgoing& batch) { return stores_->Write(batch); }, WriteBack::Options{row_bytes_, threads, cache_->options().threads});
+      *cache_, [this](Outgoing& batch) { return stores_->Write(batch); },
+      WriteBack::Options{row_bytes_, threads, cache_->options().threads});
 }
 
 void HostTiers::NoteTurnover(size_t slots) {
@@ -307,12 +311,18 @@ absl::Status HostTiers::ChangeRows(KeySpan keys, const std::byte* rows) {
     const auto [begin, end] = slice.Of(keys.size());
     const std::byte* const in = rows != nullptr ? rows + begin * row_bytes_ : nullptr;
     WholeRowVisitor mover(row_bytes_, in, is_home() ? tables() : Tables());
-    return Run({keys.subspan(begin, end - begin), in != nullptr ? Access::kOverwrite : Access::kForget,
-                Use::kNone, &mover, row_bytes_, {in, row_bytes_}});
+    return Run({keys.subspan(begin, end - begin),
+                in != nullptr ? Access::kOverwrite : Access::kForget,
+                Use::kNone,
+                &mover,
+                row_bytes_,
+                {in, row_bytes_}});
   });
 }
 
-absl::Status HostTiers::WriteRows(KeySpan keys, const std::byte* rows) { return ChangeRows(keys, rows); }
+absl::Status HostTiers::WriteRows(KeySpan keys, const std::byte* rows) {
+  return ChangeRows(keys, rows);
+}
 absl::Status HostTiers::EraseRows(KeySpan keys) { return ChangeRows(keys, nullptr); }
 
 absl::Status HostTiers::Flush() {

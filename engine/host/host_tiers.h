@@ -25,7 +25,8 @@ class HostTiers final : public LowerTiers {
  public:
   // What a thread keeps for the rows that it reads from the stores, at most.
   static size_t ReadBufferBytes(const HostCache::Options& options) {
-    return std::max<size_t>({(size_t{8} << 20) / options.threads, size_t{1} << 20, options.row_bytes});
+    return std::max<size_t>(
+        {(size_t{8} << 20) / options.threads, size_t{1} << 20, options.row_bytes});
   }
 
   // What all size classes have in common.

@@ -25,7 +25,8 @@ size_t Slices::KeysBefore(const Part& part, size_t row) const {
   return batch_.pooled() ? batch_.bags.offsets[part.first_bag + row] - part.first_key : row;
 }
 
-std::pair<size_t, size_t> Slices::ForPieces(Slice slice, absl::FunctionRef<void(const Piece&)> each) const {
+std::pair<size_t, size_t> Slices::ForPieces(Slice slice,
+                                            absl::FunctionRef<void(const Piece&)> each) const {
   const size_t parts = batch_.parts.size();
   const auto [from, to] = slice.Of(keys());
   const Place begin = PlaceOf(from);
@@ -34,7 +35,9 @@ std::pair<size_t, size_t> Slices::ForPieces(Slice slice, absl::FunctionRef<void(
   for (size_t number = begin.first; number < parts && number <= end.first; ++number) {
     const Part& part = batch_.parts[number];
     const size_t first = number == begin.first ? begin.second : 0;
-    const size_t last = number == end.first ? end.second : batch_.pooled() ? batch_.samples : part.keys;
+    const size_t last = number == end.first ? end.second
+                        : batch_.pooled()   ? batch_.samples
+                                            : part.keys;
     if (first == last) continue;
     const size_t skipped = KeysBefore(part, first);
     each({{part.table, part.first_key + skipped, KeysBefore(part, last) - skipped,
@@ -54,7 +57,8 @@ Piece TakeKeys(const Batch& batch, Piece& rest, size_t keys) {
   size_t whole_bags = rest.bags;
   if (keys < rest.keys) {
     const auto ends = batch.bags.offsets.subspan(rest.first_bag + 1, rest.bags);
-    whole_bags = std::ranges::upper_bound(ends, static_cast<int64_t>(rest.first_key + keys)) - ends.begin();
+    whole_bags =
+        std::ranges::upper_bound(ends, static_cast<int64_t>(rest.first_key + keys)) - ends.begin();
     taken.keys = keys;
     taken.bags = whole_bags + 1;
   }

@@ -37,7 +37,8 @@ class Slices {
 
   size_t keys() const { return starts_.back(); }
   // Calls `each` for the pieces of a slice, in order, and gives the joined places that they cover.
-  std::pair<size_t, size_t> ForPieces(Slice slice, absl::FunctionRef<void(const Piece&)> each) const;
+  std::pair<size_t, size_t> ForPieces(Slice slice,
+                                      absl::FunctionRef<void(const Piece&)> each) const;
 
  private:
   // A part, and a bag or in a batch without bags a key of it.
@@ -50,7 +51,8 @@ class Slices {
   absl::InlinedVector<size_t, 2> starts_;  // Of each part, joined.
 };
 
-// Takes up to `keys` keys from the front of a piece of a pooled batch. A bag that this cuts is in both.
+// Takes up to `keys` keys from the front of a piece of a pooled batch. A bag that this cuts is in
+// both.
 Piece TakeKeys(const Batch& batch, Piece& rest, size_t keys);
 
 // The keys and skips of some parts, side by side, and their tables. They are copied only if they do
@@ -70,13 +72,17 @@ class Joined {
     all_skips_ = skip.empty() ? nullptr : skip.data();
     keys_ = {{apart_ ? AtLeast(copy_.keys, count) : all_keys_ + parts[0].first_key, count},
              parts.back().table->number == 0 ? nullptr : AtLeast(copy_.tables, count)};
-    skip_ = skip.empty() ? nullptr : apart_ ? AtLeast(skip_copy_, count) : all_skips_ + parts[0].first_key;
+    skip_ = skip.empty() ? nullptr
+            : apart_     ? AtLeast(skip_copy_, count)
+                         : all_skips_ + parts[0].first_key;
   }
   void Put(const Piece& piece) {
-    if (keys_.tables != nullptr) std::fill_n(copy_.tables.data() + piece.joined, piece.keys, piece.table->number);
+    if (keys_.tables != nullptr)
+      std::fill_n(copy_.tables.data() + piece.joined, piece.keys, piece.table->number);
     if (!apart_) return;
     std::copy_n(all_keys_ + piece.first_key, piece.keys, copy_.keys.data() + piece.joined);
-    if (skip_ != nullptr) std::copy_n(all_skips_ + piece.first_key, piece.keys, skip_copy_.data() + piece.joined);
+    if (skip_ != nullptr)
+      std::copy_n(all_skips_ + piece.first_key, piece.keys, skip_copy_.data() + piece.joined);
   }
   // Both steps, for the keys of one table.
   KeySpan Whole(TableState& table, std::span<const Key> keys) {

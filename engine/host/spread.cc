@@ -44,7 +44,8 @@ class Sorted {
   void Collect(size_t share, std::vector<uint32_t>& positions) const {
     positions.clear();
     for (const Starts& starts : starts_) {
-      positions.insert(positions.end(), positions_.begin() + starts[share], positions_.begin() + starts[share + 1]);
+      positions.insert(positions.end(), positions_.begin() + starts[share],
+                       positions_.begin() + starts[share + 1]);
     }
   }
 
@@ -67,7 +68,9 @@ Spread::Spread(const HostCache::Options& options) {
   threads_ = options.role == HostCache::Role::kDroppingHome ? 1 : options.threads;
   // More tasks than threads even out their loads, but the stores like long batches.
   const size_t for_each_thread = options.role == HostCache::Role::kCache ? 2 : 4;
-  most_tasks_ = threads_ == 1 ? 1 : std::min(HostCache::kMostStripes, std::bit_ceil<size_t>(threads_) * for_each_thread);
+  most_tasks_ = threads_ == 1 ? 1
+                              : std::min(HostCache::kMostStripes,
+                                         std::bit_ceil<size_t>(threads_) * for_each_thread);
   // Some 100 microseconds, which is about what a helper takes to wake.
   keys_worth_a_task_ = std::max<size_t>((size_t{1} << 20) / (options.row_bytes + 256), 16);
 }
@@ -110,7 +113,8 @@ absl::Status Spread::ByShare(KeySpan keys, Prepare prepare, Work write, const ui
   if (status.ok() || std::ranges::max(progress) == kUntried) return status;
   return WithApplied(std::move(status), keys.size(), [&](size_t at) {
     const Progress its = progress[tasks == 1 ? 0 : sorted->ShareOf(at)];
-    return its == kDone || (its == kPartly && sorted->applied[at] != 0) || (skip != nullptr && skip[at] != 0);
+    return its == kDone || (its == kPartly && sorted->applied[at] != 0) ||
+           (skip != nullptr && skip[at] != 0);
   });
 }
 

@@ -58,9 +58,11 @@ class Spread {
   // `prepare` runs first, for each slice. It makes some of `keys` ready, and says which: each slice
   // has those after the last one's. A failure has the AppliedMask, unless no key was tried; in it
   // the keys that `skip` marks count as applied.
-  absl::Status ByShare(KeySpan keys, Prepare prepare, Work write, const uint8_t* skip = nullptr) const;
+  absl::Status ByShare(KeySpan keys, Prepare prepare, Work write,
+                       const uint8_t* skip = nullptr) const;
   absl::Status ByShare(KeySpan keys, Work write) const {
-    return ByShare(keys, [&](Slice slice) { return slice.Of(keys.size()); }, write);
+    return ByShare(
+        keys, [&](Slice slice) { return slice.Of(keys.size()); }, write);
   }
 
  private:

@@ -26,7 +26,8 @@ class SizeKeepingVisitor : public RowVisitor {
       : context_(context), table_(table), spare_(spare) {}
 
   bool MayCreate(uint32_t /*at*/) override {
-    if (uncounted_ == 0 && !table_.count.Borrow(kMostRowsAtOnce)) return table_.count.TryAdd(1) == 1;
+    if (uncounted_ == 0 && !table_.count.Borrow(kMostRowsAtOnce))
+      return table_.count.TryAdd(1) == 1;
     ++uncounted_;
     return true;
   }

@@ -51,19 +51,22 @@ std::vector<size_t> UseEveryCall(Table& table, size_t count) {
   std::vector<size_t> digests;
   const auto note = [&](const auto& array) {
     const auto bytes = std::as_bytes(std::span(array));
-    digests.push_back(std::hash<std::string_view>()({reinterpret_cast<const char*>(bytes.data()), bytes.size()}));
+    digests.push_back(
+        std::hash<std::string_view>()({reinterpret_cast<const char*>(bytes.data()), bytes.size()}));
   };
   const std::vector<float> values = Floats(count * table.dim());
   std::vector<float> rows(values.size());
   std::vector<uint8_t> found(count);
   EXPECT_OK(table.Upsert(Draw(count, 1, 1500), values));
-  EXPECT_OK(table.Lookup(Draw(count, 2, 2500), rows, {.defaults = values, .insert = true, .found = found}));
+  EXPECT_OK(table.Lookup(Draw(count, 2, 2500), rows,
+                         {.defaults = values, .insert = true, .found = found}));
   note(rows), note(found);
   EXPECT_OK(Value(table.Prefetch(Draw(count, 3)))->Wait());
   EXPECT_OK(table.ApplyGradients(Draw(count, 3), values));
   EXPECT_OK(table.Erase(Draw(count, 4, 500)));
   std::vector<float> state(count * table.state_dim());
-  EXPECT_OK(table.Lookup(Draw(count, 5, 5000), rows, {.defaults = values, .found = found, .state = state}));
+  EXPECT_OK(table.Lookup(Draw(count, 5, 5000), rows,
+                         {.defaults = values, .found = found, .state = state}));
   note(rows), note(found), note(state);
 
   // Empty bags at both ends and among the others, and one bag that spans several slices.
@@ -126,7 +129,8 @@ TEST(CollectionThreadsIdentityTest, SlicesMayEndAnywhereInAFeature) {
     Tiers tiers(layout);
     Config config = Wide(tiers.MakeConfig(kDim, 1500), 1);
     config.seed.reset();
-    config.tables = {{"a"}, {"b"}, {.name = "c", .dim = 192, .optimizer = {{OptimizerKind::kAdagrad}}}};
+    config.tables = {
+        {"a"}, {"b"}, {.name = "c", .dim = 192, .optimizer = {{OptimizerKind::kAdagrad}}}};
     Alone alone(config);
     config.threads = 16;
     const auto group = OpenCollection(config);
@@ -246,14 +250,17 @@ TEST(CoresTest, TheQuotaIsTheLeastOfTheGroupAndThoseAboveIt) {
     return CpuQuota(root.path());
   };
   EXPECT_EQ(quota({}), std::nullopt);
-  EXPECT_EQ(quota({{"proc/self/cgroup", "0::/\n"}, {"sys/fs/cgroup/cpu.max", "max 100000\n"}}), std::nullopt);
+  EXPECT_EQ(quota({{"proc/self/cgroup", "0::/\n"}, {"sys/fs/cgroup/cpu.max", "max 100000\n"}}),
+            std::nullopt);
   EXPECT_EQ(quota({{"proc/self/cgroup", "0::/pods/a:b/job\n"},
                    {"sys/fs/cgroup/pods/cpu.max", "800000 100000\n"},
                    {"sys/fs/cgroup/pods/a:b/cpu.max", "250000 100000\n"},
-                   {"sys/fs/cgroup/pods/a:b/job/cpu.max", "max 100000\n"}}), 2.5);
+                   {"sys/fs/cgroup/pods/a:b/job/cpu.max", "max 100000\n"}}),
+            2.5);
   EXPECT_EQ(quota({{"proc/self/cgroup", "5:cpuset:/\n4:cpu,cpuacct:/docker/unseen\n"},
                    {"sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "150000\n"},
-                   {"sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us", "50000\n"}}), 3);
+                   {"sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us", "50000\n"}}),
+            3);
 }
 
 TEST(CoresTest, RanksDivideThemAndAffinityBoundsThem) {

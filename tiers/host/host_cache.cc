@@ -15,8 +15,11 @@ namespace {
 // Few stripes keep a batch's accesses nearly in order; many keep threads apart.
 size_t StripesFor(const HostCache::Options& options) {
   const uint64_t rows = options.rows;
-  const uint64_t for_threads = std::bit_ceil(4 * std::max<uint64_t>({std::thread::hardware_concurrency(), 2, static_cast<uint64_t>(options.threads)}));
-  const uint64_t most = std::bit_floor(std::clamp<uint64_t>(rows / 4096, 1, HostCache::kMostStripes));
+  const uint64_t for_threads =
+      std::bit_ceil(4 * std::max<uint64_t>({std::thread::hardware_concurrency(), 2,
+                                            static_cast<uint64_t>(options.threads)}));
+  const uint64_t most =
+      std::bit_floor(std::clamp<uint64_t>(rows / 4096, 1, HostCache::kMostStripes));
   return std::clamp<uint64_t>(std::bit_ceil((rows >> 30) + 1), std::min(for_threads, most), most);
 }
 

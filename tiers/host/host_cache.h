@@ -38,7 +38,7 @@ class HostCache : public DirtySource {
     size_t row_bytes = 0;
     EvictionPolicy policy = EvictionPolicy::kAdaptive;
     std::optional<std::chrono::nanoseconds> max_age;  // Older rows are read again.
-    int threads = 1;  // That one call may use.
+    int threads = 1;                                  // That one call may use.
     // For one of several size classes: `rows` would take the whole budget. A cache then starts
     // with `least_rows`, and takes the bytes for more from `spare`.
     bool elastic = false;

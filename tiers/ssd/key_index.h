@@ -43,10 +43,12 @@ class KeyIndex {
   uint64_t size(TableId table) const;
   uint64_t bytes() const;
 
-  // Once their tables have been reserved, keys of different lanes may be exchanged at the same time.
-  // `lanes` is a power of two, up to kMostLanes.
+  // Once their tables have been reserved, keys of different lanes may be exchanged at the same
+  // time. `lanes` is a power of two, up to kMostLanes.
   static constexpr size_t kMostLanes = 16;
-  size_t LaneOf(Key key, size_t lanes) const { return (Hash(key) >> (64 - kPartBits)) & (lanes - 1); }
+  size_t LaneOf(Key key, size_t lanes) const {
+    return (Hash(key) >> (64 - kPartBits)) & (lanes - 1);
+  }
 
   void Find(KeySpan keys, Location* locations) const;
   // Moves each key to `locations`, which then has where it was. An error changes nothing.

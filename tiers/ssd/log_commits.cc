@@ -165,11 +165,13 @@ absl::Status LogEngine::Install(LoadedCommit commit) {
   std::vector<LiveKeys> lists(lanes * 4);
   for (auto next = commit.segments.begin(); next != commit.segments.end();) {
     size_t count = 0;
-    for (size_t keys = 0; next != commit.segments.end() && count < lists.size() && keys < kKeysAtOnce; ++next) {
+    for (size_t keys = 0;
+         next != commit.segments.end() && count < lists.size() && keys < kKeysAtOnce; ++next) {
       lists[count].segment = next->first;
       keys += (lists[count++].state = &next->second)->records;
     }
-    RETURN_IF_ERROR(Parallel(options_.threads, count, [&](size_t i) { return lists[i].Read(data_, index_, lanes); }));
+    RETURN_IF_ERROR(Parallel(options_.threads, count,
+                             [&](size_t i) { return lists[i].Read(data_, index_, lanes); }));
     for (const LiveKeys& list : std::span(lists).first(count)) {
       Shelf* const shelf = &MakeShelf(list.state->geometry);
       for (const TableId table : list.tables) {
