@@ -5,6 +5,7 @@
 #include "absl/strings/str_join.h"
 #include "base/names.h"
 #include "base/status.h"
+#include "engine/config/tables.h"
 #include "engine/gpu/gpu_pipeline.h"
 #include "engine/sizing.h"
 #include "kernels/cpu_rows.h"
@@ -20,7 +21,7 @@ absl::StatusOr<std::string> ProbeHost(const Config& config) {
   constexpr std::array kInstructions = {"baseline instructions", "AVX2", "AVX-512"};
   const int64_t mebibytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGE_SIZE) >> 20;
   return absl::StrCat(kInstructions[static_cast<int>(BestInstructionSet())], ", ", mebibytes,
-                      " MiB installed");
+                      " MiB installed, threads = ", ThreadsOf(config));
 }
 
 }  // namespace

@@ -37,7 +37,7 @@ struct StoreSpec {
   // Then both layouts are kCollectionLayout, and `row_bytes` is that of the config's widest row,
   // which may differ at the next open. The engine checks each table's layout.
   bool collection = false;
-  int threads = 1;  // That it may use to open, and for a scan.
+  int threads = 1;  // That it may use to open.
 };
 
 inline constexpr char kCollectionLayout[] = "a collection";

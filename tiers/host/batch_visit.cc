@@ -92,16 +92,23 @@ inline void BatchVisit::NoteUse(Stripe& stripe, uint32_t slot, SlotHeader& heade
   if (policy->IsHot(slot) && header.pin == 0 && !header.has(SlotHeader::kCold) &&
       !request_.pins_hot_rows)
     return;
-  if (is(Access::kPrefetch)) stripe.Pin(header, /*looked_up=*/false);
-  if (request_.use == Use::kNone) return;
-  if (request_.use != Use::kLookup) {
+  if (is(Access::kPrefetch)) {
+    // The use counts now, so the policy sees the same uses in the same order at any depth.
+    stripe.Pin(header, /*looked_up=*/false);
+    header.flags |= SlotHeader::kCounted;
+  } else if (request_.use == Use::kLookup) {
+    const bool counted = header.has(SlotHeader::kCounted);
+    if (!stripe.PinnedByLast(header, request_.outlook.later_batches)) {
+      header.pin = 0;
+      header.clear(SlotHeader::kCounted);
+      if (request_.outlook.update_follows) stripe.Pin(header, /*looked_up=*/true);
+    }
+    if (counted) return;
+  } else {
+    if (request_.use == Use::kNone) return;
     if (request_.use == Use::kWrite || header.has(SlotHeader::kLookedUp)) header.pin = 0;
-  } else if (!stripe.PinnedByLast(header, request_.outlook.later_batches)) {
-    header.pin = 0;
-    if (request_.outlook.update_follows) stripe.Pin(header, /*looked_up=*/true);
-  }
-  if (header.has(SlotHeader::kFresh)) return header.clear(SlotHeader::kFresh);
-  if (request_.use != Use::kLookup) {
+    if (header.pin == 0 && header.has(SlotHeader::kCounted))
+      return header.clear(SlotHeader::kCounted);
     // Only a second write shows that a row which nobody looks up is in use.
     if (policy->kind() == EvictionPolicy::kAdaptive && !header.has(SlotHeader::kDirty)) return;
     if (policy->kind() == EvictionPolicy::kLfu && request_.use == Use::kGradient) return;
@@ -221,7 +228,7 @@ uint32_t BatchVisit::Allocate(uint32_t number, Stripe& stripe, const Entry& entr
     if (!home_) crowded_stripe_ = number;
     (home_ ? lists_->refused : lists_->deferred).push_back(entry.at);
   } else if (is(Access::kPrefetch)) {
-    stripe.slot(slot).flags |= SlotHeader::kFresh;
+    stripe.slot(slot).flags |= SlotHeader::kCounted;
     stripe.Pin(stripe.slot(slot), /*looked_up=*/false);
   } else if (request_.outlook.update_follows) {
     stripe.Pin(stripe.slot(slot), /*looked_up=*/true);
