@@ -8,6 +8,7 @@
 #include "absl/container/inlined_vector.h"
 #include "base/names.h"
 #include "engine/gpu/gpu_pipeline.h"
+#include "kernels/hash.h"
 
 namespace embertier {
 namespace {
@@ -29,6 +30,15 @@ Batch TakeSizeClass(Batch& batch) {
 
 bool HasKeys(const Batch& batch) {
   return std::ranges::any_of(batch.parts, [](const Part& part) { return part.keys != 0; });
+}
+
+// Made of a sample of the keys, which are in host memory.
+uint64_t MarkOf(const Batch& batch) {
+  const std::span<const Key> keys = batch.bags.keys;
+  uint64_t mark = keys.size();
+  for (const Part& part : batch.parts) mark += Mix64(part.table->number);
+  for (size_t i = 0; i < keys.size(); i += keys.size() / 64 + 1) mark = Mix64(mark + keys[i]);
+  return mark;
 }
 
 absl::Status CheckSchedule(const TableState& table, const TableSchedule& schedule) {
@@ -194,6 +204,8 @@ auto Calls::RunBatch(Mode mode, Batch& batch, Call call) -> decltype(call()) {
 }
 
 absl::Status Calls::Lookup(Batch batch, std::span<float> rows, const LookupOptions& options) {
+  if (prefetcher_.busy() && owner.is_current() && !rows.empty() && !batch.placement.on_device)
+    Attempt([&] { prefetcher_.Settle(MarkOf(batch)); });
   return RunBatch(options.insert ? Mode::kWrite : Mode::kRead, batch, [&] {
     for (const Part& part : batch.parts) {
       if (!rows.empty()) part.table->keys_looked_up.fetch_add(part.keys, std::memory_order_relaxed);
@@ -264,6 +276,7 @@ absl::Status Calls::Update(const Batch& batch, std::span<const float> grads,
 
 absl::StatusOr<std::shared_ptr<PendingPrefetch>> Calls::Prefetch(Batch batch) {
   return RunBatch(Mode::kRead, batch, [&]() -> absl::StatusOr<std::shared_ptr<PendingPrefetch>> {
+    const uint64_t mark = MarkOf(batch);
     Prefetcher::Keys lists;
     const bool useful = core.gpu() != nullptr || core.home() != nullptr;
     while (useful && !batch.parts.empty()) {
@@ -274,7 +287,7 @@ absl::StatusOr<std::shared_ptr<PendingPrefetch>> Calls::Prefetch(Batch batch) {
         list.append(batch.bags.keys.subspan(part.first_key, part.keys), part.table->number);
       }
     }
-    return prefetcher_.Start(std::move(lists));
+    return prefetcher_.Start(std::move(lists), mark);
   });
 }
 

@@ -1,5 +1,6 @@
 #include "engine/prefetcher.h"
 
+#include <algorithm>
 #include <condition_variable>
 #include <string>
 #include <utility>
@@ -13,7 +14,9 @@ namespace embertier {
 
 class Prefetcher::Pending : public PendingPrefetch {
  public:
-  explicit Pending(Keys keys) : keys_(std::move(keys)) {}
+  Pending(Keys keys, uint64_t mark) : keys_(std::move(keys)), mark_(mark) {}
+
+  uint64_t mark() const { return mark_; }
 
   absl::Status Wait() override {
     RETURN_IF_ERROR(owner_.Check());
@@ -35,6 +38,7 @@ class Prefetcher::Pending : public PendingPrefetch {
  private:
   Owner owner_;
   Keys keys_;
+  uint64_t mark_;
   std::mutex mutex_;
   std::condition_variable finished_;
   bool done_ = false;
@@ -45,40 +49,57 @@ class Prefetcher::Pending : public PendingPrefetch {
 Prefetcher::~Prefetcher() {
   {
     const std::lock_guard lock(mutex_);
-    for (const auto& pending : queue_) pending->Finish(absl::OkStatus());
-    queue_.clear();
+    while (!queue_.empty()) Drop(queue_.begin());
   }
   job_.reset();
 }
 
-std::shared_ptr<PendingPrefetch> Prefetcher::Start(Keys keys) {
+std::shared_ptr<PendingPrefetch> Prefetcher::Start(Keys keys, uint64_t mark) {
   constexpr size_t kMostQueued = 64;
   const bool empty = keys.empty();
-  auto pending = std::make_shared<Pending>(std::move(keys));
+  auto pending = std::make_shared<Pending>(std::move(keys), mark);
   if (empty) {
     pending->Finish(absl::OkStatus());
     return pending;
   }
   const std::lock_guard lock(mutex_);
-  if (queue_.size() == kMostQueued) {
-    // The caller has long since passed that batch, and a prefetch is only a hint.
-    queue_.front()->Finish(absl::OkStatus());
-    queue_.pop_front();
-  }
+  // The caller has long since passed that batch, and a prefetch is only a hint.
+  if (queue_.size() == kMostQueued) Drop(queue_.begin());
   queue_.push_back(pending);
+  ++unfinished_;
   if (!job_) job_.emplace([this] { RunQueue(); });
   job_->Wake();
   return pending;
 }
 
+void Prefetcher::Drop(const Queue::iterator& pending) {
+  (*pending)->TakeKeys();
+  (*pending)->Finish(absl::OkStatus());
+  queue_.erase(pending);
+  --unfinished_;
+}
+
+void Prefetcher::Settle(uint64_t mark) {
+  std::unique_lock lock(mutex_);
+  if (const std::shared_ptr<Pending> running = running_; running && running->mark() == mark) {
+    lock.unlock();
+    // The lookup will meet the same error, if it lasts.
+    return running->Wait().IgnoreError();
+  }
+  const auto queued = std::ranges::find(queue_, mark, &Pending::mark);
+  if (queued != queue_.end()) Drop(queued);
+}
+
 void Prefetcher::RunQueue() {
   std::unique_lock lock(mutex_);
   while (!queue_.empty()) {
-    const std::shared_ptr<Pending> pending = std::move(queue_.front());
+    running_ = std::move(queue_.front());
     queue_.pop_front();
     lock.unlock();
-    pending->Finish(fetch_(pending->TakeKeys()));
+    running_->Finish(fetch_(running_->TakeKeys()));
     lock.lock();
+    running_.reset();
+    --unfinished_;
   }
 }
 

@@ -2,6 +2,7 @@
 #ifndef EMBERTIER_ENGINE_PREFETCHER_H_
 #define EMBERTIER_ENGINE_PREFETCHER_H_
 
+#include <atomic>
 #include <deque>
 #include <functional>
 #include <memory>
@@ -25,16 +26,28 @@ class Prefetcher {
   // Drops the prefetches that have not begun.
   ~Prefetcher();
 
-  std::shared_ptr<PendingPrefetch> Start(Keys keys);
+  // `mark` tells the batch from others. A wrong match costs only speed.
+  std::shared_ptr<PendingPrefetch> Start(Keys keys, uint64_t mark);
+
+  // Whether any prefetch has yet to finish.
+  bool busy() const { return unfinished_.load(std::memory_order_relaxed) != 0; }
+  // Comes before a batch's lookup: drops its prefetch, or waits if that has begun. One that ran
+  // late would read rows again, and count their use twice.
+  void Settle(uint64_t mark);
 
  private:
   class Pending;
 
+  using Queue = std::deque<std::shared_ptr<Pending>>;
+
+  void Drop(const Queue::iterator& pending);
   void RunQueue();
 
   Fetch fetch_;
   std::mutex mutex_;
-  std::deque<std::shared_ptr<Pending>> queue_;
+  Queue queue_;
+  std::shared_ptr<Pending> running_;
+  std::atomic<size_t> unfinished_{0};
   std::optional<Job> job_;  // Made at the first prefetch.
 };
 

@@ -72,6 +72,8 @@ bool GpuBalancer::Plan() {
     if (change != 0) cost += static_cast<double>(member.filled());
   }
   regret_ = std::max(regret_, 0.0);  // Old traffic is no reason to resist the new.
+  // While the plan is still changing, a move would soon be paid for again.
+  if (++steady_plans_ < kFewestPlans) cost *= 2;
   if (++plans_ >= kFewestPlans && regret_ > cost) return true;
 
   const std::optional<Balance::Plan> plan = balance_.Next(shares);
@@ -79,6 +81,7 @@ bool GpuBalancer::Plan() {
   Account& taker = accounts_[plan->taker];
   const uint64_t share = taker.member->share();
   if (taker.wanted >= share + std::max(share, shadow_bytes_)) return false;
+  steady_plans_ = 0;
   for (size_t i = 0; i < accounts_.size(); ++i) {
     accounts_[i].wanted -= plan->given[i];
     taker.wanted += plan->given[i];

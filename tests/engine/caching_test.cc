@@ -210,6 +210,27 @@ TEST_F(CachingTest, PrefetchingIntoATightCacheAddsNoReads) {
   }
 }
 
+TEST_F(CachingTest, PrefetchingDeeperAddsNoReads) {
+  constexpr size_t kRows = 400'000;
+  std::vector<std::vector<Key>> batches(600, std::vector<Key>(1024));
+  KeySampler sampler(kRows, 1.05, 1);
+  for (std::vector<Key>& batch : batches) sampler.Fill(batch);
+  const auto reads = [&](size_t depth) {
+    table_.reset();
+    Make(kRows / 10);
+    for (size_t step = 0, ahead = 0; step < batches.size(); ++step) {
+      for (; depth > 0 && ahead < std::min(step + depth + 1, batches.size()); ++ahead)
+        EXPECT_OK(Value(table_->Prefetch(batches[ahead]))->Wait());
+      Rows(*table_, batches[step]);
+    }
+    const TierStats ssd = *Value(table_->GetStats()).tier("ssd");
+    EXPECT_OK(table_->Close({.commit = false}));
+    return ssd.hits + ssd.misses;
+  };
+  EXPECT_LE(reads(1), reads(0));
+  EXPECT_LE(reads(8), reads(1));
+}
+
 TEST_F(CachingTest, ExportLeavesTheCacheAlone) {
   Make(100);
   ASSERT_OK(table_->Upsert(Range(0, 1000), Floats(1000, 1)));

@@ -123,6 +123,22 @@ TEST_P(OrderingTest, PinnedRowsGiveWayToABatchLargerThanTheTier) {
   EXPECT_EQ(Rows(*table_, Range(0, 100)), values);
 }
 
+TEST_P(OrderingTest, ALookupCancelsItsPrefetchIfThatHasNotBegun) {
+  Make(8);
+  reads_.HoldNext();
+  const auto first = Value(table_->Prefetch(Range(1, 1)));
+  reads_.AwaitHeld();
+  const auto late = Value(table_->Prefetch(Range(2, 1)));
+  Get(2);
+  EXPECT_OK(late->Wait());
+  EvictAll();
+  const auto reads = [&] { return Value(table_->GetStats()).tiers[1].misses; };
+  const uint64_t before = reads();
+  reads_.Release();
+  ASSERT_OK(Value(table_->Prefetch(Range(1, 1)))->Wait());
+  EXPECT_EQ(reads(), before + 1);
+}
+
 TEST_P(OrderingTest, ThreadsCleanColdRowsAheadOfNeed) {
   Make(64, 1);
   ASSERT_OK(table_->Upsert(Range(0, 64), Floats(64, 1)));
