@@ -13,12 +13,12 @@ std::optional<Balance::Plan> Balance::Next(std::span<const Share> shares) {
   std::ranges::sort(by_need, {}, [&](size_t i) { return saved_[i]; });
 
   Plan plan{.taker = by_need.back(), .given = std::vector<uint64_t>(shares.size())};
-  // A move costs evictions, so it takes a lead that chance would not give.
+  // A move that costs evictions takes a lead that chance would not give.
   const double most = saved_[plan.taker];
   const double clearly_less = 0.75 * most - 2 * std::sqrt(most);
   uint64_t wanted = step_;
   for (const size_t i : by_need) {
-    if (wanted == 0 || saved_[i] >= clearly_less) break;
+    if (saved_[i] >= (shares[i].roomy ? most : clearly_less)) continue;
     // A class whose rows all fit shows no need until it has lost some, so it gives a little at a
     // time.
     const uint64_t spare = shares[i].bytes - std::min(shares[i].bytes, shares[i].least_bytes);

@@ -52,7 +52,8 @@ class Balance {
   struct Share {
     uint64_t bytes = 0;
     uint64_t least_bytes = 0;
-    double saved = 0;  // By its shadow, since the last plan.
+    double saved = 0;    // By its shadow, since the last plan.
+    bool roomy = false;  // It has no use for the bytes above `least_bytes`.
   };
   struct Plan {
     size_t taker = 0;

@@ -66,14 +66,13 @@ bool GpuBalancer::Plan() {
   for (Account& account : accounts_) {
     const Member& member = *account.member;
     const double saved = account.shadow.TakeSaved();
-    shares.push_back({account.wanted, std::max(floor, Least(member, 2)), saved});
+    shares.push_back({account.wanted, std::max(floor, Least(member, 2)), saved,
+                      /*roomy=*/Least(member, 2) < member.share() / 4 * 3});
     const double change = static_cast<double>(account.wanted) - static_cast<double>(member.share());
     regret_ += saved * change / static_cast<double>(shadow_bytes_);
     if (change != 0) cost += static_cast<double>(member.filled());
   }
   regret_ = std::max(regret_, 0.0);  // Old traffic is no reason to resist the new.
-  // While the plan is still changing, a move would soon be paid for again.
-  if (++steady_plans_ < kFewestPlans) cost *= 2;
   if (++plans_ >= kFewestPlans && regret_ > cost) return true;
 
   const std::optional<Balance::Plan> plan = balance_.Next(shares);
@@ -81,7 +80,6 @@ bool GpuBalancer::Plan() {
   Account& taker = accounts_[plan->taker];
   const uint64_t share = taker.member->share();
   if (taker.wanted >= share + std::max(share, shadow_bytes_)) return false;
-  steady_plans_ = 0;
   for (size_t i = 0; i < accounts_.size(); ++i) {
     accounts_[i].wanted -= plan->given[i];
     taker.wanted += plan->given[i];

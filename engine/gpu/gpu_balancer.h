@@ -65,7 +65,6 @@ class GpuBalancer {
   Balance balance_;
   uint64_t evicted_bytes_ = 0;  // Since the last plan.
   uint64_t plans_ = 0;          // Since the last move.
-  uint64_t steady_plans_ = 0;   // Since the last that changed anything.
   double regret_ = 0;           // The misses that the wanted shares would have saved.
 };
 
