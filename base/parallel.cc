@@ -41,7 +41,7 @@ class Region {
       first_failed_ = i;
       error_ = std::move(status);
     }
-    if (finished > 0 && (done_ += finished) == count_) done_.notify_one();
+    if (finished > 0 && done_.fetch_add(finished) + finished == count_) done_.notify_one();
   }
 
   absl::Status Wait() {

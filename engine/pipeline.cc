@@ -34,19 +34,18 @@ absl::Status WithApplied(absl::Status status, size_t keys,
 absl::Status WithAppliedParts(absl::Status status, const Batch& call, std::span<const Part> failed,
                               std::span<const uint8_t> skip) {
   std::vector<uint8_t> applied;
-  const bool known =
-      status != *kAppliedUnknown && Attempt([&] {
-        const std::optional<std::vector<uint8_t>> own = AppliedMask(status);
-        applied.assign(skip.begin(), skip.end());
-        applied.resize(call.bags.keys.size());
-        for (const Part* done = call.parts.data(); done != failed.data(); ++done) {
-          std::fill_n(applied.begin() + done->first_key, done->keys, 1);
-        }
-        for (size_t i = 0, at = 0; own && i < failed.size(); at += failed[i++].keys) {
-          std::copy_n(own->begin() + at, failed[i].keys, applied.begin() + failed[i].first_key);
-        }
-      });
-  if (!known) return *kAppliedUnknown;
+  const auto mark = [&] {
+    const std::optional<std::vector<uint8_t>> own = AppliedMask(status);
+    applied.assign(skip.begin(), skip.end());
+    applied.resize(call.bags.keys.size());
+    for (const Part* done = call.parts.data(); done != failed.data(); ++done) {
+      std::fill_n(applied.begin() + done->first_key, done->keys, 1);
+    }
+    for (size_t i = 0, at = 0; own && i < failed.size(); at += failed[i++].keys) {
+      std::copy_n(own->begin() + at, failed[i].keys, applied.begin() + failed[i].first_key);
+    }
+  };
+  if (status == *kAppliedUnknown || !Attempt(mark)) return *kAppliedUnknown;
   return WithApplied(std::move(status), applied.size(),
                      [&](size_t at) { return applied[at] != 0; });
 }

@@ -34,7 +34,7 @@ struct SlotHeader {
   static constexpr uint8_t kWriting = 2;    // A copy is on its way down.
   static constexpr uint8_t kCold = 4;       // Chosen as a victim, and waiting its turn.
   static constexpr uint8_t kWanted = 8;     // Used since it became cold.
-  static constexpr uint8_t kCounted = 16;  // A prefetch has counted its next use.
+  static constexpr uint8_t kCounted = 16;   // A prefetch has counted its next use.
   static constexpr uint8_t kQueued = 32;    // Free, but still in the policy's queue.
   static constexpr uint8_t kLookedUp = 64;  // Its pin now waits for the step's update.
 

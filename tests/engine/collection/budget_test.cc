@@ -88,6 +88,7 @@ TEST_P(BudgetConcurrencyTest, NoUpdateIsLostWhileMemoryMoves) {
     }
   };
   std::vector<std::thread> threads;
+  threads.reserve(3);
   for (size_t order = 0; order < 3; ++order) threads.emplace_back(train, order);
   for (std::thread& thread : threads) thread.join();
   for (size_t i = 0; i < 2; ++i) {
