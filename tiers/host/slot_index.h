@@ -23,15 +23,26 @@ namespace embertier {
 
 inline constexpr uint32_t kNoSlot = UINT32_MAX;
 
-// Of a hash, bits 0-31 choose the bucket and 48-55 are the tag. The top bits choose the stripe.
+// Of a hash, bits 0-31 choose the bucket, 45-47 a counter in it, and 48-55 are the tag. The top bits
+// choose the stripe.
 class SlotIndex {
  public:
   static constexpr uint32_t kWays = 12;
   static constexpr uint32_t kMeanWays = 9;  // In use, at the fullest.
 
   struct alignas(64) Bucket {
+    static constexpr uint32_t kStuck = 15;  // A counter that gets here stays.
+
+    static uint32_t Shift(uint64_t hash) { return (hash >> 45 & 7) * 4; }
+    uint32_t Passed(uint64_t hash) const { return passed >> Shift(hash) & kStuck; }
+    void CountPassed(uint64_t hash, int change) {
+      if (Passed(hash) != kStuck) passed += static_cast<uint32_t>(change) << Shift(hash);
+    }
+
     std::array<uint8_t, kWays> tags;  // 0: empty.
-    uint32_t passed;                  // Keys that found it full, and went on to a later one.
+    // Counts the keys that found it full and went on, in eight parts. In a full cache some key has
+    // passed most buckets, so one count would send every miss a long way.
+    uint32_t passed;
     std::array<uint32_t, kWays> slots;
   };
 
@@ -40,14 +51,15 @@ class SlotIndex {
     void Prefetch(uint64_t hash) const { PrefetchLine(&buckets[Home(hash)]); }
 
     void PrefetchOverflow(uint64_t hash) const {
-      if (buckets[Home(hash)].passed != 0) PrefetchLine(&buckets[Next(Home(hash))]);
+      if (buckets[Home(hash)].Passed(hash) != 0) PrefetchLine(&buckets[Next(Home(hash))]);
     }
 
-    // Without a branch: the key's slot as a rule, if it has one; otherwise any slot that has been
-    // in use, or 0.
+    // Without a branch: the key's slot as a rule, if it has one. A miss mostly gets slot 0, which
+    // stays in the processor's cache.
     uint32_t Guess(uint64_t hash) const {
       const Bucket& bucket = buckets[Home(hash)];
-      return bucket.slots[std::countr_zero(Matches(bucket, Tag(hash)) | (1U << (kWays - 1)))];
+      const uint32_t ways = Matches(bucket, Tag(hash));
+      return bucket.slots[std::countr_zero(ways | (1U << (kWays - 1)))] & -uint32_t{ways != 0};
     }
 
     // The first slot under `hash` that is `wanted`, or kNoSlot.
@@ -60,7 +72,7 @@ class SlotIndex {
           const uint32_t slot = bucket.slots[std::countr_zero(ways)];
           if (wanted(slot)) return slot;
         }
-        if (bucket.passed == 0) break;
+        if (bucket.Passed(hash) == 0) break;
       }
       return kNoSlot;
     }
@@ -113,7 +125,7 @@ class SlotIndex {
         bucket.slots[std::countr_zero(empty)] = slot;
         return;
       }
-      ++bucket.passed;
+      bucket.CountPassed(hash, 1);
     }
   }
 
@@ -126,7 +138,7 @@ class SlotIndex {
         bucket.tags[std::countr_zero(ways)] = 0;
         return;
       }
-      --bucket.passed;
+      bucket.CountPassed(hash, -1);
     }
   }
 
