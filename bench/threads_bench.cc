@@ -97,7 +97,8 @@ Figures Step(State& state, double exponent, size_t batch, bool tiered) {
     AwaitQuiet();
     WarmUp(dir / std::to_string(side));
   };
-  const Timings timings = BothSides(state, train, prepare, tiered ? 12 : 1);
+  // Until the log has stopped growing, as in a long job.
+  const Timings timings = BothSides(state, train, prepare, tiered ? 120 : 1);
   for (const auto& table : tables) Must(table->Close({.commit = false}));
   return Speedup(timings, steps);
 }

@@ -328,8 +328,7 @@ absl::Status HostTiers::EraseRows(KeySpan keys) { return ChangeRows(keys, nullpt
 absl::Status HostTiers::Flush() {
   const HostCache::Cursor cursor(*cache_);
   if (write_back_) return write_back_->Flush();
-  cache_->DrainWritten([&](KeySpan keys) { NoteWritten(tables(), keys); });
-  return absl::OkStatus();
+  return cache_->DrainWritten([&](KeySpan keys) { NoteWritten(tables(), keys); });
 }
 
 absl::Status HostTiers::Drop(std::span<const TableId> tables) {

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "base/guarded.h"
+#include "base/parallel.h"
 #include "base/status.h"
 
 namespace embertier {
@@ -261,23 +262,25 @@ void HostCache::MarkAbsent(KeySpan keys) {
   }
 }
 
-void HostCache::DrainWritten(const std::function<void(KeySpan)>& report) {
-  constexpr size_t kBatch = 4096;
-  std::vector<uint32_t> slots;
-  KeyList keys;
-  for (const auto& stripe : stripes_) {
+absl::Status HostCache::DrainWritten(const std::function<void(KeySpan)>& report) {
+  return Parallel(options_.threads, stripes_.size(), [&](size_t number) {
+    constexpr size_t kBatch = 4096;
+    Stripe& stripe = *stripes_[number];
+    std::vector<uint32_t> slots;
+    KeyList keys;
     for (uint32_t at = 0; at != kNoSlot; slots.clear(), keys.clear()) {
-      const std::lock_guard lock(stripe->mutex());
-      for (at = stripe->NextDirty(at); at != kNoSlot && slots.size() < kBatch;
-           at = stripe->NextDirty(at + 1)) {
+      const std::lock_guard lock(stripe.mutex());
+      for (at = stripe.NextDirty(at); at != kNoSlot && slots.size() < kBatch;
+           at = stripe.NextDirty(at + 1)) {
         slots.push_back(at);
       }
       for (const uint32_t slot : slots)
-        keys.push_back(stripe->slot(slot).key, stripe->slot(slot).table);
-      for (const uint32_t slot : slots) stripe->MarkClean(slot);
+        keys.push_back(stripe.slot(slot).key, stripe.slot(slot).table);
+      for (const uint32_t slot : slots) stripe.MarkClean(slot);
       if (!keys.empty()) report(keys);
     }
-  }
+    return absl::OkStatus();
+  });
 }
 
 std::unique_ptr<RowScan> HostCache::Scan(std::vector<TableId> sorted_tables) {

@@ -109,7 +109,7 @@ class HostCache : public DirtySource {
 
   // For a home, under a Cursor. Reports the keys written since the last call, under their stripe's
   // lock.
-  void DrainWritten(const std::function<void(KeySpan)>& report);
+  absl::Status DrainWritten(const std::function<void(KeySpan)>& report);
   std::unique_ptr<RowScan> Scan(std::vector<TableId> sorted_tables);
 
   // During these two no batch is in flight, in either direction.
