@@ -10,6 +10,7 @@
 
 #include "base/guarded.h"
 #include "base/process_lock.h"
+#include "base/torch_team.h"
 #include "kernels/float_mode.h"
 
 #ifdef __SANITIZE_THREAD__
@@ -44,6 +45,12 @@ class Region {
     if (finished > 0 && done_.fetch_add(finished) + finished == count_) done_.notify_one();
   }
 
+  void Help() {
+    is_helper = true;
+    Work();
+    is_helper = false;
+  }
+
   absl::Status Wait() {
     // The last tasks are mostly about to end, and waking up takes longer than that.
     const Clock::time_point until = Clock::now() + std::chrono::microseconds(200);
@@ -75,9 +82,7 @@ struct Helper {
 #ifdef __SANITIZE_THREAD__
     __tsan_acquire(region);
 #endif
-    is_helper = true;
-    region->Work();
-    is_helper = false;
+    region->Help();
     region->Release();
   }
 
@@ -123,7 +128,12 @@ absl::Status Parallel(int threads, size_t count, Task task) {
   if (region == nullptr) {
     for (size_t i = 0; i < count; ++i) status.Update(Guarded([&] { return task(i); }));
   } else {
-    Attempt([&] { Summon(*region, std::min<size_t>(threads, count) - 1); });
+    Attempt([&] {
+      const auto join = [&](int member) {
+        if (member < threads) member == 0 ? region->Work() : region->Help();
+      };
+      if (!RunOnTorchTeam(threads, join)) Summon(*region, std::min<size_t>(threads, count) - 1);
+    });
     region->Work();
     status = region->Wait();
     region->Release();

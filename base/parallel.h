@@ -1,4 +1,4 @@
-// Spreads one call's work over the cores, on oneTBB's threads.
+// Spreads one call's work over the cores, on oneTBB's threads or PyTorch's.
 #ifndef EMBERTIER_BASE_PARALLEL_H_
 #define EMBERTIER_BASE_PARALLEL_H_
 

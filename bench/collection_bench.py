@@ -366,6 +366,17 @@ def tiered_dlrm(name: str, folder: Path, direct: bool, percent: int) -> None:
             )
 
 
+def dlrm_threads(name: str) -> None:
+    """The whole step with all rows in memory, where our helpers meet torch's threads."""
+    work, host = Trainer.WORK, room_for(sum(CRITEO_SIZES))
+    with work.filled(host=host) as default, work.filled(host=host, threads=1) as one:
+        trainers = {"default": Trainer(default), "one_thread": Trainer(one)}
+        turns = {who: lambda _, t=t: t.turn(Trainer.whole_step) for who, t in trainers.items()}
+        seconds = interleave(turns, scaled(30), lambda who: trainers[who].draw(), warm_ups=1)
+    steps = {who: [turn / Trainer.STEPS for turn in each] for who, each in seconds.items()}
+    report(name, steps, speedup=ratio(seconds["one_thread"], seconds["default"]))
+
+
 def in_new_folder(case: Callable[..., None], name: str, **options: object) -> None:
     with tempfile.TemporaryDirectory(prefix="embertier-bench-") as folder:
         case(name, Path(folder), **options)
@@ -377,6 +388,7 @@ def main() -> None:
         "collection/step/many": partial(step, work=MANY),
         "collection/ssd/many": partial(in_new_folder, many_on_ssd),
         "collection/swap": partial(in_new_folder, swap),
+        "collection/dlrm/threads": dlrm_threads,
     }
     for reads, percent in itertools.product(("warm", "direct"), (10, 1)):
         case = partial(in_new_folder, tiered_dlrm, direct=reads == "direct", percent=percent)

@@ -118,7 +118,8 @@ def training_step(name: str, distribution: str) -> None:
     def stepper(layer: torch.nn.Module, optimizer: torch.optim.Optimizer | None) -> Callable:
         return lambda i: torch_step(layer, optimizer, gradient, batches[i % len(batches)], offsets)
 
-    with full_table(optimizer={"kind": "adagrad", "lr": 0.05}) as table:
+    adagrad = {"kind": "adagrad", "lr": 0.05}
+    with full_table(initializer={"kind": "normal"}, optimizer=adagrad) as table:
         ours = embertier.torch.EmbeddingBag(table, "sum", include_last_offset=True)
         theirs = torch.nn.EmbeddingBag(ROWS, DIM, mode="sum", sparse=True, include_last_offset=True)
         contenders = {

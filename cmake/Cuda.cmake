@@ -48,6 +48,6 @@ if(EMBERTIER_STRICT)
 endif()
 target_link_libraries(embertier_cuda PUBLIC CUDA::cudart_static)
 
-target_link_libraries(embertier_core PRIVATE embertier_cuda ${CMAKE_DL_LIBS})
+target_link_libraries(embertier_core PRIVATE embertier_cuda)
 set_source_files_properties(tiers/gpu/cuda_device.cc PROPERTIES
   COMPILE_DEFINITIONS EMBERTIER_WITH_CUDA)

@@ -15,4 +15,5 @@ target_link_libraries(embertier_dependencies INTERFACE
   absl::cleanup absl::cord absl::flat_hash_map absl::flat_hash_set absl::function_ref absl::status
   absl::statusor absl::str_format absl::strings
   nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus OpenSSL::SSL RocksDB::rocksdb-shared
-  PkgConfig::hiredis PkgConfig::liburing PkgConfig::xxhash TBB::tbb Threads::Threads)
+  PkgConfig::hiredis PkgConfig::liburing PkgConfig::xxhash TBB::tbb Threads::Threads
+  ${CMAKE_DL_LIBS})
