@@ -23,8 +23,8 @@ namespace embertier {
 
 inline constexpr uint32_t kNoSlot = UINT32_MAX;
 
-// Of a hash, bits 0-31 choose the bucket, 45-47 a counter in it, and 48-55 are the tag. The top bits
-// choose the stripe.
+// Of a hash, bits 0-31 choose the bucket, 45-47 a counter in it, and 48-55 are the tag. The top
+// bits choose the stripe.
 class SlotIndex {
  public:
   static constexpr uint32_t kWays = 12;
