@@ -16,6 +16,9 @@
 #ifdef __SANITIZE_THREAD__
 #include <sanitizer/tsan_interface.h>
 #endif
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/lsan_interface.h>
+#endif
 
 namespace embertier {
 namespace {
@@ -110,6 +113,10 @@ void Summon(Region& region, size_t helpers) {
   if (arena == nullptr) return;
 #ifdef __SANITIZE_THREAD__
   __tsan_release(&region);
+#endif
+#ifdef __SANITIZE_ADDRESS__
+  // At exit a helper may still be queued, in memory that the leak check cannot see.
+  __lsan_ignore_object(&region);
 #endif
   for (size_t i = 0; i < helpers && std::cmp_less(i + 1, arena->max_concurrency()); ++i) {
     region.Hold();
