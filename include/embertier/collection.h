@@ -58,9 +58,12 @@ class EMBERTIER_API Collection {
                                     std::span<const float> grads,
                                     const GradientOptions& options = {});
 
-  // `keys` is in host memory, and is copied.
+  // `keys` is copied.
   absl::StatusOr<std::shared_ptr<PendingPrefetch>> Prefetch(std::span<const Feature> features,
                                                             std::span<const Key> keys);
+  absl::StatusOr<std::shared_ptr<PendingPrefetch>> Prefetch(std::span<const Feature> features,
+                                                            std::span<const Key> keys,
+                                                            Placement placement);
 
   // Sums over the tables, with the largest of their steps, and Stats::tables.
   absl::StatusOr<Stats> GetStats();
@@ -76,6 +79,8 @@ class EMBERTIER_API Collection {
   absl::Status Save(const std::filesystem::path& folder, const SaveOptions& options = {});
   absl::Status Load(const std::filesystem::path& folder, const LoadOptions& options = {});
 
+  // Adds a table, as if it had been last in the config, and gives its index.
+  absl::StatusOr<size_t> Add(const TableConfig& table);
   // Removes a stored table that the config lacks. On SSD that lasts from the next commit on.
   absl::Status Drop(std::string_view name);
 

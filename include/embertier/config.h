@@ -62,6 +62,21 @@ struct OptimizerConfig {
   bool operator==(const OptimizerConfig&) const = default;
 };
 
+struct AdmissionConfig {
+  int min_count = 1;  // A key gets its row with this many gradient calls that have it.
+
+  bool operator==(const AdmissionConfig&) const = default;
+};
+
+// When a gradient call brings the step to or past a multiple of `every_steps`, the rows that were
+// last written more than `after_steps` ago are erased.
+struct ExpiryConfig {
+  int64_t after_steps = 0;  // With 0, rows never expire.
+  int64_t every_steps = 0;  // With 0, a tenth of `after_steps`.
+
+  bool operator==(const ExpiryConfig&) const = default;
+};
+
 enum class EvictionPolicy { kAdaptive, kLru, kLfu, kScore };
 
 struct EvictionConfig {
@@ -69,9 +84,13 @@ struct EvictionConfig {
   int threads = 1;  // With 0, callers write rows down when they need room.
 };
 
+// Who says which shard a key belongs to: ShardOf, or the caller.
+enum class ShardBy { kKey, kCaller };
+
 struct ShardConfig {
   int rank = 0;
   int count = 1;
+  ShardBy by = ShardBy::kKey;
 
   bool operator==(const ShardConfig&) const = default;
 };
@@ -125,6 +144,8 @@ struct TableConfig {
   std::optional<uint64_t> seed;  // Derived from `name` if unset.
   std::optional<InitializerConfig> initializer;
   std::optional<OptimizerConfig> optimizer;
+  std::optional<AdmissionConfig> admission;
+  std::optional<ExpiryConfig> expiry;
 };
 
 struct Config {
@@ -153,6 +174,9 @@ struct Config {
   std::vector<TableConfig> tables;
 
   int threads = 0;  // The cores that one call may use. With 0, this process's share of them.
+
+  AdmissionConfig admission;
+  ExpiryConfig expiry;
 };
 
 // Reads a TOML file. Relative paths in it start at the file's folder.

@@ -55,6 +55,9 @@ struct TableStats {
   uint64_t keys_looked_up = 0;
   uint64_t store_reads = 0;  // Keys that no cache had.
   uint64_t nonfinite_gradients = 0;
+  uint64_t keys_waiting = 0;
+  uint64_t keys_admitted = 0;
+  uint64_t keys_expired = 0;
 };
 
 struct Stats {
@@ -71,6 +74,9 @@ struct Stats {
   // Rows that a gradient with a NaN or an infinity was applied to, once for each call.
   uint64_t nonfinite_gradients = 0;
   std::vector<TableStats> tables;  // Of a collection.
+  uint64_t keys_waiting = 0;       // For admission: they have a count, and no row yet.
+  uint64_t keys_admitted = 0;
+  uint64_t keys_expired = 0;  // Rows, by [expiry] or EraseOlderThan.
 
   // Null if the table has no such tier.
   const TierStats* tier(std::string_view tier_name) const {

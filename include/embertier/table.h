@@ -147,8 +147,10 @@ class EMBERTIER_API Table {
   absl::StatusOr<uint64_t> EraseOlderThan(int64_t step);
 
   // Starts to bring the rows up to the fastest tier, where they stay until used, room allowing.
-  // `keys` is in host memory, and is copied.
+  // `keys` is copied before this returns, or in device memory before later work on the stream.
   absl::StatusOr<std::shared_ptr<PendingPrefetch>> Prefetch(std::span<const Key> keys);
+  absl::StatusOr<std::shared_ptr<PendingPrefetch>> Prefetch(std::span<const Key> keys,
+                                                            Placement placement);
 
   absl::StatusOr<std::unique_ptr<Exporter>> Export(const ExportOptions& options = {});
   absl::StatusOr<uint64_t> Size();
