@@ -1,17 +1,21 @@
 // The GPU tier: its hash table alone, in the shape that HierarchicalKV publishes, and through
-// Table. Rates are in 2^30 keys a second, with batches in device memory.
+// Collection. Batches are in device memory. Rates are in 2^30 keys a second, and times in
+// milliseconds.
 //
 // Without a GPU, or with EMBERTIER_GPU=emulated, it runs a tiny size on the emulated device. That
 // shows that the program works; its figures say nothing about a GPU.
 #include <cstdlib>
 #include <random>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "api/cli/workload.h"
 #include "base/status.h"
 #include "bench/cases.h"
-#include "embertier/table.h"
+#include "embertier/collection.h"
+#include "engine/core.h"
+#include "engine/gpu/gpu_pipeline.h"
 #include "tiers/gpu/batch.h"
 
 namespace embertier::bench {
@@ -26,7 +30,7 @@ struct Scale {
   const char* label;
   size_t batch;
   uint32_t slots;     // Of the hash table alone.
-  size_t table_rows;  // Through Table; the GPU holds a tenth.
+  size_t table_rows;  // Through Collection.
   int warm_ups;
   int rounds;
 };
@@ -105,7 +109,7 @@ class HashTableBench : DeviceBench {
                                                 .features = {feature_},
                                                 .rows = rows_.data(),
                                                 .wide = columns.wide},
-                   keys_.size(), columns.lanes);
+                   keys_.size() / gpu::kRowsInFlight, columns.lanes);
       misses = Must(work->ReadCounters()).missing;
     };
     const auto gather = [&] {
@@ -153,24 +157,32 @@ class HashTableBench : DeviceBench {
     Put(keys_, host_keys_);
   }
 
+  // The kernels of Table::Upsert, with nothing below.
   void Upsert() {
     const auto work = Must(pool_.Borrow());
     Batch batch(tier_, *work, feature_, keys_.data(), keys_.size());
-    batch.Dedup(Batch::Leader::kLast);
+    batch.view.last_wins = batch.view.creates = batch.view.has_room = batch.view.gated = true;
+    const gpu::Columns columns = batch.ColumnsOf({rows_.data()});
+    const auto assign = [&] {
+      batch.ElectWriters();
+      work->Launch(gpu::Assign{.table = batch.table,
+                               .batch = batch.view,
+                               .layout = feature_.layout,
+                               .rows = rows_.data(),
+                               .row_stride = dim_,
+                               .wide = columns.wide},
+                   keys_.size(), columns.lanes);
+      return Must(work->ReadCounters()).listed;
+    };
     TableLock locked(tier_, *work);
     batch.Find(locked, Touch::kWrite);
-    Must(batch.ListMisses());
-    batch.Stage(nullptr, nullptr);
-    batch.Install(Touch::kWrite, /*keep_marks=*/0);
-    const gpu::Columns columns = batch.ColumnsOf({rows_.data()});
-    work->Launch(gpu::Assign{.table = batch.table,
-                             .batch = batch.view,
-                             .layout = feature_.layout,
-                             .rows = rows_.data(),
-                             .row_stride = dim_,
-                             .wide = columns.wide},
-                 keys_.size(), columns.lanes);
-    Must(work->Finish());
+    const uint32_t misses = assign();
+    if (misses == 0) return;
+    batch.Expect(misses);
+    batch.Claim(Touch::kWrite, {}, {});
+    batch.Install(locked, /*read_at=*/0, /*weights_follow=*/true);
+    batch.Locate(locked, Touch::kWrite);
+    assign();
   }
 
   const uint32_t dim_;
@@ -185,46 +197,139 @@ class HashTableBench : DeviceBench {
   std::mt19937_64 random_{1};
 };
 
-// Zipf 1.05 at dim 64, with a tenth of the rows on the GPU and the rest in host memory.
-class TableBench : DeviceBench {
- public:
-  TableBench(const Scale& scale, gpu::Device& device) : DeviceBench(scale, device) {}
-
-  Figures Measure(State& state, bool train) {
-    constexpr size_t kDim = 64;
-    const auto table = Must(
-        Table::Open({.dim = kDim,
-                     .optimizer = {.kind = train ? OptimizerKind::kAdagrad : OptimizerKind::kNone},
-                     .gpu = GpuConfig{.rows = scale_.table_rows / 10, .device = scale_.device},
-                     .host = {.rows = scale_.table_rows + scale_.table_rows / 8}}));
-    const Placement placement{true, stream_->handle()};
-    const std::span rows = Zeroed(scale_.batch * kDim);
-    const std::span grads = Zeroed(scale_.batch * kDim);
-    for (uint64_t rank = scale_.table_rows; rank > 0;) {
-      for (Key& key : host_keys_) key = KeyOfRank(--rank);
-      Put(keys_, host_keys_);
-      Must(table->Upsert(keys_, rows, {.placement = placement}));
-    }
-    Must(table->Flush());
-
-    KeySampler sampler(scale_.table_rows, 1.05, 1);
-    const auto draw = [&] {
-      sampler.Fill(host_keys_);
-      Put(keys_, host_keys_);
-    };
-    const auto step = [&] {
-      Must(table->Lookup(keys_, rows, {.placement = placement}));
-      if (train) Must(table->ApplyGradients(keys_, grads, {.placement = placement}));
-    };
-    Interleave(/*rounds=*/0, {{step, draw}}, scale_.warm_ups);
-    const TierStats before = Must(table->GetStats()).tiers[0];
-    const Timings timings = Interleave(state, {{step, draw}}, /*warm_ups=*/0);
-    const TierStats after = Must(table->GetStats()).tiers[0];
-    const auto hits = static_cast<double>(after.hits - before.hits);
-    return {{"rate", Rate(timings, 0)},
-            {"hit_ratio", hits / (hits + static_cast<double>(after.misses - before.misses))}};
-  }
+struct Model {
+  size_t tables = 1;
+  bool all_on_gpu = false;  // Or a tenth of the rows.
+  bool trains = false;      // With Adagrad.
 };
+
+// Zipf 1.05 at dim 64, over the host tier.
+class StepBench : DeviceBench {
+ public:
+  StepBench(const Scale& scale, gpu::Device& device, const Model& model)
+      : DeviceBench(scale, device),
+        model_(model),
+        rows_each_(scale.table_rows / (model.tables > 1 ? 2 * model.tables : 1)),
+        sampler_(rows_each_, 1.05, 1) {
+    const size_t rows = rows_each_ * model.tables;
+    Config config{
+        .dim = kDim,
+        .optimizer = {.kind = model.trains ? OptimizerKind::kAdagrad : OptimizerKind::kNone},
+        .gpu = GpuConfig{.rows = model.all_on_gpu ? rows + rows / 4 : rows / 10,
+                         .device = scale.device},
+        .host = {.rows = rows + rows / 8}};
+    for (size_t i = 0; i < model.tables; ++i) config.tables.push_back({std::to_string(i)});
+    group_ = Must(Collection::Open(config));
+    for (size_t table = 0; table < model.tables; ++table) {
+      for (uint64_t rank = rows_each_; rank > 0;) {
+        const size_t count = std::min<size_t>(rank, scale.batch);
+        for (size_t i = 0; i < count; ++i) host_keys_[i] = KeyOfRank(--rank);
+        Put(keys_, host_keys_);
+        Must(group_->table(table).Upsert(keys_.first(count), rows_.first(count * kDim),
+                                         {.placement = placement_}));
+      }
+    }
+    if (!model.all_on_gpu) Must(group_->Flush());
+    Resize(scale.batch);
+    Interleave(/*rounds=*/0, {{[&] { Step(); }, [&] { Draw(); }}}, scale.warm_ups);
+  }
+
+  // Each table gets an equal part of `keys`. With `prefetches`, the time is that of the step's own
+  // calls, with 10 ms of other work before each.
+  Figures Measure(State& state, size_t keys, bool prefetches) {
+    Resize(keys);
+    const auto prepare = [&] {
+      Draw();
+      if (!prefetches) return;
+      // Between steps, where a job has this time too.
+      prefetch_seconds_ += Seconds([&] { Must(group_->Prefetch(features_, Keys(), placement_)); });
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    };
+    const std::vector<Contender> step = {{[&] { Step(); }, prepare}};
+    Interleave(/*rounds=*/0, step, /*warm_ups=*/2);
+    const Figures before = Totals();
+    const Timings timings = Interleave(state, step, /*warm_ups=*/0);
+    Figures figures = Totals();
+    for (auto& [name, total] : figures) total = (total - before.at(name)) / scale_.rounds;
+    figures["all"] = timings.Median(0) * 1e3;
+    return figures;
+  }
+
+ private:
+  static constexpr size_t kDim = 64;
+
+  void Resize(size_t keys) {
+    features_.clear();
+    for (size_t i = 0; i < model_.tables; ++i) features_.push_back({i, keys / model_.tables});
+    host_keys_.resize(keys / model_.tables * model_.tables);
+  }
+  std::span<Key> Keys() const { return keys_.first(host_keys_.size()); }
+
+  // A job leaves no pause in which write-backs could catch up, so the keys are drawn ahead.
+  void Draw() {
+    const size_t size = host_keys_.size();
+    if (drawn_.empty()) {
+      std::vector<Key> all(scale_.batch * (scale_.warm_ups + 4 * scale_.rounds));
+      sampler_.Fill(all);
+      Put(drawn_ = Allocate<Key>(all.size()), all);
+    }
+    if (next_ + size > drawn_.size()) next_ = 0;
+    Must(stream_->Copy(keys_.data(), &drawn_[std::exchange(next_, next_ + size)],
+                       size * sizeof(Key)));
+    Must(stream_->Finish());
+  }
+
+  void Step() {
+    const size_t floats = host_keys_.size() * kDim;
+    Must(group_->Lookup(features_, Keys(), rows_.first(floats), placement_));
+    if (!model_.trains) return;
+    Must(
+        group_->ApplyGradients(features_, Keys(), grads_.first(floats), {.placement = placement_}));
+  }
+
+  Figures Totals() {
+    const GpuPhases& phases = Internals::CoreOf(group_->table(0)).gpu()->phases();
+    const auto ms = [](const TotalTime& time) { return time.seconds() * 1e3; };
+    const TierStats host = Must(group_->GetStats()).tiers[1];
+    return {{"1_probe", ms(phases.probe)},
+            {"2_claim", ms(phases.claim)},
+            {"3_earlier_write_backs", ms(phases.earlier_write_backs)},
+            {"4_gather", ms(phases.gather)},
+            {"5_upload", ms(phases.upload)},
+            {"6_install", ms(phases.install)},
+            {"7_write_back", ms(phases.write_back)},
+            {"prefetch_call", prefetch_seconds_ * 1e3},
+            {"rows_missed", static_cast<double>(host.hits + host.misses)}};
+  }
+
+  const Model model_;
+  const size_t rows_each_;
+  const Placement placement_{true, stream_->handle()};
+  const std::span<float> rows_ = Zeroed(scale_.batch * kDim);
+  const std::span<float> grads_ = Zeroed(scale_.batch * kDim);
+  KeySampler sampler_;
+  std::span<Key> drawn_;
+  size_t next_ = 0;
+  double prefetch_seconds_ = 0;
+  std::vector<Feature> features_;
+  std::unique_ptr<Collection> group_;
+};
+
+void AddStepCases(const Scale& scale, const std::shared_ptr<gpu::Device>& device,
+                  const Model& model, const std::vector<size_t>& batches) {
+  const std::string name =
+      absl::StrCat(scale.label, "/step/", model.trains ? "train" : "lookup", "/tables",
+                   model.tables, model.all_on_gpu ? "/all" : "/tenth");
+  const auto add = [&](size_t keys, bool prefetches) {
+    AddCase(
+        absl::StrCat(name, "/keys", keys, prefetches ? "/prefetched" : ""), scale.rounds,
+        [=](State& state) {
+          return Shared<StepBench>(name, scale, *device, model).Measure(state, keys, prefetches);
+        });
+  };
+  for (const size_t keys : batches) add(keys, false);
+  if (model.trains && !model.all_on_gpu) add(batches[0], true);
+}
 
 }  // namespace
 
@@ -250,12 +355,12 @@ void AddCases() {
       }
     }
   }
-  for (const bool train : {false, true}) {
-    const std::string name = absl::StrCat(scale.label, "/table/", train ? "train" : "lookup");
-    AddCase(name, scale.rounds, [=](State& state) {
-      FreeShared();
-      return TableBench(scale, *device).Measure(state, train);
-    });
+  for (const bool all_on_gpu : {false, true}) {
+    std::vector<size_t> batches = {scale.batch};
+    if (!all_on_gpu) batches.insert(batches.end(), {scale.batch / 16, scale.batch / 256});
+    for (const bool trains : {false, true})
+      AddStepCases(scale, device, {1, all_on_gpu, trains}, batches);
+    AddStepCases(scale, device, {26, all_on_gpu, true}, {26 * (scale.batch / 128)});
   }
 }
 

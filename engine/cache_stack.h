@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <span>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "kernels/keys.h"
 
@@ -16,10 +17,6 @@ namespace embertier {
 class CacheStack {
  public:
   virtual ~CacheStack() = default;
-
-  // Brings rows up, where they stay until used, room allowing. Keys may repeat, and those of one
-  // table are best side by side.
-  virtual absl::Status Prefetch(KeySpan keys) = 0;
 
   // Returns when the home has every earlier write.
   virtual absl::Status Flush() = 0;
@@ -43,8 +40,11 @@ class CacheStack {
 // these calls leave RowCount alone.
 class LowerTiers : public CacheStack {
  public:
-  // Sets all of `found`, and the rows that were found.
-  virtual absl::Status ReadRows(KeySpan keys, std::byte* rows, uint8_t* found) = 0;
+  // Gets the positions [begin, end) of a piece, on the thread that has just read it.
+  using OnPiece = absl::FunctionRef<void(size_t begin, size_t end)>;
+
+  // Sets all of `found`, and the rows that were found, in pieces that are each worth a copy.
+  virtual absl::Status ReadRows(KeySpan keys, std::byte* rows, uint8_t* found, OnPiece read) = 0;
   // After an error each key holds its old or its new row, and the call may be repeated.
   virtual absl::Status WriteRows(KeySpan keys, const std::byte* rows) = 0;
   virtual absl::Status EraseRows(KeySpan keys) = 0;

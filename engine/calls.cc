@@ -106,24 +106,6 @@ absl::Status CheckBags(const Bags& bags, Placement placement) {
   return CheckOffsets(bags.offsets, bags.keys.size());
 }
 
-Calls::Calls(const Config& config)
-    : core(config), prefetcher_([this](const Prefetcher::Keys& keys) {
-        return Run(Mode::kRead, {}, Wholeness::kAny, 0, {}, [&] {
-          for (const KeyList& list : keys) {
-            // A load may have stopped part-way since the prefetch was asked for.
-            const TableState& first = *core.tables()[list.tables[0]];
-            absl::Status readable;
-            list.span().ForRuns([&](TableId table, auto, size_t) {
-              readable.Update(core.tables()[table]->Check(Wholeness::kReadable));
-            });
-            RETURN_IF_ERROR(readable);
-            RETURN_IF_ERROR(core.tiers(first.size_class)
-                                .Prefetch(list.tables.back() == 0 ? KeySpan(list.keys) : list));
-          }
-          return absl::OkStatus();
-        });
-      }) {}
-
 absl::StatusOr<std::unique_ptr<Calls>> Calls::Open(const Config& config, const HomeWrapper& wrap) {
   RETURN_IF_ERROR(ValidateConfig(config));
   std::unique_ptr<Calls> calls(new Calls(config));
@@ -171,16 +153,20 @@ absl::Status Calls::FindKeysOnDevice(Batch& batch) {
   if (!batch.placement.on_device || !batch.pooled() || batch.parts.size() <= 1)
     return absl::OkStatus();
   std::vector<int64_t> starts(batch.parts.size() + 1);
-  if (batch.samples > 0) {
+  const size_t keys = batch.bags.keys.size();
+  // One pipeline can read the offsets along with its counters, which saves a wait.
+  batch.uncut =
+      batch.samples > 0 && keys > 0 && std::ranges::all_of(batch.parts, [&](const Part& part) {
+        return part.table->size_class == batch.parts[0].table->size_class;
+      });
+  if (batch.uncut) {
+    std::fill(starts.begin() + 1, starts.end(), keys);
+  } else if (batch.samples > 0) {
     ASSIGN_OR_RETURN(starts,
                      core.gpu()->ReadOffsets(batch.bags.offsets, batch.samples, batch.placement));
   }
-  RETURN_IF_ERROR(
-      Within("at the starts of the features", CheckOffsets(starts, batch.bags.keys.size())));
-  for (size_t i = 0; i < batch.parts.size(); ++i) {
-    batch.parts[i].first_key = starts[i];
-    batch.parts[i].keys = starts[i + 1] - starts[i];
-  }
+  RETURN_IF_ERROR(Within("at the starts of the features", CheckOffsets(starts, keys)));
+  CutAt(starts, batch.parts);
   return absl::OkStatus();
 }
 
@@ -197,7 +183,7 @@ auto Calls::RunBatch(Mode mode, Batch& batch, Call call) -> decltype(call()) {
                  return std::tuple(part.table->size_class, part.table->number, part.first_key,
                                    part.first_bag);
                };
-               if (!std::ranges::is_sorted(batch.parts, {}, place))
+               if (!batch.uncut && !std::ranges::is_sorted(batch.parts, {}, place))
                  std::ranges::sort(batch.parts, {}, place);
                return call();
              });
@@ -207,9 +193,6 @@ absl::Status Calls::Lookup(Batch batch, std::span<float> rows, const LookupOptio
   if (prefetcher_.busy() && owner.is_current() && !rows.empty() && !batch.placement.on_device)
     Attempt([&] { prefetcher_.Settle(MarkOf(batch)); });
   return RunBatch(options.insert ? Mode::kWrite : Mode::kRead, batch, [&] {
-    for (const Part& part : batch.parts) {
-      if (!rows.empty()) part.table->keys_looked_up.fetch_add(part.keys, std::memory_order_relaxed);
-    }
     while (!batch.parts.empty()) {
       const Batch some = TakeSizeClass(batch);
       Pipeline& pipeline = core.pipeline(some.parts[0].table->size_class);
@@ -217,6 +200,10 @@ absl::Status Calls::Lookup(Batch batch, std::span<float> rows, const LookupOptio
         RETURN_IF_ERROR(pipeline.LookupPooled(some, rows));
       } else if (HasKeys(some)) {
         RETURN_IF_ERROR(pipeline.Lookup(some, rows, options));
+      }
+      for (const Part& part : some.parts) {
+        if (!rows.empty())
+          part.table->keys_looked_up.fetch_add(part.keys, std::memory_order_relaxed);
       }
     }
     return absl::OkStatus();
@@ -234,7 +221,12 @@ absl::Status Calls::ApplyGradients(Batch batch, std::span<const float> grads,
   return RunBatch(Mode::kWrite, batch, [&] {
     absl::InlinedVector<std::pair<const Part*, int64_t>, 1> steps_before;
     steps_before.reserve(batch.parts.size());
-    for (Part& part : batch.parts) {
+    absl::InlinedVector<Part*, 1> by_table;
+    for (Part& part : batch.parts) by_table.push_back(&part);
+    if (batch.uncut)
+      std::ranges::sort(by_table, {}, [](Part* part) { return part->table->number; });
+    for (Part* const each : by_table) {
+      Part& part = *each;
       TableState& table = *part.table;
       if (!steps_before.empty() && steps_before.back().first->table == &table) {
         part.params = steps_before.back().first->params;
@@ -276,18 +268,42 @@ absl::Status Calls::Update(const Batch& batch, std::span<const float> grads,
 
 absl::StatusOr<std::shared_ptr<PendingPrefetch>> Calls::Prefetch(Batch batch) {
   return RunBatch(Mode::kRead, batch, [&]() -> absl::StatusOr<std::shared_ptr<PendingPrefetch>> {
-    const uint64_t mark = MarkOf(batch);
-    Prefetcher::Keys lists;
-    const bool useful = core.gpu() != nullptr || core.home() != nullptr;
-    while (useful && !batch.parts.empty()) {
-      const Batch some = TakeSizeClass(batch);
-      if (!HasKeys(some)) continue;
-      KeyList& list = lists.emplace_back();
-      for (const Part& part : some.parts) {
-        list.append(batch.bags.keys.subspan(part.first_key, part.keys), part.table->number);
-      }
+    if (!HasKeys(batch) || (core.gpu() == nullptr && core.home() == nullptr))
+      return prefetcher_.Start(nullptr, 0);
+    // Keys on the GPU give no mark. There the kernels find out if the lookup has come first.
+    const uint64_t mark = batch.placement.on_device ? 0 : MarkOf(batch);
+    std::shared_ptr<void> keys;
+    if (batch.placement.on_device) {
+      ASSIGN_OR_RETURN(keys, core.gpu()->CopyKeys(batch));
+    } else {
+      auto copy =
+          std::make_shared<std::vector<Key>>(batch.bags.keys.begin(), batch.bags.keys.end());
+      batch.bags.keys = *copy;
+      keys = std::move(copy);
     }
-    return prefetcher_.Start(std::move(lists), mark);
+    std::vector<uint32_t> asked_at;
+    for (Batch rest = batch; !rest.parts.empty();)
+      asked_at.push_back(core.pipeline(TakeSizeClass(rest).parts[0].table->size_class).clock());
+    return prefetcher_.Start(
+        [this, batch, keys, asked_at,
+         parts = std::vector(batch.parts.begin(), batch.parts.end())]() mutable {
+          batch.parts = parts;
+          return RunPrefetch(batch, asked_at);
+        },
+        mark);
+  });
+}
+
+// `asked_at` has the clock of each of the batch's size classes.
+absl::Status Calls::RunPrefetch(Batch batch, std::span<const uint32_t> asked_at) {
+  return RunBatch(Mode::kRead, batch, [&] {
+    for (const uint32_t clock : asked_at) {
+      Batch some = TakeSizeClass(batch);
+      some.asked_at = clock;
+      if (HasKeys(some))
+        RETURN_IF_ERROR(core.pipeline(some.parts[0].table->size_class).Prefetch(some));
+    }
+    return absl::OkStatus();
   });
 }
 

@@ -89,13 +89,14 @@ class Calls {
   Core core;
 
  private:
-  explicit Calls(const Config& config);
+  explicit Calls(const Config& config) : core(config) {}
 
   absl::Status Begin(Mode mode, size_t keys, Placement placement);
   absl::Status CheckVersioned() const;
   // Run, for the tables of a batch, whose parts it puts in the order that pipelines want.
   template <typename Call>
   auto RunBatch(Mode mode, Batch& batch, Call call) -> decltype(call());
+  absl::Status RunPrefetch(Batch batch, std::span<const uint32_t> asked_at);
   absl::Status FindKeysOnDevice(Batch& batch);
   absl::Status Update(const Batch& batch, std::span<const float> grads,
                       std::span<const uint8_t> skip);

@@ -155,10 +155,15 @@ absl::Status Collection::ApplyPooledGradients(std::span<const size_t> tables, co
 
 absl::StatusOr<std::shared_ptr<PendingPrefetch>> Collection::Prefetch(
     std::span<const Feature> features, std::span<const Key> keys) {
+  return Prefetch(features, keys, {});
+}
+
+absl::StatusOr<std::shared_ptr<PendingPrefetch>> Collection::Prefetch(
+    std::span<const Feature> features, std::span<const Key> keys, Placement placement) {
   return Guarded([&]() -> absl::StatusOr<std::shared_ptr<PendingPrefetch>> {
     std::vector<Part> parts;
     RETURN_IF_ERROR(impl_->Cut(features, keys.size(), parts).status());
-    return impl_->calls->Prefetch({.bags = {keys}, .parts = parts});
+    return impl_->calls->Prefetch({.bags = {keys}, .parts = parts, .placement = placement});
   });
 }
 

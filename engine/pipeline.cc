@@ -21,6 +21,13 @@ const absl::Status* const kAppliedUnknown =
 
 }  // namespace
 
+void CutAt(std::span<const int64_t> starts, std::span<Part> parts) {
+  for (size_t i = 0; i < parts.size(); ++i) {
+    parts[i].first_key = starts[i];
+    parts[i].keys = starts[i + 1] - starts[i];
+  }
+}
+
 absl::Status WithApplied(absl::Status status, size_t keys,
                          absl::FunctionRef<bool(size_t)> applied) {
   const bool attached = Attempt([&] {

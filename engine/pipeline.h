@@ -36,7 +36,14 @@ struct Batch {
   size_t samples = 0;     // The bags of each part.
   size_t pooled_dim = 0;  // The sum of the dims of all the call's parts.
   Placement placement = {};
+  // The parts are all of the call's, in its order, and only offsets in device memory say where they
+  // start. The first has all keys until the pipeline has seen those.
+  bool uncut = false;
+  uint32_t asked_at = 0;  // For a prefetch: the pipeline's clock when it was asked for.
 };
+
+// Gives each part the keys from its start to the next.
+void CutAt(std::span<const int64_t> starts, std::span<Part> parts);
 
 // The caller has checked all lengths, and offsets that are in host memory; has set the
 // floating-point mode; and passes no batch without keys, except to LookupPooled. A failed write
@@ -60,6 +67,10 @@ class Pipeline {
                               std::span<const float> rows, const UpsertOptions& options,
                               int64_t step) = 0;
   virtual absl::Status Erase(TableState& table, std::span<const Key> keys, Placement placement) = 0;
+
+  // Brings rows up, where they stay until used, room allowing.
+  virtual absl::Status Prefetch(const Batch& batch) = 0;
+  virtual uint32_t clock() const { return 0; }
 };
 
 // Attaches the mask that AppliedMask reads. Where no memory is left for it, the error says so.

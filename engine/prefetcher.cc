@@ -4,7 +4,6 @@
 #include <condition_variable>
 #include <string>
 #include <utility>
-#include <vector>
 
 #include "base/guarded.h"
 #include "base/status.h"
@@ -14,7 +13,7 @@ namespace embertier {
 
 class Prefetcher::Pending : public PendingPrefetch {
  public:
-  Pending(Keys keys, uint64_t mark) : keys_(std::move(keys)), mark_(mark) {}
+  Pending(Fetch fetch, uint64_t mark) : fetch_(std::move(fetch)), mark_(mark) {}
 
   uint64_t mark() const { return mark_; }
 
@@ -25,7 +24,8 @@ class Prefetcher::Pending : public PendingPrefetch {
     return {code_, message_};
   }
 
-  Keys TakeKeys() { return std::move(keys_); }
+  // It holds the keys, which should not last as long as the handle.
+  Fetch TakeFetch() { return std::exchange(fetch_, nullptr); }
 
   void Finish(const absl::Status& status) {
     const std::lock_guard lock(mutex_);
@@ -37,7 +37,7 @@ class Prefetcher::Pending : public PendingPrefetch {
 
  private:
   Owner owner_;
-  Keys keys_;
+  Fetch fetch_;
   uint64_t mark_;
   std::mutex mutex_;
   std::condition_variable finished_;
@@ -54,10 +54,10 @@ Prefetcher::~Prefetcher() {
   job_.reset();
 }
 
-std::shared_ptr<PendingPrefetch> Prefetcher::Start(Keys keys, uint64_t mark) {
+std::shared_ptr<PendingPrefetch> Prefetcher::Start(Fetch fetch, uint64_t mark) {
   constexpr size_t kMostQueued = 64;
-  const bool empty = keys.empty();
-  auto pending = std::make_shared<Pending>(std::move(keys), mark);
+  const bool empty = !fetch;
+  auto pending = std::make_shared<Pending>(std::move(fetch), mark);
   if (empty) {
     pending->Finish(absl::OkStatus());
     return pending;
@@ -73,7 +73,7 @@ std::shared_ptr<PendingPrefetch> Prefetcher::Start(Keys keys, uint64_t mark) {
 }
 
 void Prefetcher::Drop(const Queue::iterator& pending) {
-  (*pending)->TakeKeys();
+  (*pending)->TakeFetch();
   (*pending)->Finish(absl::OkStatus());
   queue_.erase(pending);
   --unfinished_;
@@ -96,7 +96,8 @@ void Prefetcher::RunQueue() {
     running_ = std::move(queue_.front());
     queue_.pop_front();
     lock.unlock();
-    running_->Finish(fetch_(running_->TakeKeys()));
+    const absl::Status status = running_->TakeFetch()();
+    running_->Finish(status);
     lock.lock();
     running_.reset();
     --unfinished_;

@@ -8,26 +8,21 @@
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <vector>
 
 #include "base/workers.h"
 #include "embertier/table.h"
-#include "kernels/keys.h"
 
 namespace embertier {
 
 class Prefetcher {
  public:
-  // The keys of each size class.
-  using Keys = std::vector<KeyList>;
-  using Fetch = std::function<absl::Status(const Keys&)>;
+  using Fetch = std::function<absl::Status()>;
 
-  explicit Prefetcher(Fetch fetch) : fetch_(std::move(fetch)) {}
   // Drops the prefetches that have not begun.
   ~Prefetcher();
 
-  // `mark` tells the batch from others. A wrong match costs only speed.
-  std::shared_ptr<PendingPrefetch> Start(Keys keys, uint64_t mark);
+  // `fetch` may be empty. `mark` tells the batch from others; a wrong match costs only speed.
+  std::shared_ptr<PendingPrefetch> Start(Fetch fetch, uint64_t mark);
 
   // Whether any prefetch has yet to finish.
   bool busy() const { return unfinished_.load(std::memory_order_relaxed) != 0; }
@@ -43,7 +38,6 @@ class Prefetcher {
   void Drop(const Queue::iterator& pending);
   void RunQueue();
 
-  Fetch fetch_;
   std::mutex mutex_;
   Queue queue_;
   std::shared_ptr<Pending> running_;

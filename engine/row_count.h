@@ -60,6 +60,8 @@ class RowCount {
     room_->used -= (borrowed - used) * cost_;
     --room_->loans;
   }
+  // Rows in room that a table of the same size class borrowed, and will not repay.
+  void AddBorrowed(uint64_t rows) { rows_.fetch_add(rows, kRelaxed); }
   // Keys were erased, or added and then not created.
   void Remove(uint64_t count) {
     if (room_ != nullptr) room_->used.fetch_sub(count * cost_, kRelaxed);

@@ -199,8 +199,13 @@ absl::StatusOr<uint64_t> Table::EraseOlderThan(int64_t step) {
 }
 
 absl::StatusOr<std::shared_ptr<PendingPrefetch>> Table::Prefetch(std::span<const Key> keys) {
+  return Prefetch(keys, {});
+}
+
+absl::StatusOr<std::shared_ptr<PendingPrefetch>> Table::Prefetch(std::span<const Key> keys,
+                                                                 Placement placement) {
   Part part;
-  return impl_->calls.Prefetch(impl_->BatchOf({keys}, {}, part));
+  return impl_->calls.Prefetch(impl_->BatchOf({keys}, placement, part));
 }
 
 absl::StatusOr<std::unique_ptr<Exporter>> Table::Export(const ExportOptions& options) {

@@ -24,6 +24,10 @@ class Shadow {
       : slots_(std::min<uint64_t>(slots, UINT32_MAX)),
         marks_(std::min<uint64_t>(slots, kMostMarks)) {}
 
+  // Whether a shadow of that many slots heeds a key.
+  static bool Samples(uint64_t hash, uint64_t slots) {
+    return ScaleTo(hash, std::min<uint64_t>(slots, UINT32_MAX)) < kMostMarks;
+  }
   void Evicted(uint64_t hash) {
     if (const uint32_t at = ScaleTo(hash, slots_); at < marks_.size()) marks_[at] = Mark(hash);
   }

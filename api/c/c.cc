@@ -321,11 +321,18 @@ embertier_error* embertier_erase_older_than(embertier_table* table, int64_t step
 
 embertier_error* embertier_prefetch(embertier_table* table, const int64_t* keys, size_t n,
                                     embertier_pending_prefetch** pending) {
+  return embertier_prefetch_placed(table, keys, n, nullptr, pending);
+}
+
+embertier_error* embertier_prefetch_placed(embertier_table* table, const int64_t* keys, size_t n,
+                                           const embertier_placement* placement,
+                                           embertier_pending_prefetch** pending) {
   GiveIfWanted<embertier_pending_prefetch*>(pending, nullptr);
   return With(table, [&](Table& self, CArguments& check) -> Status {
     const auto batch = check.Array("keys", keys, n);
+    const auto where = check.Where(placement);
     RETURN_IF_ERROR(check.status());
-    ASSIGN_OR_RETURN(auto prefetch, self.Prefetch(batch));
+    ASSIGN_OR_RETURN(auto prefetch, self.Prefetch(batch, where));
     if (pending != nullptr)
       *pending = new embertier_pending_prefetch{table->target, std::move(prefetch)};
     return OkStatus();

@@ -115,11 +115,19 @@ embertier_error* embertier_collection_apply_gradients(embertier_collection* coll
 embertier_error* embertier_collection_prefetch(embertier_collection* collection,
                                                const embertier_features* features,
                                                embertier_pending_prefetch** pending) {
+  return embertier_collection_prefetch_placed(collection, features, nullptr, pending);
+}
+
+embertier_error* embertier_collection_prefetch_placed(embertier_collection* collection,
+                                                      const embertier_features* features,
+                                                      const embertier_placement* placement,
+                                                      embertier_pending_prefetch** pending) {
   GiveIfWanted<embertier_pending_prefetch*>(pending, nullptr);
   return With(collection, [&](Collection& self, CArguments& check) -> Status {
     const auto batch = check.Features(features);
+    const auto where = check.Where(placement);
     RETURN_IF_ERROR(check.status());
-    ASSIGN_OR_RETURN(auto prefetch, self.Prefetch(batch.features, batch.keys));
+    ASSIGN_OR_RETURN(auto prefetch, self.Prefetch(batch.features, batch.keys, where));
     if (pending != nullptr) {
       *pending = new embertier_pending_prefetch{collection->target, std::move(prefetch)};
     }

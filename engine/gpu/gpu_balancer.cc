@@ -21,12 +21,12 @@ GpuBalancer::GpuBalancer(uint64_t budget, std::span<Member* const> members)
       balance_(budget, members.size()) {
   accounts_.reserve(members.size());
   for (Member* member : members) {
-    accounts_.push_back({member, NewShadow(*member), member->share(), member->share()});
+    accounts_.push_back({member, Shadow(ShadowSlots(*member)), member->share(), member->share()});
   }
 }
 
-Shadow GpuBalancer::NewShadow(const Member& member) const {
-  return Shadow(shadow_bytes_ / member.slot_bytes() + 1);
+uint64_t GpuBalancer::ShadowSlots(const Member& member) const {
+  return shadow_bytes_ / member.slot_bytes() + 1;
 }
 
 // The shadows tell only of small changes, so a class that uses its slots gives a quarter at most.
@@ -35,16 +35,24 @@ uint64_t GpuBalancer::Least(const Member& member, uint64_t slots_a_row) const {
 }
 
 void GpuBalancer::Missed(size_t size_class, KeySpan keys, const uint64_t* left) {
+  Account& account = accounts_[size_class];
+  // The shadow wants few of the keys, and the threads of a call pick those out side by side.
+  const uint64_t slots = ShadowSlots(*account.member);
+  std::vector<uint64_t> missed;
+  std::vector<uint64_t> evicted;
+  uint64_t evictions = 0;
+  for (size_t i = 0; i < keys.size(); ++i) {
+    const uint64_t hash = IndexHash(keys[i], keys.table(i));
+    if (Shadow::Samples(hash, slots)) missed.push_back(hash);
+    if (left[i] == 0) continue;
+    ++evictions;
+    if (Shadow::Samples(left[i], slots)) evicted.push_back(left[i]);
+  }
   const std::lock_guard lock(mutex_);
   if (moving_) return;
-  Account& account = accounts_[size_class];
-  for (size_t i = 0; i < keys.size(); ++i) account.shadow.Missed(IndexHash(keys[i], keys.table(i)));
-  const size_t slot_bytes = account.member->slot_bytes();
-  for (const uint64_t hash : std::span(left, keys.size())) {
-    if (hash == 0) continue;
-    account.shadow.Evicted(hash);
-    evicted_bytes_ += slot_bytes;
-  }
+  for (const uint64_t hash : missed) account.shadow.Missed(hash);
+  for (const uint64_t hash : evicted) account.shadow.Evicted(hash);
+  evicted_bytes_ += evictions * account.member->slot_bytes();
   if (evicted_bytes_ < balance_.step()) return;
   evicted_bytes_ = 0;
   Attempt([&] { due_ = moving_ = Plan(); });
@@ -100,7 +108,7 @@ void GpuBalancer::Rebalance() {
 void GpuBalancer::Move() {
   const auto resize = [&](Account& account, uint64_t share) {
     account.member->Resize(share);
-    account.shadow = NewShadow(*account.member);
+    account.shadow = Shadow(ShadowSlots(*account.member));
   };
   uint64_t spare = budget_;
   for (Account& account : accounts_) {

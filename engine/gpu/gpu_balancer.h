@@ -49,7 +49,7 @@ class GpuBalancer {
     uint64_t wanted;
   };
 
-  Shadow NewShadow(const Member& member) const;
+  uint64_t ShadowSlots(const Member& member) const;
   uint64_t Least(const Member& member, uint64_t slots_a_row) const;
   // True if the move is due.
   bool Plan();

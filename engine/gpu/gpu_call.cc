@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/container/flat_hash_map.h"
 #include "base/guarded.h"
 #include "base/status.h"
 
@@ -66,18 +67,39 @@ gpu::Batch MakeBatch(gpu::HashTier& tier, gpu::Workspace& work,
     bags += request.samples;
     floats += PackedFloatsOf(request, part);
   }
-  return {tier, work,           std::move(features), InputByKey(work, request, size, keys, "keys"),
-          size, request.samples};
+  const Key* const from = InputByKey(work, request, size, keys, "keys");
+  const int64_t* offsets = request.uncut ? work.Input(request.bags.offsets, "offsets") : nullptr;
+  return {tier, work, std::move(features), from, size, request.samples, offsets};
 }
 
 }  // namespace
 
 GpuCall::GpuCall(gpu::HashTier& tier, gpu::Workspace& work, std::span<const gpu::Feature> features,
                  const Batch& request, gpu::Touch how, uint8_t* found)
-    : batch(MakeBatch(tier, work, features, request, found)),
-      touch(how),
-      request_(request),
-      granted_(request.parts.size()) {}
+    : batch(MakeBatch(tier, work, features, request, found)), touch(how), request_(request) {
+  for (const Part& part : request.parts) granted_.emplace_back(part.table, 0);
+  std::ranges::sort(granted_, {}, [](const auto& each) { return each.first->number; });
+  granted_.erase(std::unique(granted_.begin(), granted_.end()), granted_.end());
+}
+
+GpuCall::Loan::Loan(GpuCall& call) : call_(call) {
+  RowCount& first = call.granted_.front().first->count;
+  const auto same_room = [&](const auto& each) { return each.first->count.room() == first.room(); };
+  gpu::BatchView& view = call.batch.view;
+  view.has_room =
+      view.creates && std::ranges::all_of(call.granted_, same_room) && first.Borrow(view.size);
+}
+
+GpuCall::Loan::~Loan() {
+  gpu::BatchView& view = call_.batch.view;
+  if (!std::exchange(view.has_room, false)) return;
+  uint64_t left = view.size;
+  for (const auto& [table, rows] : call_.granted_) {
+    table->count.AddBorrowed(rows);
+    left -= rows;
+  }
+  call_.granted_.front().first->count.Repay(left, 0);
+}
 
 size_t GpuCall::PackedFloats() const {
   size_t floats = 0;
@@ -141,7 +163,7 @@ GpuCall::Pooling GpuCall::ScaleBags() {
   const uint32_t size = batch.view.size;
   Pooling pooling{.scales = work.Take<float>(size), .bag_of = work.Take<uint32_t>(size)};
   const float* weights = nullptr;
-  if (const gpu::ManyFeatures* many = batch.many()) {
+  if (const gpu::ManyFeatures* many = batch.many(); many != nullptr && !request_.uncut) {
     pooling.bags = request_.parts.size() * request_.samples;
     const auto pack = [&](int64_t* to) {
       for (const Part& part : request_.parts) {
@@ -165,6 +187,13 @@ GpuCall::Pooling GpuCall::ScaleBags() {
     weights = work.Input(bags.weights, "weights");
   }
   const auto count = static_cast<uint32_t>(pooling.bags);
+  if (request_.uncut) {
+    const size_t parts = request_.parts.size();
+    const gpu::PickOffsets pick{pooling.offsets, work.Take<int64_t>(parts + 1), work.counters(),
+                                static_cast<uint32_t>(request_.samples)};
+    work.Launch(pick, count + 1);
+    starts_ = work.Fetched(pick.picked, parts + 1);
+  }
   if (request_.placement.on_device) {
     work.Launch(gpu::CheckBags{pooling.offsets, work.counters(), count, size}, count + 1);
   }
@@ -174,58 +203,59 @@ GpuCall::Pooling GpuCall::ScaleBags() {
   return pooling;
 }
 
-absl::Status GpuCall::ExplainOffsets() const {
-  const Bags& bags = request_.bags;
-  const int64_t* offsets = batch.work.Fetched(bags.offsets.data(), bags.offsets.size());
-  RETURN_IF_ERROR(batch.work.Finish());
-  RETURN_IF_ERROR(CheckOffsets({offsets, bags.offsets.size()}, bags.keys.size()));
-  return absl::InvalidArgumentError("offsets changed during the call; write them on its stream");
+absl::StatusOr<gpu::Counters> GpuCall::ReadCounters() {
+  ASSIGN_OR_RETURN(const gpu::Counters counters, batch.ReadCounters());
+  if (counters.bad_offsets != 0) {
+    const Bags& bags = request_.bags;
+    const int64_t* offsets = batch.work.Fetched(bags.offsets.data(), bags.offsets.size());
+    RETURN_IF_ERROR(batch.work.Finish());
+    RETURN_IF_ERROR(CheckOffsets({offsets, bags.offsets.size()}, bags.keys.size()));
+    return absl::InvalidArgumentError("offsets changed during the call; write them on its stream");
+  }
+  if (starts_ != nullptr) CutAt({starts_, request_.parts.size() + 1}, request_.parts);
+  return counters;
 }
 
 absl::Status GpuCall::CountNewKeys() {
-  for (size_t i = 0; i < granted_.size(); ++i) {
-    TableState& table = *request_.parts[i].table;
-    const uint32_t absent = batch.tally(i).absent;
-    granted_[i] = absent > 0 ? table.count.TryAdd(absent) : 0;
-    if (granted_[i] < absent && full_ == nullptr) full_ = &table;
+  for (auto& [table, rows] : granted_) {
+    const uint32_t absent = batch.tally(table->number).absent;
+    rows = absent > 0 ? table->count.TryAdd(absent) : 0;
+    if (rows < absent && full_ == nullptr) full_ = table;
   }
   return full_ != nullptr ? Guarded([&] { return CreateOnlyGranted(); }) : absl::OkStatus();
 }
 
 void GpuCall::UncountNewKeys() {
-  for (size_t i = 0; i < granted_.size(); ++i) request_.parts[i].table->count.Remove(granted_[i]);
+  for (auto& [table, rows] : granted_) table->count.Remove(std::exchange(rows, 0));
 }
 
-void GpuCall::CountNonfinite() {
-  for (size_t i = 0; i < request_.parts.size(); ++i) {
-    const uint32_t rows = batch.tally(i).nonfinite;
-    if (rows != 0) request_.parts[i].table->nonfinite_gradients += rows;
+void GpuCall::NoteApplied() {
+  applied = true;
+  for (auto& [table, rows] : granted_) {
+    const gpu::Tally& tally = batch.tally(table->number);
+    if (batch.view.has_room) rows = tally.absent;
+    if (tally.nonfinite != 0) table->nonfinite_gradients += tally.nonfinite;
   }
 }
 
-// The first new keys of each part get what it was granted. A key's first position decides for all.
+// The first new keys of each table get what it was granted. A key's first position decides for all.
 absl::Status GpuCall::CreateOnlyGranted() {
   const size_t size = batch.view.size;
-  std::vector<uint32_t> leaders(size);
-  std::vector<uint8_t> found(size);
-  batch.work.Download(leaders.data(), batch.view.leaders, size);
-  batch.work.Download(found.data(), batch.view.found, size);
+  const uint32_t* const places = batch.work.Fetched(batch.view.places, size);
+  const uint8_t* const found = batch.work.Fetched(batch.view.found, size);
   RETURN_IF_ERROR(batch.work.Finish());
-  enum class Answer : uint8_t { kUndecided, kGiven, kRefused };
-  std::vector<Answer> answers(size, Answer::kUndecided);
+  absl::flat_hash_map<const TableState*, uint64_t> left(granted_.begin(), granted_.end());
+  absl::flat_hash_map<uint32_t, bool> is_given;  // By place.
   refused_.assign(skip_.begin(), skip_.end());
   refused_.resize(size);
   size_t i = 0;
-  for (size_t part = 0; part < granted_.size(); ++part) {
-    uint64_t left = granted_[part];
-    for (const size_t end = i + request_.parts[part].keys; i < end; ++i) {
+  for (const Part& part : request_.parts) {
+    uint64_t& rows = left[part.table];
+    for (const size_t end = i + part.keys; i < end; ++i) {
       if (found[i] != 0) continue;
-      Answer& answer = answers[leaders[i]];
-      if (answer == Answer::kUndecided) {
-        answer = left > 0 ? Answer::kGiven : Answer::kRefused;
-        if (left > 0) --left;
-      }
-      if (answer == Answer::kRefused) refused_[i] = 1;
+      const auto [answer, first] = is_given.emplace(places[i], rows > 0);
+      if (first && rows > 0) --rows;
+      if (!answer->second) refused_[i] = 1;
     }
   }
   batch.view.skip = batch.work.Copied<uint8_t>(refused_);

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
@@ -25,6 +26,19 @@ class GpuCall {
     size_t bags = 0;
   };
 
+  // While it lives the call has room in the home for all its keys, if there is that much. So new
+  // keys cost no second wait. It must not outlive the table's lock, as others may wait for it.
+  class Loan {
+   public:
+    explicit Loan(GpuCall& call);
+    ~Loan();
+    Loan(const Loan&) = delete;
+    Loan& operator=(const Loan&) = delete;
+
+   private:
+    GpuCall& call_;
+  };
+
   // `features` is by table number. `request` outlives the call.
   GpuCall(gpu::HashTier& tier, gpu::Workspace& work, std::span<const gpu::Feature> features,
           const Batch& request, gpu::Touch touch, uint8_t* found = nullptr);
@@ -38,23 +52,25 @@ class GpuCall {
   // `marks` is in host memory, over the caller's keys.
   void Skip(std::span<const uint8_t> marks);
   Pooling ScaleBags();
-  // Gives the error that the same offsets would get in host memory.
-  absl::Status ExplainOffsets() const;
+  // For bad offsets, gives the error that they would get in host memory.
+  absl::StatusOr<gpu::Counters> ReadCounters();
 
-  // These go by the batch's last ReadCounters.
+  // These go by the last ReadCounters.
 
-  // Adds the new keys to their tables' counts, and skips those of a table that is full.
+  // Without a Loan: adds the new keys to their tables' counts, and skips those of a full table.
   absl::Status CountNewKeys();
   // Takes that back.
   void UncountNewKeys();
-  void CountNonfinite();
+  // The write has run.
+  void NoteApplied();
 
   // Adds to `status` that a table was full, and attaches a write's mask to a failure.
   absl::Status Outcome(absl::Status status) const;
 
   gpu::Batch batch;
   const gpu::Touch touch;
-  bool applied = false;  // Set by a write that ran after the host had counted its new keys.
+  bool sets_weights = false;  // Of every key, whatever they were.
+  bool applied = false;
 
  private:
   // Whether the parts' floats are copied through pinned memory.
@@ -66,8 +82,10 @@ class GpuCall {
   absl::Status CreateOnlyGranted();
 
   const Batch& request_;
-  std::vector<uint8_t> skip_;                 // By position, or empty.
-  absl::InlinedVector<uint64_t, 1> granted_;  // New keys, by part.
+  std::vector<uint8_t> skip_;  // By position, or empty.
+  // Each of the call's tables once, and the new keys that were counted for it.
+  absl::InlinedVector<std::pair<TableState*, uint64_t>, 1> granted_;
+  const int64_t* starts_ = nullptr;  // Of an uncut batch's parts; pinned.
   const TableState* full_ = nullptr;
   std::vector<uint8_t> refused_;  // Empty unless a table is full. Includes `skip_`.
 };

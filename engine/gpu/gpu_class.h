@@ -15,8 +15,9 @@
 #include "base/timing.h"
 #include "engine/gpu/gpu_balancer.h"
 #include "engine/gpu/gpu_call.h"
+#include "engine/gpu/gpu_moves.h"
+#include "engine/gpu/gpu_outbox.h"
 #include "engine/gpu/gpu_pipeline.h"
-#include "engine/gpu/gpu_writer.h"
 #include "tiers/gpu/hash_tier.h"
 
 namespace embertier {
@@ -34,6 +35,7 @@ struct GpuCommons {
   std::optional<GpuBalancer> balancer = {};  // If there are several classes.
   Histogram read_latency = {};
   Histogram write_latency = {};
+  GpuPhases phases = {};
 };
 
 class GpuClass final : public GpuTiers, public GpuBalancer::Member {
@@ -58,8 +60,9 @@ class GpuClass final : public GpuTiers, public GpuBalancer::Member {
   absl::Status Upsert(TableState& table, std::span<const Key> keys, std::span<const float> rows,
                       const UpsertOptions& options, int64_t step) override;
   absl::Status Erase(TableState& table, std::span<const Key> keys, Placement placement) override;
+  absl::Status Prefetch(const Batch& request) override;
+  uint32_t clock() const override { return tier_.clock(); }
 
-  absl::Status Prefetch(KeySpan keys) override;
   absl::Status Flush() override;
   absl::Status Drop(std::span<const TableId> tables) override;
   absl::Status ListUnwritten(KeyList& keys) override;
@@ -75,37 +78,24 @@ class GpuClass final : public GpuTiers, public GpuBalancer::Member {
   void AddTo(TierStats& stats);
 
  private:
-  // What the tiers below hold for a batch's misses, in pinned memory.
-  struct Fetched {
-    KeySpan span() const { return {keys, tables}; }
-
-    std::span<Key> keys;
-    TableId* tables = nullptr;
-    std::byte* rows = nullptr;
-    uint8_t* present = nullptr;
-  };
+  class Passage;
 
   GpuClass(const Config& config, const Options& options, GpuCommons& commons, LowerTiers& lower);
 
   absl::Status Allocate(uint64_t share);
   absl::StatusOr<gpu::WorkspacePool::Lease> Borrow(const Batch& request);
-  std::unique_lock<std::mutex> PauseWriter();
-  std::unique_lock<std::mutex> LockMoves();
-  absl::StatusOr<size_t> Vacate(gpu::Batch& batch, Key* vacated);
   absl::StatusOr<gpu::Counters> TakeCensus(uint64_t& capacities);
+  absl::Status WriteAll();
+  absl::StatusOr<size_t> ListStored(gpu::Batch& batch, int64_t last_step, Key* listed);
+  absl::StatusOr<size_t> Vacate(gpu::Batch& batch, int64_t last_step, Key* listed);
 
+  // Gives every key a place, and has `apply` queue the call's kernels, perhaps more than once.
   absl::Status Run(GpuCall& call, absl::FunctionRef<void()> apply);
-  absl::StatusOr<bool> RunHits(GpuCall& call, absl::FunctionRef<void()> apply);
-  absl::Status RunMisses(GpuCall& call, absl::FunctionRef<void()> apply);
-  absl::Status WriteThrough(const Fetched& out, size_t size);
-  absl::Status FindMisses(gpu::Batch& batch, Fetched& below);
-  absl::Status Fetch(gpu::Batch& batch, Fetched& below);
-  absl::Status WarmHost(gpu::Batch& batch);
 
   const Options options_;
   GpuCommons& commons_;
   LowerTiers& lower_;
-  const bool has_stores_;
+  const bool read_only_;
   std::optional<int64_t> lifetime_;  // Of a cached row, in nanoseconds.
 
   std::atomic<uint64_t> hits_{0};
@@ -114,21 +104,19 @@ class GpuClass final : public GpuTiers, public GpuBalancer::Member {
   std::atomic<uint64_t> rows_written_{0};
   std::atomic<uint64_t> evictions_{0};
   std::atomic<uint64_t> errors_{0};
-  // These two change under moving_.
   std::atomic<uint64_t> share_{0};
   std::atomic<uint64_t> filled_{0};
 
-  std::mutex moving_;
-  GpuBacklog backlog_;  // Guarded by moving_.
+  // Lock order: being Alone, flushing_, the outbox, the table. Nobody holds locks of two classes.
+  GpuMoves moves_;
   gpu::HashTier tier_;
-  std::unique_ptr<GpuWriter> writer_;  // Null if read-only.
+  uint32_t last_write_ = uint32_t{1} << 31;  // A tick. Guarded by the table's lock.
+  std::mutex flushing_;                      // Guards the staging memory, and the tier's capacity.
+  uint32_t staging_rows_ = 0;
+  gpu::Memory device_staging_;
+  gpu::Memory pinned_staging_;
+  GpuOutbox outbox_;
 };
-
-// OpenGpu on a device that is open already, with errors as the device gives them.
-absl::StatusOr<std::unique_ptr<GpuBudget>> OpenGpuOn(std::unique_ptr<gpu::Device> device,
-                                                     const Config& config, Tables tables,
-                                                     std::span<LowerTiers* const> lower,
-                                                     Stalls& stalls);
 
 }  // namespace embertier
 

@@ -27,9 +27,9 @@ absl::Status GpuClass::Lookup(const Batch& request, std::span<float> rows,
   const uint32_t stride = options.defaults.size() > layout.dim ? layout.dim : 0;
   const Columns columns = batch.ColumnsOf({out, defaults});
   batch.view.creates = options.insert;
-  if (options.insert) batch.Dedup(gpu::Batch::Leader::kFirst);
   absl::Status status = Run(call, [&] {
     if (options.insert) {
+      batch.ElectWriters();
       work->Launch(gpu::Assign{.table = batch.table,
                                .batch = batch.view,
                                .layout = layout,
@@ -41,7 +41,8 @@ absl::Status GpuClass::Lookup(const Batch& request, std::span<float> rows,
                    batch.view.size, columns.lanes);
     }
     if (rows.empty()) return;
-    batch.Launch(batch.view.size, columns.lanes, [&]<typename Features>(const Features& features) {
+    const size_t groups = DivideRoundingUp<size_t>(batch.view.size, gpu::kRowsInFlight);
+    batch.Launch(groups, columns.lanes, [&]<typename Features>(const Features& features) {
       return gpu::Gather<Features>{batch.table, batch.view, features, out,
                                    state,       defaults,   stride,   columns.wide};
     });
@@ -88,8 +89,10 @@ absl::Status GpuClass::Upsert(TableState& table, std::span<const Key> keys,
   const Columns columns = call.batch.ColumnsOf({assign.rows});
   assign.wide = columns.wide;
   call.batch.view.creates = true;
-  call.batch.Dedup(gpu::Batch::Leader::kLast);
+  call.batch.view.last_wins = true;
+  call.sets_weights = true;
   return Run(call, [&] {
+    call.batch.ElectWriters();
     assign.table = call.batch.table;
     assign.batch = call.batch.view;
     work->Launch(assign, keys.size(), columns.lanes);
@@ -106,15 +109,23 @@ absl::Status GpuClass::Update(const Batch& request, std::span<const float> given
   call.Skip(skip);
   const float* values = call.Input(given, "grads");
   const GpuCall::Pooling pooling = request.pooled() ? call.ScaleBags() : GpuCall::Pooling{};
-  const gpu::Terms terms = batch.GroupTerms(values, pooling.scales, pooling.bag_of);
+  const gpu::Terms terms = batch.MakeTerms(values, pooling.scales, pooling.bag_of);
   const bool rowwise = std::ranges::any_of(
       request.parts, [](const Part& part) { return part.params.rule == Rule::kRowwiseAdagrad; });
   const uint32_t lanes = rowwise ? gpu::kWarpLanes : batch.ColumnsOf({values}).lanes;
   return Run(call, [&] {
+    batch.SumTerms(terms);
     batch.Launch(batch.view.size, lanes, [&]<typename Features>(const Features& features) {
       return gpu::Optimize<Features>{batch.table, batch.view, terms, features};
     });
   });
+}
+
+absl::Status GpuClass::Prefetch(const Batch& request) {
+  ASSIGN_OR_RETURN(const Lease work, Borrow(request));
+  GpuCall call(tier_, *work, commons_.features, request, Touch::kPrefetch);
+  call.batch.asked_at = request.asked_at;
+  return Run(call, [] {});
 }
 
 }  // namespace embertier

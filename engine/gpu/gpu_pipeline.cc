@@ -20,6 +20,15 @@ absl::StatusOr<uint64_t> TotalBytes(const GpuConfig& config, gpu::SlotShape wide
   return budget.device_bytes;
 }
 
+// The copies of the keys of prefetches, which may outlive the tier. Each takes a workspace, and
+// those of the calls are far larger.
+struct KeyShelf {
+  explicit KeyShelf(std::shared_ptr<gpu::Device> its) : device(std::move(its)), pool(*device) {}
+
+  std::shared_ptr<gpu::Device> device;
+  gpu::WorkspacePool pool;
+};
+
 class SharedGpu final : public GpuBudget {
  public:
   SharedGpu(std::unique_ptr<gpu::Device> device, Tables tables, Stalls& stalls)
@@ -69,6 +78,26 @@ class SharedGpu final : public GpuBudget {
     return picked;
   }
 
+  absl::StatusOr<std::shared_ptr<void>> CopyKeys(Batch& batch) override {
+    struct Kept {
+      std::shared_ptr<KeyShelf> shelf;
+      Lease work;
+    };
+    ASSIGN_OR_RETURN(Lease lease, shelf_->pool.Borrow(batch.placement));
+    auto kept = std::make_shared<Kept>(Kept{shelf_, std::move(lease)});
+    gpu::Workspace& work = *kept->work;
+    const size_t size = batch.bags.keys.size();
+    Key* const copy = work.Take<Key>(size);
+    work.Copy(copy, work.Input(batch.bags.keys, "keys"), size);
+    work.Precede(batch.placement);
+    RETURN_IF_ERROR(work.status());
+    batch.bags.keys = {copy, size};
+    batch.placement = work.placement();
+    return std::shared_ptr<void>(std::move(kept));
+  }
+
+  const GpuPhases& phases() const override { return commons_.phases; }
+
   TierStats Describe() override {
     TierStats stats{.name = "gpu",
                     .detail = device_->name(),
@@ -104,7 +133,8 @@ class SharedGpu final : public GpuBudget {
     return work->Finish();
   }
 
-  const std::unique_ptr<gpu::Device> device_;
+  const std::shared_ptr<gpu::Device> device_;
+  const std::shared_ptr<KeyShelf> shelf_ = std::make_shared<KeyShelf>(device_);
   gpu::Memory initial_states_;
   GpuCommons commons_;
   std::vector<std::unique_ptr<GpuClass>> classes_;
@@ -121,15 +151,6 @@ absl::Status Unusable(const GpuConfig& config, const absl::Status& status) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<GpuBudget>> OpenGpuOn(std::unique_ptr<gpu::Device> device,
-                                                     const Config& config, Tables tables,
-                                                     std::span<LowerTiers* const> lower,
-                                                     Stalls& stalls) {
-  auto shared = std::make_unique<SharedGpu>(std::move(device), tables, stalls);
-  RETURN_IF_ERROR(shared->Open(config, lower));
-  return std::unique_ptr<GpuBudget>(std::move(shared));
-}
-
 absl::StatusOr<std::unique_ptr<GpuBudget>> OpenGpu(const Config& config, Tables tables,
                                                    std::span<LowerTiers* const> lower,
                                                    Stalls& stalls) {
@@ -140,9 +161,11 @@ absl::StatusOr<std::unique_ptr<GpuBudget>> OpenGpu(const Config& config, Tables 
   RETURN_IF_ERROR(TotalBytes(settings, {widest, tables.size() > 1}).status());
   absl::StatusOr<std::unique_ptr<gpu::Device>> device = gpu::OpenDevice(settings.device);
   if (!device.ok()) return Unusable(settings, device.status());
-  auto opened = OpenGpuOn(*std::move(device), config, tables, lower, stalls);
-  if (!opened.ok()) return Unusable(settings, opened.status());
-  return opened;
+  if (gpu::wrap_device) device = gpu::wrap_device(*std::move(device));
+  auto shared = std::make_unique<SharedGpu>(*std::move(device), tables, stalls);
+  if (const absl::Status status = shared->Open(config, lower); !status.ok())
+    return Unusable(settings, status);
+  return std::unique_ptr<GpuBudget>(std::move(shared));
 }
 
 absl::StatusOr<Footprint::Tier> GpuFootprint(const GpuConfig& config,

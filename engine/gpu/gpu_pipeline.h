@@ -20,6 +20,17 @@ namespace embertier {
 // One size class of the GPU tier, and all below it.
 class GpuTiers : public CacheStack, public Pipeline {};
 
+// Where the time of calls and prefetches has gone, in the order of a batch with misses.
+struct GpuPhases {
+  TotalTime probe;  // For a batch of hits, this is all.
+  TotalTime claim;
+  TotalTime earlier_write_backs;
+  TotalTime gather;
+  TotalTime upload;      // What is left of it after the gather.
+  TotalTime install;     // With the call's own kernels.
+  TotalTime write_back;  // Mostly in the background.
+};
+
 // The device, and its budget, which the size classes share.
 class GpuBudget {
  public:
@@ -30,7 +41,11 @@ class GpuBudget {
   // InvalidArgument if any of them falls, so that no size class has to find that out late.
   virtual absl::StatusOr<std::vector<int64_t>> ReadOffsets(std::span<const int64_t> offsets,
                                                            size_t stride, Placement placement) = 0;
+  // Points a batch in device memory to a copy of its keys, which lasts as long as the result. The
+  // caller's stream waits for the copy, and the caller does not.
+  virtual absl::StatusOr<std::shared_ptr<void>> CopyKeys(Batch& batch) = 0;
   virtual TierStats Describe() = 0;
+  virtual const GpuPhases& phases() const = 0;
 };
 
 // `config.gpu` is set. `lower` has each size class, and the referents outlive the result.

@@ -103,6 +103,14 @@ class HostPipeline final : public Pipeline {
         slices.keys(), [&](Slice slice) { return Pool(batch, slices, slice, pooled, outlook); });
   }
 
+  absl::Status Prefetch(const Batch& batch) override {
+    const Slices slices(batch);
+    const Recycled<WriteMemory> memory(WorthKeeping(slices.keys(), 0));
+    memory->joined.Plan(batch.bags.keys, {}, batch.parts);
+    slices.ForPieces({}, [&](const Piece& piece) { memory->joined.Put(piece); });
+    return tiers_.Prefetch(memory->joined.keys());
+  }
+
   absl::Status Update(const Batch& batch, std::span<const float> values,
                       std::span<const uint8_t> skip) override {
     const Slices slices(batch);

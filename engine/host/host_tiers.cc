@@ -291,16 +291,21 @@ absl::Status HostTiers::Prefetch(KeySpan keys) {
   });
 }
 
-absl::Status HostTiers::ReadRows(KeySpan keys, std::byte* rows, uint8_t* found) {
+absl::Status HostTiers::ReadRows(KeySpan keys, std::byte* rows, uint8_t* found, OnPiece read) {
   const Timed timed = Reading(keys.size());
-  const PrefetchBudget::Outlook outlook = prefetches_.NoteLookup(keys.keys);
-  return spread_.BySlice(keys.size(), [&](Slice slice) {
-    const auto [begin, end] = slice.Of(keys.size());
+  // Small pieces start the link early, and large ones use the index and the stores well.
+  const size_t bytes = keys.size() * row_bytes_;
+  const size_t piece = std::clamp<size_t>(bytes / (4 * spread_.threads()), 512 << 10, 8 << 20);
+  const size_t pieces = std::clamp<size_t>(bytes / piece, 1, keys.size());
+  return Parallel(spread_.threads(), pieces, [&](size_t number) {
+    const auto [begin, end] = Slice{number, pieces}.Of(keys.size());
     std::byte* const out = rows + begin * row_bytes_;
     std::fill(found + begin, found + end, 0);
     WholeRowVisitor mover(row_bytes_, out, found + begin);
-    return Run({keys.subspan(begin, end - begin), Access::kRead, Use::kLookup, &mover, row_bytes_,
-                CallerRows{out, row_bytes_}, outlook});
+    RETURN_IF_ERROR(Run({keys.subspan(begin, end - begin), Access::kRead, Use::kLookup, &mover,
+                         row_bytes_, CallerRows{out, row_bytes_}}));
+    read(begin, end);
+    return absl::OkStatus();
   });
 }
 

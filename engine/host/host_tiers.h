@@ -46,6 +46,8 @@ class HostTiers final : public LowerTiers {
 
   HostCache& cache() { return *cache_; }
   const Spread& spread() const { return spread_; }
+  // For a benchmark, between calls.
+  void set_spread(const Spread& spread) { spread_ = spread; }
   PrefetchBudget& prefetches() { return prefetches_; }
   Tables tables() const { return shared_.tables; }
   bool is_home() const { return stores_ == nullptr; }
@@ -63,8 +65,10 @@ class HostTiers final : public LowerTiers {
   // The request has the keys of the whole batch, or else those that `dedup` found in the share.
   absl::Status RunWrite(const Request& request, Share& share, const Dedup* dedup = nullptr);
 
-  absl::Status Prefetch(KeySpan keys) override;
-  absl::Status ReadRows(KeySpan keys, std::byte* rows, uint8_t* found) override;
+  // Keys may repeat, and those of one table are best side by side.
+  absl::Status Prefetch(KeySpan keys);
+
+  absl::Status ReadRows(KeySpan keys, std::byte* rows, uint8_t* found, OnPiece read) override;
   absl::Status WriteRows(KeySpan keys, const std::byte* rows) override;
   absl::Status EraseRows(KeySpan keys) override;
   absl::Status Flush() override;
@@ -81,7 +85,7 @@ class HostTiers final : public LowerTiers {
 
   std::unique_ptr<HostCache> cache_;
   const size_t row_bytes_ = cache_->options().row_bytes;
-  const Spread spread_{cache_->options()};
+  Spread spread_{cache_->options()};
   Shared& shared_;
   Stores* const stores_ = shared_.stores;
   size_t table_count_;

@@ -233,6 +233,11 @@ EMBERTIER_C_API embertier_error* embertier_erase_older_than(embertier_table* tab
 // `keys` is in host memory, and is copied. `pending` may be NULL; it holds on to the table.
 EMBERTIER_C_API embertier_error* embertier_prefetch(embertier_table* table, const int64_t* keys,
                                                     size_t n, embertier_pending_prefetch** pending);
+// The same for keys that may be in device memory. They are copied before later work on the stream.
+EMBERTIER_C_API embertier_error* embertier_prefetch_placed(embertier_table* table,
+                                                           const int64_t* keys, size_t n,
+                                                           const embertier_placement* placement,
+                                                           embertier_pending_prefetch** pending);
 EMBERTIER_C_API embertier_error* embertier_pending_prefetch_wait(
     embertier_pending_prefetch* pending);
 // Does not cancel the prefetch. Takes NULL.
@@ -355,6 +360,9 @@ EMBERTIER_C_API embertier_error* embertier_collection_apply_gradients(
 EMBERTIER_C_API embertier_error* embertier_collection_prefetch(
     embertier_collection* collection, const embertier_features* features,
     embertier_pending_prefetch** pending);
+EMBERTIER_C_API embertier_error* embertier_collection_prefetch_placed(
+    embertier_collection* collection, const embertier_features* features,
+    const embertier_placement* placement, embertier_pending_prefetch** pending);
 
 // `tables`, in host memory, has the table of each of F features; if absent, each table is one.
 // `bags` has B bags for the first feature, then B for the next, and so F * B + 1 offsets.

@@ -65,24 +65,32 @@ struct ManyFeatures {
 
 // For each position: takes its key out of the caller's array, and notes whose it is.
 struct CollectKeys {
+  EMBERTIER_DEVICE int64_t First(uint32_t feature) const {
+    return offsets != nullptr ? offsets[size_t{feature} * features.samples]
+                              : features.all[feature].first;
+  }
+
   EMBERTIER_DEVICE void operator()(Tile, uint32_t i) const {
     uint32_t number = 0;  // The last to start at or before i, which skips those without keys.
     for (uint32_t end = features.count; end - number > 1;) {
       const uint32_t middle = number + (end - number) / 2;
-      if (features.all[middle].first <= i) {
+      if (First(middle) <= i) {
         number = middle;
       } else {
         end = middle;
       }
     }
     const Feature& own = features.all[number];
-    keys[i] = from[own.from_key + (i - own.first)];
+    keys[i] = from[offsets != nullptr ? i : own.from_key + (i - own.first)];
     tables[i] = own.table;
     features.feature_of[i] = number;
   }
 
   ManyFeatures features;
   const Key* from;
+  // Null, or the caller's: then the features are all of the call's, and only these say where they
+  // start.
+  const int64_t* offsets;
   Key* keys;
   TableId* tables;
 };

@@ -6,17 +6,19 @@
 #include <variant>
 
 #include "kernels/gpu/index_kernels.h"
+#include "kernels/gpu/move_kernels.h"
 #include "kernels/gpu/row_kernels.h"
+#include "kernels/gpu/update_kernels.h"
 
 namespace embertier::gpu {
 
 using Kernel =
-    std::variant<CollectKeys, CollectBags, PickOffsets, DedupInsert, DedupResolve, Find, ListMisses,
-                 Claim, Install<OneFeature>, Install<ManyFeatures>, Locate, Vacate, VacateTables,
-                 ListDirty, CopyOut, CopyFound, Settle, Census, Gather<OneFeature>,
-                 Gather<ManyFeatures>, Assign, CheckBags, ScaleTerms, Pool<OneFeature>,
-                 Pool<ManyFeatures>, BoundTerms, SumRuns<OneFeature>, SumRuns<ManyFeatures>,
-                 Optimize<OneFeature>, Optimize<ManyFeatures>, DenseGather>;
+    std::variant<CollectKeys, CollectBags, PickOffsets, Find, Reserve, Locate, ElectWriters, Vacate,
+                 VacateTables, Census, Claim, TakeSlots, Install<OneFeature>, Install<ManyFeatures>,
+                 Abandon, ListDirty, CopyOut, CopyFound, Gather<OneFeature>, Gather<ManyFeatures>,
+                 Assign, CheckBags, ScaleTerms, Pool<OneFeature>, Pool<ManyFeatures>, ListSpans,
+                 SumRuns<OneFeature>, SumRuns<ManyFeatures>, Optimize<OneFeature>,
+                 Optimize<ManyFeatures>, DenseGather>;
 
 // A stable sort of (key, value) pairs by the low `bits` of the keys.
 struct SortJob {

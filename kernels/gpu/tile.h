@@ -10,8 +10,10 @@
 
 #ifdef __CUDACC__
 #define EMBERTIER_DEVICE __device__ __forceinline__
+#define EMBERTIER_UNROLL _Pragma("unroll")
 #else
 #define EMBERTIER_DEVICE inline
+#define EMBERTIER_UNROLL
 #endif
 
 namespace embertier::gpu {

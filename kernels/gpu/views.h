@@ -25,11 +25,14 @@ inline constexpr uint32_t kSkipped = 0xfffffffeU;
 inline constexpr uint32_t kMaxRows = 0x7fffff00U;  // Of a table, and of a batch.
 
 // The low byte of Entry::marks.
-inline constexpr uint32_t kAbsent = 1;    // No tier has the key. The row is its initial row.
-inline constexpr uint32_t kDirty = 2;     // Changed since it was last copied out.
-inline constexpr uint32_t kWriting = 4;   // A copy is on its way down.
-inline constexpr uint32_t kReserved = 8;  // Prefetched, and not used yet.
-inline constexpr uint32_t kRead = 16;     // Looked up, so that the next write is the same use.
+inline constexpr uint32_t kTaken = 1;    // The slot has a row.
+inline constexpr uint32_t kAbsent = 2;   // No tier has the key. The row is its initial row.
+inline constexpr uint32_t kDirty = 4;    // Changed since it was last copied out.
+inline constexpr uint32_t kFilling = 8;  // A call is reading the key's row from below.
+inline constexpr uint32_t kRead = 16;    // Looked up, so that the next write is the same use.
+// These bits count the prefetches that still wait for their use.
+inline constexpr uint32_t kOneReservation = 32;
+inline constexpr uint32_t kReservations = 7 * kOneReservation;
 // The rest is the heat: uses, or under the "score" policy the score's top bits.
 inline constexpr uint32_t kHeatShift = 8;
 inline constexpr uint32_t kOneUse = 1U << kHeatShift;
@@ -74,6 +77,12 @@ struct TableView {
     return entries[slot].key == key && (owners == nullptr || owners[slot] == owner);
   }
 
+  // For any number as `slot`.
+  EMBERTIER_DEVICE bool HasAt(uint32_t slot, Key key, TableId owner) const {
+    return slot < capacity && (AtomicLoad(entries[slot].marks) & kTaken) != 0 &&
+           Holds(slot, key, owner);
+  }
+
   EMBERTIER_DEVICE Probe ProbeOf(Key key, TableId owner) const {
     const uint64_t hash = IndexHash(key, owner);
     const uint32_t first = ScaleTo(static_cast<uint32_t>(hash >> 32), buckets);
@@ -110,9 +119,9 @@ struct TableView {
     return kMissing;
   }
 
-  // Pins a slot for this tick. True for just one of the tiles that try.
-  EMBERTIER_DEVICE bool Pin(uint32_t slot) const {
-    uint32_t& stamp = entries[slot].stamp;
+  // Pins a place for this tick. True for just one of the tiles that try.
+  EMBERTIER_DEVICE bool Pin(uint32_t place) const {
+    uint32_t& stamp = EntryAt(place).stamp;
     return AtomicLoad(stamp) != now && AtomicExchange(stamp, now) != now;
   }
 
@@ -120,7 +129,7 @@ struct TableView {
   EMBERTIER_DEVICE uint64_t Coldness(uint32_t stamp, uint32_t marks) const {
     const uint64_t age = now - stamp;
     const uint32_t heat = marks >> kHeatShift;
-    if ((marks & kReserved) != 0 && age < kReserveTicks) return 0;
+    if ((marks & kReservations) != 0 && age < kReserveTicks) return 0;
     if (policy == EvictionPolicy::kLru) return age + 1;
     if (policy != EvictionPolicy::kAdaptive) return uint64_t{0x1000000U - heat} << 32 | age;
     // A row that was used again ages 16 to 64 times slower, so a scan replaces only its own rows.
@@ -130,13 +139,15 @@ struct TableView {
 
   // The marks after a call's first touch of a row. "lfu" counts apart, in CountOccurrence.
   EMBERTIER_DEVICE uint32_t Touched(uint32_t marks, Touch touch) const {
-    if (touch == Touch::kPrefetch) return marks | kReserved;
+    const uint32_t reservations = marks & kReservations;
+    if (touch == Touch::kPrefetch && reservations != kReservations) return marks + kOneReservation;
     if (touch < Touch::kLookup) return marks;
-    const bool new_use = touch == Touch::kLookup || (marks & kRead) == 0;
-    if (policy == EvictionPolicy::kAdaptive && new_use && marks >> kHeatShift < kAdaptiveMaxHeat) {
-      marks += kOneUse;
+    if (touch == Touch::kLookup || (marks & kRead) == 0) {
+      if (reservations != 0) marks -= kOneReservation;
+      if (policy == EvictionPolicy::kAdaptive && marks >> kHeatShift < kAdaptiveMaxHeat)
+        marks += kOneUse;
     }
-    return (marks & ~(kReserved | kRead)) | (touch == Touch::kLookup ? kRead : 0);
+    return (marks & ~kRead) | (touch == Touch::kLookup ? kRead : 0);
   }
 
   EMBERTIER_DEVICE void CountOccurrence(uint32_t place, Touch touch) const {
@@ -177,9 +188,13 @@ struct TableView {
 
 // What the host reads back after a group of kernels.
 struct Counters {
-  uint32_t missing;   // Positions that the table does not know.
-  uint32_t absent;    // Distinct keys that the call would create.
-  uint32_t listed;    // Items appended to a list.
+  uint32_t missing;  // Positions whose row is not here.
+  uint32_t filling;  // Whether another call is reading some of those.
+  uint32_t listed;   // Items appended to a list: the distinct others, after Find.
+  uint32_t absent;   // Distinct keys that the call would create.
+  uint32_t repeats;  // Whether a write has a key twice.
+  uint32_t awaited;  // Whether a prefetch has a key that nobody has used since it was asked for.
+  uint32_t spans;
   uint32_t unplaced;  // Missed keys that got no slot.
   uint32_t evicted;
   uint32_t filled;  // Empty slots that were taken. Counted only with MissView::left.
@@ -188,47 +203,74 @@ struct Counters {
   uint32_t bad_offsets;  // Last, because it outlives the others.
 };
 
-// One feature's part of the Counters.
+// Most tiles find it raised, which costs far less than an atomic write.
+EMBERTIER_DEVICE void Raise(uint32_t& flag) {
+  if (AtomicLoad(flag) == 0) AtomicExchange(flag, 1);
+}
+
+// One table's part of the Counters.
 struct Tally {
   uint32_t absent;
   uint32_t nonfinite;
 };
 
 struct BatchView {
-  // A gated kernel is queued before the host has seen the counters. It does nothing unless the
-  // batch needs no help from the host, which saves a batch of hits a second wait.
+  static constexpr uint32_t kEmptyCell = 0xffffffffU;
+
+  // A call's own kernels are queued before the host has seen the counters. They do nothing if the
+  // batch needs the host's help, which saves a batch of hits a second wait.
   EMBERTIER_DEVICE bool Blocked() const {
-    return gated && (counters->missing | counters->absent | counters->bad_offsets) != 0;
+    return gated &&
+           (counters->missing | counters->bad_offsets | (has_room ? 0 : counters->absent)) != 0;
   }
   EMBERTIER_DEVICE bool Skips(uint32_t i) const { return skip != nullptr && skip[i] != 0; }
-  // Whether position i writes its key's row.
-  EMBERTIER_DEVICE bool Writes(uint32_t i) const {
-    return !Blocked() && leaders[i] == i && !Skips(i);
-  }
   EMBERTIER_DEVICE TableId TableOf(uint32_t i) const {
     return tables != nullptr ? tables[i] : table;
   }
   EMBERTIER_DEVICE void CountAbsent(uint32_t i) const {
     AtomicAdd(counters->absent, 1);
-    if (tallies != nullptr) AtomicAdd(tallies[feature_of[i]].absent, 1);
+    if (tallies != nullptr) AtomicAdd(tallies[tables[i]].absent, 1);
   }
   EMBERTIER_DEVICE void CountNonfinite(uint32_t i) const {
     AtomicAdd(counters->nonfinite, 1);
-    if (tallies != nullptr) AtomicAdd(tallies[feature_of[i]].nonfinite, 1);
+    if (tallies != nullptr) AtomicAdd(tallies[tables[i]].nonfinite, 1);
+  }
+
+  // A position as a cell holds it, where the lowest wins. Its own inverse.
+  EMBERTIER_DEVICE uint32_t Rank(uint32_t i) const { return last_wins ? size - 1 - i : i; }
+  // Puts position i's key in `cells`, and gives its cell. `seen` is what that held before.
+  EMBERTIER_DEVICE uint32_t Enter(uint32_t i, uint32_t& seen) const {
+    const Key key = keys[i];
+    const TableId owner = TableOf(i);
+    for (auto cell = static_cast<uint32_t>(IndexHash(key, owner) >> 16);; ++cell) {
+      cell &= cell_mask;
+      seen = AtomicLoad(cells[cell]);
+      if (seen == kEmptyCell) seen = AtomicCas(cells[cell], kEmptyCell, Rank(i));
+      if (seen == kEmptyCell || (keys[Rank(seen)] == key && TableOf(Rank(seen)) == owner))
+        return cell;
+    }
+  }
+  // After ElectWriters: whether position i writes its key's row.
+  EMBERTIER_DEVICE bool Writes(uint32_t i) const {
+    return !Blocked() && !Skips(i) && (counters->repeats == 0 || cells[leaders[i]] == Rank(i));
   }
 
   const Key* keys;
   const TableId* tables;  // Null if all keys are of `table`.
   const uint8_t* skip;    // May be null.
-  uint32_t* leaders;      // The position that stands for all with the same key; `size` if none.
+  uint32_t* cells;        // An open-addressed set of keys.
+  uint32_t* leaders;      // A missing position's first twin; after ElectWriters, its cell.
   uint32_t* places;
+  uint32_t* positions;  // May be null. Find fills it with 0, 1, 2...
   uint8_t* found;
   Counters* counters;
-  Tally* tallies;  // Null with one feature, as is `feature_of`.
-  const uint32_t* feature_of;
+  Tally* tallies;  // By table. Null with one feature.
   uint32_t size;
+  uint32_t cell_mask;
   TableId table;
-  bool creates;  // The call stores the keys that are absent.
+  bool last_wins;
+  bool creates;   // The call stores the keys that are absent.
+  bool has_room;  // For all of them, however many.
   bool gated;
 };
 
@@ -241,12 +283,19 @@ struct MissView {
   Key* keys;
   TableId* tables;         // Null if there is only table 0.
   uint32_t* leaders;       // Their positions. Null with one feature.
-  uint32_t* index;         // [batch]: a missing leader's miss.
-  const uint8_t* present;  // Whether the tiers below have the key.
+  uint32_t* index;         // [batch]: a leader's miss.
+  const uint8_t* present;  // Whether the tiers below have the key. Null if they have none.
   uint32_t* places;
-  uint32_t* unplaced;  // The places of those that stay in scratch.
+  uint32_t* exits;  // Where the dirty row that makes way goes in a RowList, or kMissing.
   // May be null. The IndexHash of the key that has no slot because of the miss, or 0 if none.
   uint64_t* left;
+};
+
+// Whole rows on their way down.
+struct RowList {
+  std::byte* rows;
+  Key* keys;
+  TableId* tables;  // Null if there is only table 0.
 };
 
 }  // namespace embertier::gpu

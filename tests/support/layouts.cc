@@ -62,6 +62,8 @@ RedisServer& Tiers::redis() {
 Config Tiers::MakeConfig(size_t dim, uint64_t cache_rows, const std::string& name) {
   Config config{.name = name, .dim = dim, .seed = 7};
   config.initializer.kind = InitializerKind::kNormal;
+  if (const char* threads = std::getenv("EMBERTIER_TEST_THREADS"))
+    config.threads = std::stoi(threads);
   if (has("gpu") || has("cuda")) {
     config.gpu = GpuConfig{.rows = cache_rows, .device = has("gpu") ? GpuConfig::kEmulated : 0};
   }

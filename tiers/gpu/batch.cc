@@ -7,6 +7,13 @@
 #include "base/status.h"
 
 namespace embertier::gpu {
+namespace {
+
+size_t RunSums(uint32_t terms) {
+  return terms > kSumRun ? size_t{DivideRoundingUp(terms, kSumRun)} * 2 : 0;
+}
+
+}  // namespace
 
 Feature FeatureOf(const RowSpec& spec, TableId table, const float* initial_state) {
   const RowLayout& layout = spec.layout;
@@ -21,17 +28,23 @@ Feature FeatureOf(const RowSpec& spec, TableId table, const float* initial_state
 Batch::Batch(HashTier& hash_tier, Workspace& workspace, const Feature& feature, const Key* keys,
              size_t size, uint8_t* found)
     : tier(hash_tier), work(workspace), for_kernels_(OneFeature{feature}) {
+  const size_t cells = std::bit_ceil(size * 2);
   view = {.keys = keys,
+          .cells = work.Take<uint32_t>(cells),
           .leaders = work.Take<uint32_t>(size),
           .places = work.Take<uint32_t>(size),
           .found = found != nullptr ? found : work.Take<uint8_t>(size),
           .counters = work.counters(),
           .size = static_cast<uint32_t>(size),
+          .cell_mask = static_cast<uint32_t>(cells - 1),
           .table = feature.table};
+  misses = {.keys = work.Take<Key>(size),
+            .tables = work.Take<TableId>(tier.shape().has_owner ? size : 0),
+            .index = work.Take<uint32_t>(size)};
 }
 
 Batch::Batch(HashTier& hash_tier, Workspace& workspace, std::vector<Feature> features,
-             const Key* keys, size_t size, size_t samples)
+             const Key* keys, size_t size, size_t samples, const int64_t* offsets)
     : Batch(hash_tier, workspace, Feature{}, nullptr, size) {
   const size_t count = features.size();
   const ManyFeatures all{
@@ -39,13 +52,14 @@ Batch::Batch(HashTier& hash_tier, Workspace& workspace, std::vector<Feature> fea
       .feature_of = work.Take<uint32_t>(size),
       .count = static_cast<uint32_t>(count),
       .samples = static_cast<uint32_t>(samples)};
-  const CollectKeys collect{all, keys, work.Take<Key>(size), work.Take<TableId>(size)};
+  const CollectKeys collect{all, keys, offsets, work.Take<Key>(size), work.Take<TableId>(size)};
   work.Launch(collect, size);
+  const size_t tables = std::ranges::max_element(features, {}, &Feature::table)->table + 1;
   view.keys = collect.keys;
   view.tables = collect.tables;
-  view.tallies = work.Take<Tally>(count);
-  view.feature_of = all.feature_of;
-  tallies_ = work.Take<Tally>(count, Space::kPinned);
+  view.tallies = work.Take<Tally>(tables);
+  misses.leaders = work.Take<uint32_t>(size);
+  if (auto* const pinned = work.Take<Tally>(tables, Space::kPinned)) tallies_ = {pinned, tables};
   for_kernels_ = all;
   many_features_ = std::move(features);
 }
@@ -77,100 +91,117 @@ Columns Batch::ColumnsOf(std::initializer_list<const void*> arrays) const {
   return {wide, LanesFor(pieces)};
 }
 
-void Batch::Dedup(Leader leader, uint32_t* positions) {
-  const size_t cells = std::bit_ceil(size_t{view.size} * 2);
-  const DedupSet set{.batch = view,
-                     .cells = work.Take<uint32_t>(cells),
-                     .mask = static_cast<uint32_t>(cells - 1),
-                     .last_wins = leader == Leader::kLast,
-                     .only_missing = leader == Leader::kFirstMissing};
-  work.Fill(set.cells, 0xff, cells * sizeof(uint32_t));
-  work.Launch(DedupInsert{set}, view.size);
-  work.Launch(DedupResolve{set, positions}, view.size);
-  has_leaders_ = !set.only_missing;
-}
-
-Terms Batch::GroupTerms(const float* values, const float* scales, const uint32_t* bag_of) {
-  const uint32_t size = view.size;
-  uint32_t stride = 0;
-  for (const Feature& own : features()) stride = std::max(stride, RoundUp(own.layout.dim, 4U));
-  const size_t run_sums = size > kSumRun ? size_t{DivideRoundingUp(size, kSumRun)} * 2 : 0;
-  const Columns columns = ColumnsOf({values});
-  const Terms terms{.values = values,
-                    .scales = scales,
-                    .bag_of = bag_of,
-                    .order = work.Take<uint32_t>(size),
-                    .leaders = work.Take<uint32_t>(size),
-                    .begins = work.Take<uint32_t>(size + 1),
-                    .ends = work.Take<uint32_t>(size + 1),
-                    .run_sums = work.Take<float>(run_sums * stride),
-                    .size = size,
-                    .sum_stride = stride,
-                    .wide = columns.wide};
-  auto* positions = work.Take<uint32_t>(size);
-  Dedup(Leader::kFirst, positions);
-  work.Sort({view.leaders, positions, terms.leaders, terms.order, size,
-             static_cast<int>(std::bit_width(size))});
-  work.Launch(BoundTerms{terms}, size);
-  Launch(run_sums, columns.lanes, [&]<typename Features>(const Features& each) {
-    return SumRuns<Features>{terms, each, work.counters()};
-  });
-  return terms;
-}
-
-void Batch::UseScratch() {
+void Batch::Adopt(const HashTier::TableLock& locked) {
+  table = locked.table();
+  if (locked.hidden()) table.capacity = 0;
   table.scratch_entries = scratch_entries_;
   table.scratch_owners = misses.tables;
-  table.scratch_rows = scratch_rows_;
+  table.scratch_rows = staged_rows;
+}
+
+void Batch::ClearCounters() {
+  work.ClearCounters();
+  if (view.creates) work.Fill(view.tallies, 0, tallies_.size_bytes());
+}
+
+void Batch::ClearCells() {
+  work.Fill(view.cells, 0xff, (size_t{view.cell_mask} + 1) * sizeof(uint32_t));
+}
+
+void Batch::LeaveHints(HashTier::TableLock& locked) {
+  if (view.size == 0) return;
+  const std::span<uint32_t> hints = locked.NewHints(view.size);
+  work.Copy(hints.data(), view.places, hints.size());
 }
 
 void Batch::Find(HashTier::TableLock& locked, Touch touch) {
   if (touch != Touch::kNone) locked.Tick();
-  table = locked.table();
-  if (locked.hidden()) table.capacity = 0;
-  UseScratch();
-  work.ClearCounters();
-  if (view.creates) work.Fill(view.tallies, 0, many_features_.size() * sizeof(Tally));
-  work.Launch(gpu::Find{table, view, touch, stale_until}, view.size);
+  Adopt(locked);
+  ClearCounters();
+  ClearCells();
+  const std::span<const uint32_t> hints = locked.hints();
+  const bool follows_lookup = touch == Touch::kWrite && hints.size() == view.size;
+  work.Launch(gpu::Find{table, view, misses, touch, stale_until, asked_at, hints.data(),
+                        follows_lookup ? view.size : 0},
+              view.size);
+  if (touch == Touch::kPrefetch) work.Launch(Reserve{table, view}, view.size);
+  if (touch == Touch::kLookup) LeaveHints(locked);
 }
 
-absl::Status Batch::ListMisses() {
-  if (!has_leaders_) Dedup(Leader::kFirstMissing);
-  misses.keys = work.Take<Key>(view.size);
-  misses.tables = work.Take<TableId>(tier.shape().has_owner ? view.size : 0);
-  misses.leaders = work.Take<uint32_t>(many() != nullptr ? view.size : 0);
-  misses.index = work.Take<uint32_t>(view.size);
-  work.Launch(gpu::ListMisses{view, misses}, view.size);
-  ASSIGN_OR_RETURN(const Counters counters, work.ReadCounters());
-  miss_count = counters.listed;
-  return absl::OkStatus();
+void Batch::Expect(uint32_t count) {
+  miss_count = count;
+  staged_rows = work.Take<std::byte>(count * tier.row_bytes());
+  staged_present = work.Take<uint8_t>(count);
+  scratch_entries_ = work.Take<Entry>(count);
+  misses.places = work.Take<uint32_t>(count);
+  misses.exits = work.Take<uint32_t>(count);
 }
 
-void Batch::Stage(const std::byte* rows, const uint8_t* present) {
-  const size_t bytes = miss_count * tier.row_bytes();
-  scratch_rows_ = work.Take<std::byte>(bytes);
-  scratch_entries_ = work.Take<Entry>(miss_count);
-  misses.places = work.Take<uint32_t>(miss_count);
-  misses.unplaced = work.Take<uint32_t>(miss_count);
-  auto* flags = work.Take<uint8_t>(miss_count);
-  misses.present = flags;
-  if (present == nullptr) return work.Fill(flags, 0, miss_count);
-  work.Upload(flags, present, miss_count);
-  if (rows != nullptr) work.Upload(scratch_rows_, rows, bytes);
+void Batch::Claim(Touch touch, Victims victims, const RowList& leaving) {
+  work.Launch(gpu::Claim{table, misses, view.counters, touch, victims}, miss_count);
+  // Without rows to copy, a lane for each is enough.
+  work.Launch(TakeSlots{table, misses, leaving, view.counters, touch}, miss_count,
+              leaving.rows != nullptr ? tier.row_lanes() : 1);
 }
 
-void Batch::Install(Touch touch, uint32_t keep_marks, int64_t read_at) {
-  if (miss_count == 0) return;
-  UseScratch();
-  work.Launch(Claim{table, misses, view.counters, touch, keep_marks}, miss_count);
-  Launch(miss_count, tier.row_lanes(), [&]<typename Features>(const Features& each) {
-    return gpu::Install<Features>{table, misses, view.counters, each, touch, read_at};
+void Batch::Install(HashTier::TableLock& locked, int64_t read_at, bool weights_follow) {
+  Adopt(locked);
+  const size_t drawn = weights_follow ? features()[0].layout.weight_bytes() : 0;
+  const uint32_t lanes =
+      misses.present != nullptr ? tier.row_lanes() : LanesFor((tier.row_bytes() - drawn) / 16);
+  Launch(miss_count, lanes, [&]<typename Features>(const Features& each) {
+    return gpu::Install<Features>{table, misses, each, read_at, weights_follow};
   });
-  work.Launch(Locate{table, view, misses, touch}, view.size);
+}
+
+void Batch::Abandon(HashTier::TableLock& locked) {
+  Adopt(locked);
+  work.Launch(gpu::Abandon{table, misses}, miss_count);
+}
+
+void Batch::Locate(HashTier::TableLock& locked, Touch touch) {
+  if (view.creates) locked.Tick();
+  Adopt(locked);
+  ClearCounters();
+  work.Launch(gpu::Locate{table, view, misses, touch}, view.size);
+  if (touch == Touch::kLookup) LeaveHints(locked);
+}
+
+void Batch::ElectWriters() {
+  ClearCells();
+  work.Launch(gpu::ElectWriters{view}, view.size);
+}
+
+Terms Batch::MakeTerms(const float* values, const float* scales, const uint32_t* bag_of) {
+  const uint32_t size = view.size;
+  uint32_t stride = 0;
+  for (const Feature& own : features()) stride = std::max(stride, RoundUp(own.layout.dim, 4U));
+  view.positions = work.Take<uint32_t>(size);
+  return {.values = values,
+          .scales = scales,
+          .bag_of = bag_of,
+          .order = work.Take<uint32_t>(size),
+          .places = work.Take<uint32_t>(size),
+          .spans = work.Take<Span>(size),
+          .run_sums = work.Take<float>(RunSums(size) * stride),
+          .size = size,
+          .sum_stride = stride,
+          .wide = ColumnsOf({values}).wide};
+}
+
+void Batch::SumTerms(const Terms& terms) {
+  // One more than the places need, so that kSkipped comes after them.
+  const auto bits = static_cast<int>(std::bit_width(table.capacity + miss_count + 1));
+  work.Sort({view.places, view.positions, terms.places, terms.order, view.size, bits});
+  work.Launch(ListSpans{view, terms}, view.size);
+  Launch(RunSums(view.size), ColumnsOf({terms.values}).lanes,
+         [&]<typename Features>(const Features& each) {
+           return SumRuns<Features>{view, terms, each};
+         });
 }
 
 absl::StatusOr<Counters> Batch::ReadCounters() {
-  if (view.creates) work.Download(tallies_, view.tallies, many_features_.size());
+  if (view.creates) work.Download(tallies_.data(), view.tallies, tallies_.size());
   ASSIGN_OR_RETURN(const Counters counters, work.ReadCounters());
   total_ = {counters.absent, counters.nonfinite};
   return counters;

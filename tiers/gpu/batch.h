@@ -26,14 +26,13 @@ struct Columns {
 // One call's keys. The methods queue kernels; only those that give a status wait.
 class Batch {
  public:
-  enum class Leader { kFirst, kLast, kFirstMissing };
-
   // `keys` and `found`, which may be null, are in device memory.
   Batch(HashTier& tier, Workspace& work, const Feature& feature, const Key* keys, size_t size,
         uint8_t* found = nullptr);
   // Collects the `size` keys of `features` out of `keys`. Each feature has `samples` bags.
+  // `offsets` is as in CollectKeys.
   Batch(HashTier& tier, Workspace& work, std::vector<Feature> features, const Key* keys,
-        size_t size, size_t samples);
+        size_t size, size_t samples, const int64_t* offsets);
   // Keys in host memory that need no rows: they can be found, but not installed.
   Batch(HashTier& tier, Workspace& work, KeySpan keys);
 
@@ -48,46 +47,56 @@ class Batch {
   // `arrays` are those of the caller that a kernel reads or writes by column.
   Columns ColumnsOf(std::initializer_list<const void*> arrays) const;
 
-  // Picks the position that stands for each key. Fills `positions`, if given, with 0, 1, 2...
-  void Dedup(Leader leader, uint32_t* positions = nullptr);
-  // Groups terms by key, and sums the runs of keys that have many. It dedups the batch. `scales`
-  // and `bag_of` are null unless the terms are pooled.
-  Terms GroupTerms(const float* values, const float* scales, const uint32_t* bag_of);
-  // Resets the counters. Unless `touch` is kNone, it pins the hits until the table is unlocked.
+  // Resets the counters, and lists the distinct misses. Unless `touch` is kNone, it pins the hits.
   void Find(HashTier::TableLock& locked, Touch touch);
-  // After Find: lists the distinct keys that it missed, in `misses` and `miss_count`.
-  absl::Status ListMisses();
-  // Takes what the tiers below hold for those keys. A null `rows` uploads none, and a null
-  // `present` says that they have none.
-  void Stage(const std::byte* rows, const uint8_t* present);
-  // After a Find that pinned, under the same lock: gives every position a place. Rows that have any
-  // of `keep_marks` stay where they are.
-  void Install(Touch touch, uint32_t keep_marks, int64_t read_at = 0);
+
+  // The way of the misses, after a Find whose counters were read.
+
+  // Takes their memory, with `staged_rows` and `staged_present` for what the tiers below hold.
+  void Expect(uint32_t count);
+  // Under Find's lock: gives each a slot, or a row of scratch. Dirty rows make way into `leaving`.
+  void Claim(Touch touch, Victims victims, const RowList& leaving);
+  // Under any later lock, one of these two must follow.
+  void Install(HashTier::TableLock& locked, int64_t read_at, bool weights_follow);
+  void Abandon(HashTier::TableLock& locked);
+  // After Install, under the same lock: resets the counters, and gives every position a place.
+  void Locate(HashTier::TableLock& locked, Touch touch);
+
+  // These need every position's place.
+
+  // For Assign.
+  void ElectWriters();
+  // Takes the memory for SumTerms. `scales` and `bag_of` are null unless the terms are pooled.
+  Terms MakeTerms(const float* values, const float* scales, const uint32_t* bag_of);
+  // Groups them by key, and sums the runs of keys that have many.
+  void SumTerms(const Terms& terms);
 
   absl::StatusOr<Counters> ReadCounters();
-  // For a batch that creates keys: by feature, as of the last ReadCounters.
-  const Tally& tally(size_t feature) const {
-    return many() != nullptr ? tallies_[feature] : total_;
-  }
+  // For a batch that creates keys: a table's, as of the last ReadCounters.
+  const Tally& tally(TableId of) const { return many() != nullptr ? tallies_[of] : total_; }
 
   HashTier& tier;
   Workspace& work;
   BatchView view{};
   MissView misses{};
-  TableView table{};  // As of the last Find, with this call's scratch.
+  TableView table{};  // As of the last lock, with this call's scratch.
   uint32_t miss_count = 0;
+  std::byte* staged_rows = nullptr;
+  uint8_t* staged_present = nullptr;
   int64_t stale_until = 0;  // In an expiring table, rows read until then count as missing.
+  uint32_t asked_at = 0;    // The tier's clock when a prefetch was asked for.
 
  private:
-  void UseScratch();
+  void Adopt(const HashTier::TableLock& locked);
+  void ClearCounters();
+  void ClearCells();
+  void LeaveHints(HashTier::TableLock& locked);
 
   std::variant<OneFeature, ManyFeatures> for_kernels_;
   std::vector<Feature> many_features_;
   Tally total_{};
-  Tally* tallies_ = nullptr;  // Pinned.
-  bool has_leaders_ = false;
+  std::span<Tally> tallies_;  // Pinned.
   Entry* scratch_entries_ = nullptr;
-  std::byte* scratch_rows_ = nullptr;
 };
 
 }  // namespace embertier::gpu

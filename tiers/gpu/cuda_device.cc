@@ -26,33 +26,48 @@ absl::Status Check(int result, const char* what) {
                              cudaGetErrorString(static_cast<cudaError_t>(result)))};
 }
 
-// Makes calls on one device, and leaves the calling thread on the device it had. It restores the
-// driver's context, since cudaSetDevice(0) on a fresh thread would take memory on GPU 0.
+// Makes calls in a device's primary context, and leaves the calling thread as it was. That takes
+// the driver's own calls: cudaSetDevice cannot go back to having no device.
 class Context {
  public:
   static absl::StatusOr<Context> Open(int index) {
     static void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
     Context context;
-    context.index_ = index;
-    if (driver != nullptr) {
-      context.get_ = reinterpret_cast<int (*)(void**)>(dlsym(driver, "cuCtxGetCurrent"));
-      context.set_ = reinterpret_cast<int (*)(void*)>(dlsym(driver, "cuCtxSetCurrent"));
-    }
-    if (context.get_ == nullptr || context.set_ == nullptr) {
+    int (*get_device)(int*, int) = nullptr;
+    int (*retain)(void**, int) = nullptr;
+    const auto find = [&]<typename Function>(Function*& function, const char* name) {
+      function = reinterpret_cast<Function*>(dlsym(driver, name));
+      return function != nullptr;
+    };
+    if (driver == nullptr || !find(get_device, "cuDeviceGet") ||
+        !find(retain, "cuDevicePrimaryCtxRetain") || !find(context.push_, "cuCtxPushCurrent_v2") ||
+        !find(context.pop_, "cuCtxPopCurrent_v2")) {
       return absl::UnavailableError("the NVIDIA driver, libcuda.so.1, cannot be loaded");
     }
+    int device = 0;
+    int error = get_device(&device, index);
+    // Never released, as by the runtime.
+    if (error == 0) error = retain(&context.primary_, device);
+    if (error != 0) {
+      return absl::UnavailableError(
+          absl::StrCat("GPU ", index, " gives no context (the driver's error ", error, ")"));
+    }
+    context.index_ = index;
     return context;
   }
 
   template <typename Call>
   absl::Status Do(const char* what, Call call) const {
-    void* before = nullptr;
-    if (get_(&before) != 0) return absl::InternalError("CUDA could not give the current context");
-    absl::Status status = Check(cudaSetDevice(index_), "select the device");
-    if (status.ok()) status = Check(call(), what);
-    if (before != nullptr && set_(before) != 0) {
-      status.Update(absl::InternalError("CUDA could not restore the caller's context"));
+    if (push_(primary_) != 0) return absl::InternalError("CUDA could not select the device");
+    // In any other mode, an allocation or a wait here breaks another thread's capture of a graph.
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    absl::Status status = Check(cudaThreadExchangeStreamCaptureMode(&mode), "set the capture mode");
+    if (status.ok()) {
+      status = Check(call(), what);
+      status.Update(Check(cudaThreadExchangeStreamCaptureMode(&mode), "restore the capture mode"));
     }
+    if (void* ours = nullptr; pop_(&ours) != 0)
+      status.Update(absl::InternalError("CUDA could not restore the caller's context"));
     return status;
   }
 
@@ -60,8 +75,9 @@ class Context {
 
  private:
   int index_ = 0;
-  int (*get_)(void**) = nullptr;
-  int (*set_)(void*) = nullptr;
+  void* primary_ = nullptr;
+  int (*push_)(void*) = nullptr;
+  int (*pop_)(void**) = nullptr;
 };
 
 class CudaStream final : public Stream {
@@ -86,14 +102,13 @@ class CudaStream final : public Stream {
   }
 
   absl::Status Upload(void* to, const void* from, size_t bytes) override {
-    return context_.Do("copy to the GPU", [&] {
-      return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_);
-    });
+    return Transfer("copy to the GPU", to, from, bytes);
   }
   absl::Status Download(void* to, const void* from, size_t bytes) override {
-    return context_.Do("copy from the GPU", [&] {
-      return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_);
-    });
+    return Transfer("copy from the GPU", to, from, bytes);
+  }
+  absl::Status Copy(void* to, const void* from, size_t bytes) override {
+    return Transfer("copy within the GPU", to, from, bytes);
   }
   absl::Status Fill(void* to, uint8_t value, size_t bytes) override {
     return context_.Do("fill memory", [&] { return cudaMemsetAsync(to, value, bytes, stream_); });
@@ -106,10 +121,10 @@ class CudaStream final : public Stream {
     return context_.Do("sort", [&] { return SortOnCuda(job, scratch, scratch_bytes, stream_); });
   }
   absl::Status WaitFor(void* other) override {
-    RETURN_IF_ERROR(context_.Do("follow the caller's stream", [&] {
-      return cudaEventRecord(event_, static_cast<cudaStream_t>(other));
-    }));
-    return context_.Do("wait for an event", [&] { return cudaStreamWaitEvent(stream_, event_); });
+    return Order(static_cast<cudaStream_t>(other), stream_);
+  }
+  absl::Status Precede(void* other) override {
+    return Order(stream_, static_cast<cudaStream_t>(other));
   }
   absl::Status Finish() override {
     return context_.Do("finish its work", [&] { return cudaStreamSynchronize(stream_); });
@@ -117,6 +132,17 @@ class CudaStream final : public Stream {
   void* handle() override { return stream_; }
 
  private:
+  absl::Status Transfer(const char* what, void* to, const void* from, size_t bytes) {
+    return context_.Do(
+        what, [&] { return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_); });
+  }
+  absl::Status Order(cudaStream_t first, cudaStream_t second) {
+    return context_.Do("order its work with the caller's stream", [&] {
+      const cudaError_t error = cudaEventRecord(event_, first);
+      return error != cudaSuccess ? error : cudaStreamWaitEvent(second, event_);
+    });
+  }
+
   const Context context_;
   cudaStream_t stream_ = nullptr;
   cudaEvent_t event_ = nullptr;
@@ -156,6 +182,16 @@ class CudaDevice final : public Device {
     if (!context_.Do("inspect a pointer", inspect).ok()) return false;
     if (where.type == cudaMemoryTypeDevice) return where.device == context_.index();
     return where.type != cudaMemoryTypeUnregistered && where.devicePointer == data;
+  }
+
+  bool IsCapturing(void* stream) override {
+    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    cudaError_t error = cudaSuccess;
+    const auto inspect = [&] {
+      return error = cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &capture);
+    };
+    context_.Do("inspect a stream", inspect).IgnoreError();  // Its first use reports that.
+    return capture != cudaStreamCaptureStatusNone || error == cudaErrorStreamCaptureImplicit;
   }
 
  private:

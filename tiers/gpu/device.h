@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -25,6 +26,8 @@ class Stream {
 
   virtual absl::Status Upload(void* to, const void* from, size_t bytes) = 0;
   virtual absl::Status Download(void* to, const void* from, size_t bytes) = 0;
+  // Within the device.
+  virtual absl::Status Copy(void* to, const void* from, size_t bytes) = 0;
   virtual absl::Status Fill(void* to, uint8_t value, size_t bytes) = 0;
   // Runs `kernel` on each of `items` > 0, with a tile of `lanes`: a power of two up to 32.
   virtual absl::Status Launch(const Kernel& kernel, uint32_t items, uint32_t lanes) = 0;
@@ -32,6 +35,8 @@ class Stream {
   virtual absl::Status Sort(const SortJob& job, void* scratch, size_t& scratch_bytes) = 0;
   // Later work waits for what is now queued on `other`, a Placement::stream.
   virtual absl::Status WaitFor(void* other) = 0;
+  // The other way round.
+  virtual absl::Status Precede(void* other) = 0;
   virtual absl::Status Finish() = 0;
 
   // This stream as a Placement::stream.
@@ -49,10 +54,15 @@ class Device {
   virtual absl::StatusOr<std::unique_ptr<Stream>> NewStream() = 0;
   // Whether kernels can reach this range of the caller's.
   virtual bool Reaches(const void* data, size_t bytes) = 0;
+  // Whether what is queued on a Placement::stream goes into a CUDA graph.
+  virtual bool IsCapturing(void* stream) = 0;
 };
 
 // `index` is a GpuConfig::device. Unavailable if it cannot be used.
 absl::StatusOr<std::unique_ptr<Device>> OpenDevice(int index);
+
+// Lets a test stand between the tiers that this thread opens and their devices.
+inline thread_local std::function<std::unique_ptr<Device>(std::unique_ptr<Device>)> wrap_device;
 
 absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(int index);
 

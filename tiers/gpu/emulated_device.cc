@@ -1,15 +1,16 @@
 // Runs the kernel bodies on the CPU, as unkindly as a GPU may: work is put off until somebody waits
 // for it, tiles run shuffled, interleaved and on threads, and fresh memory is poisoned.
 #include <algorithm>
+#include <condition_variable>
 #include <cstdlib>
 #include <deque>
 #include <functional>
 #include <map>
 #include <mutex>
-#include <set>
 #include <thread>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/functional/function_ref.h"
 #include "base/process_lock.h"
 #include "base/status.h"
@@ -21,6 +22,46 @@ namespace {
 constexpr size_t kAlignment = 256;
 constexpr size_t kPoisonedBytes = size_t{64} << 20;  // The rest costs nothing until it is used.
 constexpr uint32_t kThreadedItems = 4096;
+
+// A stream's work, which whoever waits for it runs.
+class WorkQueue {
+ public:
+  void Add(std::function<void()> work) {
+    const std::lock_guard lock(mutex_);
+    waiting_.push_back(std::move(work));
+    ++added_;
+  }
+  uint64_t length() {
+    const std::lock_guard lock(mutex_);
+    return added_;
+  }
+
+  // With no lock held, since two streams may each wait for an earlier point of the other.
+  void RunTo(uint64_t length) {
+    for (std::unique_lock lock(mutex_); done_ < length;) {
+      if (done_ + waiting_.size() != added_) {
+        ran_.wait(lock);
+        continue;
+      }
+      const std::function<void()> work = std::move(waiting_.front());
+      waiting_.pop_front();
+      const absl::Cleanup count = [&] {
+        lock.lock();
+        ++done_;
+        ran_.notify_all();
+      };
+      lock.unlock();
+      work();
+    }
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable ran_;
+  std::deque<std::function<void()>> waiting_;
+  uint64_t added_ = 0;
+  uint64_t done_ = 0;
+};
 
 // The device memory and the streams of the process.
 struct Registry {
@@ -38,7 +79,7 @@ struct Registry {
   }
 
   std::map<uintptr_t, uintptr_t> ranges;
-  std::set<void*> streams;
+  std::map<void*, std::shared_ptr<WorkQueue>> streams;
 };
 
 // One thread's share of a launch.
@@ -109,7 +150,7 @@ class EmulatedStream final : public Stream {
  public:
   EmulatedStream() {
     const ProcessLock lock;
-    Registry::Get().streams.insert(this);
+    Registry::Get().streams[this] = queue_;
   }
   ~EmulatedStream() override {
     const ProcessLock lock;
@@ -123,6 +164,10 @@ class EmulatedStream final : public Stream {
   absl::Status Download(void* to, const void* from, size_t bytes) override {
     RETURN_IF_ERROR(CheckRange(from, bytes));
     return Queue([=] { memcpy(to, from, bytes); });
+  }
+  absl::Status Copy(void* to, const void* from, size_t bytes) override {
+    RETURN_IF_ERROR(CheckRange(to, bytes));
+    return Download(to, from, bytes);
   }
   absl::Status Fill(void* to, uint8_t value, size_t bytes) override {
     RETURN_IF_ERROR(CheckRange(to, bytes));
@@ -143,17 +188,17 @@ class EmulatedStream final : public Stream {
   }
   absl::Status WaitFor(void* other) override {
     if (other == nullptr) return absl::OkStatus();  // Nothing can be queued on the default stream.
-    {
-      const ProcessLock lock;
-      if (!Registry::Get().streams.contains(other)) {
-        return absl::InvalidArgumentError("the stream is not one of the emulated device");
-      }
-    }
-    return Queue([other] { static_cast<EmulatedStream*>(other)->Finish().IgnoreError(); });
+    ASSIGN_OR_RETURN(const std::shared_ptr<WorkQueue> first, QueueOf(other));
+    return Queue(WaitingFor(first));
+  }
+  absl::Status Precede(void* other) override {
+    if (other == nullptr) return Finish();
+    ASSIGN_OR_RETURN(const std::shared_ptr<WorkQueue> second, QueueOf(other));
+    second->Add(WaitingFor(queue_));
+    return absl::OkStatus();
   }
   absl::Status Finish() override {
-    const std::lock_guard lock(mutex_);
-    for (; !queue_.empty(); queue_.pop_front()) queue_.front()();
+    queue_->RunTo(queue_->length());
     return absl::OkStatus();
   }
   void* handle() override { return this; }
@@ -164,14 +209,23 @@ class EmulatedStream final : public Stream {
     return absl::InternalError("a copy leaves the memory of the emulated device");
   }
 
+  static absl::StatusOr<std::shared_ptr<WorkQueue>> QueueOf(void* stream) {
+    const ProcessLock lock;
+    const auto known = Registry::Get().streams.find(stream);
+    if (known != Registry::Get().streams.end()) return known->second;
+    return absl::InvalidArgumentError("the stream is not one of the emulated device");
+  }
+
+  static std::function<void()> WaitingFor(const std::shared_ptr<WorkQueue>& queue) {
+    return [queue, length = queue->length()] { queue->RunTo(length); };
+  }
+
   absl::Status Queue(std::function<void()> work) {
-    const std::lock_guard lock(mutex_);
-    queue_.push_back(std::move(work));
+    queue_->Add(std::move(work));
     return absl::OkStatus();
   }
 
-  std::mutex mutex_;
-  std::deque<std::function<void()>> queue_;
+  const std::shared_ptr<WorkQueue> queue_ = std::make_shared<WorkQueue>();
   uint64_t launches_ = 0;
 };
 
@@ -203,6 +257,7 @@ class EmulatedDevice final : public Device {
   }
 
   bool Reaches(const void* data, size_t bytes) override { return Registry::Holds(data, bytes); }
+  bool IsCapturing(void* /*stream*/) override { return false; }
 };
 
 }  // namespace

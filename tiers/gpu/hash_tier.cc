@@ -58,6 +58,14 @@ uint32_t LanesFor(size_t pieces) {
 
 void HashTier::TableLock::Clear() { Empty(work_, table()); }
 
+std::span<uint32_t> HashTier::TableLock::NewHints(size_t size) {
+  tier_.hints_ = {};
+  tier_.hint_memory_.Reset();
+  if (const auto memory = tier_.hint_memory_.Take(size * sizeof(uint32_t)); memory.ok())
+    tier_.hints_ = {reinterpret_cast<uint32_t*>(*memory), size};
+  return tier_.hints_;
+}
+
 HashTier::HashTier(WorkspacePool& pool, SlotShape shape, EvictionPolicy policy, bool expiring)
     : pool_(pool),
       shape_(shape),
@@ -73,6 +81,7 @@ absl::Status HashTier::Allocate(uint32_t rows) {
     const std::lock_guard lock(mutex_);
     memory_.swap(memory);
     table_ = table;
+    table_.now = clock_;
   };
   exchange();
   memory.clear();
@@ -115,7 +124,7 @@ absl::Status HashTier::ListUnwritten(Workspace& work, KeyList& keys) {
     }
     RETURN_IF_ERROR(work.Finish());
     for (uint32_t i = 0; i < count; ++i) {
-      if ((entries[i].marks & (kDirty | kWriting)) == 0) continue;
+      if ((entries[i].marks & kDirty) == 0) continue;
       keys.push_back(entries[i].key, owners != nullptr ? owners[i] : 0);
     }
   }

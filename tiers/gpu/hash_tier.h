@@ -2,6 +2,7 @@
 #ifndef EMBERTIER_TIERS_GPU_HASH_TIER_H_
 #define EMBERTIER_TIERS_GPU_HASH_TIER_H_
 
+#include <atomic>
 #include <cstdint>
 #include <mutex>
 #include <span>
@@ -29,7 +30,7 @@ struct Budget {
   static Budget Within(uint64_t bytes, SlotShape shape);
 
   uint32_t rows = 0;
-  uint32_t staging_rows = 0;  // The most that one write-down carries.
+  uint32_t staging_rows = 0;  // The most that a flush carries down at once.
   uint64_t device_bytes = 0;
   uint64_t pinned_bytes = 0;
 };
@@ -49,7 +50,11 @@ class HashTier {
     const TableView& table() const { return tier_.table_; }
     bool hidden() const { return tier_.hidden_; }
     // Starts a tick, which unpins every slot.
-    void Tick() { ++tier_.table_.now; }
+    void Tick() { tier_.table_.now = ++tier_.clock_; }
+    // The places that the last lookup found. Any of them may be wrong by now.
+    std::span<const uint32_t> hints() const { return tier_.hints_; }
+    // Room for the next ones, or none if memory is short.
+    std::span<uint32_t> NewHints(size_t size);
     // Empties the table.
     void Clear();
 
@@ -70,6 +75,7 @@ class HashTier {
   WorkspacePool& pool() const { return pool_; }
   // Not during Allocate, except under a TableLock.
   uint32_t capacity() const { return table_.capacity; }
+  uint32_t clock() const { return clock_; }
   SlotShape shape() const { return shape_; }
   size_t row_bytes() const { return shape_.row_bytes; }
   // The tile that copies a whole row.
@@ -77,7 +83,7 @@ class HashTier {
 
   // These two lock the table themselves, and change nothing. Their arrays are in host memory.
 
-  // Appends the keys of the rows that are dirty, or on their way down.
+  // Appends the keys of the rows that are dirty.
   absl::Status ListUnwritten(Workspace& work, KeyList& keys);
   // Replaces the row of each key that has one here, and sets its `found`.
   absl::Status Overlay(Workspace& work, KeySpan keys, std::byte* rows, uint8_t* found);
@@ -91,6 +97,9 @@ class HashTier {
   std::vector<Memory> memory_;
   TableView table_;
   bool hidden_ = false;
+  std::atomic<uint32_t> clock_{0};
+  Arena hint_memory_{pool_.device(), Space::kDevice};
+  std::span<uint32_t> hints_;
 };
 
 }  // namespace embertier::gpu

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <deque>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -15,6 +16,29 @@
 #include "tiers/gpu/device.h"
 
 namespace embertier::gpu {
+
+// Memory for one use after another. It grows by chunks during a use, and is one chunk again by the
+// next. It shrinks once kPatience uses in a row have needed under a quarter of it.
+class Arena {
+ public:
+  static constexpr uint32_t kPatience = 256;
+
+  Arena(Device& device, Space space) : device_(device), space_(space) {}
+
+  absl::StatusOr<std::byte*> Take(size_t bytes);
+  // Ends a use. One that `failed` may have been too large, and must not set the size for the next.
+  void Reset(bool failed = false);
+
+ private:
+  Device& device_;
+  const Space space_;
+  std::vector<Memory> chunks_;
+  size_t size_ = 0;    // Of the last chunk.
+  size_t used_ = 0;    // Of the last chunk.
+  size_t wanted_ = 0;  // By this use.
+  size_t peak_ = 0;
+  uint32_t small_uses_ = 0;
+};
 
 // The first failure sticks: later work is not queued, later memory is null, and Finish reports it.
 // So a step that changes the table takes its memory before it queues its first kernel.
@@ -75,12 +99,24 @@ class Workspace {
   void Download(T* to, const T* from, size_t count) {
     if (Ready(count)) Note(stream_->Download(to, from, count * sizeof(T)));
   }
+  template <typename T>
+  void Copy(T* to, const T* from, size_t count) {
+    if (Ready(count)) Note(stream_->Copy(to, from, count * sizeof(T)));
+  }
   void Fill(void* to, uint8_t value, size_t bytes);
   void Launch(const Kernel& kernel, size_t items, uint32_t lanes = 1);
   void Sort(const SortJob& job);
 
+  // Work that comes later on the caller's stream waits for what is queued here.
+  void Precede(Placement placement) { Note(stream_->Precede(placement.stream)); }
+  // For a call that is to follow this one.
+  Placement placement() const { return {true, stream_->handle()}; }
+
+  const absl::Status& status() const { return status_; }
   // Waits for all that was queued.
   absl::Status Finish();
+  // Finishes and forgets a failure, so that a change can be taken back.
+  void Recover();
 
   // In device memory.
   Counters* counters() const { return reinterpret_cast<Counters*>(counters_.get()); }
@@ -93,16 +129,8 @@ class Workspace {
   void Reset();
 
  private:
-  // Grows by chunks during a call, and is one chunk again by the next.
-  struct Arena {
-    std::vector<Memory> chunks;
-    size_t size = 0;    // Of the last chunk.
-    size_t used = 0;    // Of the last chunk.
-    size_t wanted = 0;  // By this call.
-    size_t peak = 0;    // By any call.
-  };
-
-  explicit Workspace(Device& device) : device_(device) {}
+  explicit Workspace(Device& device)
+      : device_(device), arenas_{{device, Space::kDevice}, {device, Space::kPinned}} {}
 
   template <typename T>
   T* Checked(std::span<T> array, const char* name) {
@@ -123,6 +151,8 @@ class Workspace {
   absl::Status status_;
   bool on_device_ = false;
   bool busy_ = false;
+  bool failed_ = false;  // Since the last Reset.
+  std::span<std::byte> sort_scratch_;
 };
 
 // Lends workspaces, so that a steady stream of calls allocates nothing.
@@ -137,12 +167,21 @@ class WorkspacePool {
   explicit WorkspacePool(Device& device) : device_(device) {}
 
   Device& device() const { return device_; }
+  // For a call. FailedPrecondition if its stream is being captured.
   absl::StatusOr<Lease> Borrow(Placement placement = {});
+  // With nothing queued, and its counters as they were.
+  absl::StatusOr<Lease> BorrowBare();
 
  private:
+  struct Idle {
+    std::unique_ptr<Workspace> work;
+    uint64_t since;  // In loans.
+  };
+
   Device& device_;
   std::mutex mutex_;
-  std::vector<std::unique_ptr<Workspace>> idle_;
+  std::deque<Idle> idle_;  // The last to come back is lent first, so a spare one ages.
+  uint64_t loans_ = 0;
 };
 
 }  // namespace embertier::gpu

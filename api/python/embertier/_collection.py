@@ -107,8 +107,8 @@ class Collection(Tiered):
         self._apply_flat(*batch, memory.joined(grads, "float32"), lr, step, skip=skip)
 
     def prefetch(self, keys: Mapping[str, ArrayLike]) -> PendingPrefetch:
-        """Starts to bring rows up to the fastest tier. The keys are in host memory."""
-        _, _, batch = self._flatten(keys, "keys", HOST)
+        """Starts to bring rows up to the fastest tier."""
+        _, _, batch = self._flatten(keys, "keys")
         return self._prefetch_flat(*batch)
 
     def lookup_pooled(
@@ -222,8 +222,9 @@ class Collection(Tiered):
     def _prefetch_flat(
         self, keys: ArrayLike, tables: ArrayLike, counts: ArrayLike
     ) -> PendingPrefetch:
-        features = _features(tables, counts)
-        return PendingPrefetch(self._native.prefetch(HOST.ints(keys, "keys"), *features), self)
+        memory, keys = place_keys(keys)
+        pending = self._native.prefetch(memory.raw(keys), *_features(tables, counts), memory.stream)
+        return PendingPrefetch(pending, self)
 
     def _index(self, name: str) -> int:
         if (index := self._indexes.get(name)) is not None:
@@ -236,11 +237,11 @@ class Collection(Tiered):
         raise UnknownTableError(f"the collection has no table {name!r}; {advice}")
 
     def _flatten(
-        self, keys: Mapping[str, ArrayLike], what: str, memory: Host | None = None
+        self, keys: Mapping[str, ArrayLike], what: str
     ) -> tuple[Host, dict[str, Array], tuple[Array, Array, Array]]:
         """Where the call runs, each table's keys, and the arguments of a flat form."""
         tables = np.array([self._index(name) for name in _by_table(keys, what)], np.int64)
-        memory = memory or memory_of(next(iter(keys.values()), None))
+        memory = memory_of(next(iter(keys.values()), None))
         each = {}
         for name, part in keys.items():
             try:

@@ -266,8 +266,9 @@ class Table(Tiered):
         self._native.clear()
 
     def prefetch(self, keys: ArrayLike) -> PendingPrefetch:
-        """Starts to bring rows up to the fastest tier. The keys are in host memory."""
-        return PendingPrefetch(self._native.prefetch(HOST.ints(keys, "keys")), self)
+        """Starts to bring rows up to the fastest tier."""
+        memory, keys = place_keys(keys)
+        return PendingPrefetch(self._native.prefetch(memory.raw(keys), memory.stream), self)
 
     def export(self, state: bool = True, *, batch_rows: int | None = None) -> Iterator[ExportBatch]:
         """Yields each key once, in no order, without disturbing the caches.

@@ -121,10 +121,12 @@ void BindReads(nb::class_<Self>& collection) {
       InPlace("tables"), InPlace("keys"), InPlace("offsets"), nb::arg("combiner"),
       InPlace("weights"), InPlace("pooled"), nb::arg("stream").none());
   collection.def(
-      "prefetch", [](Self& self, const Ints& keys, const Ints& tables, const Ints& counts) {
+      "prefetch",
+      [](Self& self, const Ints& keys, const Ints& tables, const Ints& counts, Stream stream) {
         const std::vector<Feature> features = Features(self, tables, counts, keys.size());
-        return Get([&] { return self->Prefetch(features, Span(keys)); });
-      });
+        return Get([&] { return self->Prefetch(features, Span(keys), On(stream)); });
+      },
+      InPlace("keys"), InPlace("tables"), InPlace("counts"), nb::arg("stream").none());
 }
 
 void BindGradients(nb::class_<Self>& collection) {

@@ -78,9 +78,12 @@ void BindReads(nb::class_<TableHandle>& table) {
         Run([&] { return self->Contains(Span(keys), Span(found), On(stream)); });
       },
       InPlace("keys"), InPlace("found"), nb::arg("stream").none());
-  table.def("prefetch", [](TableHandle& self, const Ints& keys) {
-    return Get([&] { return self->Prefetch(Span(keys)); });
-  });
+  table.def(
+      "prefetch",
+      [](TableHandle& self, const Ints& keys, Stream stream) {
+        return Get([&] { return self->Prefetch(Span(keys), On(stream)); });
+      },
+      InPlace("keys"), nb::arg("stream").none());
   table.def(
       "export",
       [](TableHandle& self, bool state, size_t batch_rows) {

@@ -1,5 +1,6 @@
 // The GPU tier over lower tiers that a test can stall and break.
 #include <atomic>
+#include <future>
 #include <thread>
 
 #include "engine/gpu/gpu_pipeline.h"
@@ -35,6 +36,23 @@ class GpuOrderingTest : public LayoutTest {
   absl::Status Lookup(const std::vector<Key>& keys, std::span<float> rows) {
     Part part{.table = state_.get(), .keys = keys.size()};
     return gpu_->Lookup({{keys}, {&part, 1}}, rows, {});
+  }
+  absl::Status Prefetch(const std::vector<Key>& keys, std::optional<uint32_t> asked_at = {}) {
+    Part part{.table = state_.get(), .keys = keys.size()};
+    return gpu_->Prefetch(
+        {.bags = {keys}, .parts = {&part, 1}, .asked_at = asked_at.value_or(gpu_->clock())});
+  }
+  // Starts `call` on another thread, and returns once that has met its misses.
+  std::jthread Missing(const std::function<void()>& call) {
+    const uint64_t before = GpuStats().misses;
+    std::jthread thread(call);
+    EXPECT_TRUE(Eventually([&] { return GpuStats().misses > before; }));
+    return thread;
+  }
+  bool Holds(Key key) {
+    const uint64_t before = GpuStats().misses;
+    Read({key});
+    return GpuStats().misses == before;
   }
   std::vector<float> Read(const std::vector<Key>& keys) {
     std::vector<float> rows(keys.size());
@@ -73,19 +91,91 @@ TEST_P(GpuOrderingTest, HitsGoOnWhileAFillWaits) {
 }
 
 TEST_P(GpuOrderingTest, WriteDuringAPrefetchIsNotUndoneByIt) {
-  Config config = Settings(1);
-  config.ssd.emplace();
-  Start(config);
+  Start(Settings(1));
   lower_.Set(1, 10);
+  std::jthread writer;
   lower_.during_read = [&] {
-    Meanwhile([&] {
+    writer = Missing([&] {
       EXPECT_OK(Add({1}, 1));
       EXPECT_OK(gpu_->Flush());
-      Read({2});
     });
   };
-  ASSERT_OK(gpu_->Prefetch(Range(1, 1)));
+  ASSERT_OK(Prefetch({1}));
+  writer.join();
   EXPECT_EQ(Read({1}), std::vector<float>{11});
+  EXPECT_EQ(lower_.reads, 1);
+}
+
+TEST_P(GpuOrderingTest, StepWithMissesGoesOnWhileAPrefetchWaits) {
+  Start(Settings(256));
+  lower_.Set(1, 10);
+  lower_.Set(2, 20);
+  lower_.during_read = [&] {
+    Meanwhile([&] {
+      EXPECT_EQ(Read({2, 3}), (std::vector<float>{20, 0}));
+      EXPECT_OK(Add({2, 3, 4}, 1));
+    });
+  };
+  ASSERT_OK(Prefetch({1}));
+  EXPECT_TRUE(Holds(1));
+  EXPECT_EQ(Read({1, 2, 3, 4}), (std::vector<float>{10, 21, 1, 1}));
+}
+
+TEST_P(GpuOrderingTest, HitsOfAWaitingCallKeepTheirSlots) {
+  Start(Settings(2));
+  ASSERT_OK(Add({1}, 1));
+  lower_.Set(3, 30);
+  lower_.during_read = [&] { Meanwhile([&] { EXPECT_EQ(Read({3}), std::vector<float>{30}); }); };
+  ASSERT_OK(Add({1, 2}, 1));
+  EXPECT_EQ(Read({1, 2, 3}), (std::vector<float>{2, 1, 30}));
+}
+
+TEST_P(GpuOrderingTest, WritesOfOneKeyThatGetsNoSlotBothApply) {
+  Start(Settings(1));
+  lower_.Set(2, 20);
+  Read({1});
+  std::jthread other;
+  lower_.during_read = [&] { other = Missing([&] { EXPECT_OK(Add({1, 2}, 1)); }); };
+  ASSERT_OK(Add({1, 2}, 1));
+  other.join();
+  EXPECT_EQ(Read({1, 2}), (std::vector<float>{2, 22}));
+}
+
+TEST_P(GpuOrderingTest, CallThatWaitedForAFailedFillReadsForItself) {
+  Start(Settings(256));
+  lower_.Set(1, 10);
+  std::jthread other;
+  lower_.during_read = [&] {
+    other = Missing([&] { EXPECT_EQ(Read({1}), std::vector<float>{10}); });
+    throw std::bad_alloc();
+  };
+  EXPECT_TRUE(Fails(Prefetch({1}), Code::kResourceExhausted));
+}
+
+TEST_P(GpuOrderingTest, RowInTwoPrefetchedBatchesStaysForTheSecond) {
+  Start(Settings(1));
+  for (int batch = 0; batch < 2; ++batch) ASSERT_OK(Prefetch({1}));
+  Read({1});
+  ASSERT_OK(Add({1}, 1));
+  ASSERT_OK(Prefetch({2}));
+  EXPECT_TRUE(Holds(1));
+}
+
+TEST_P(GpuOrderingTest, PrefetchLeavesTheRowsThatAwaitTheirUpdate) {
+  Start(Settings(1));
+  ASSERT_OK(Add({5}, 1));
+  Read({1});
+  ASSERT_OK(Prefetch({2}));
+  EXPECT_TRUE(Holds(1));
+}
+
+TEST_P(GpuOrderingTest, PrefetchThatItsLookupOvertookHoldsNoSlot) {
+  Start(Settings(1));
+  const uint32_t asked_at = gpu_->clock();
+  Read({1});
+  ASSERT_OK(Prefetch({1}, asked_at));
+  Read({2});
+  EXPECT_TRUE(Holds(2));
 }
 
 TEST_P(GpuOrderingTest, WriteDuringAFlushStaysDirty) {
@@ -98,17 +188,29 @@ TEST_P(GpuOrderingTest, WriteDuringAFlushStaysDirty) {
   EXPECT_EQ(lower_.Weights(), (Weights{{1, 2}}));
 }
 
-TEST_P(GpuOrderingTest, RowOnItsWayDownKeepsItsSlot) {
+TEST_P(GpuOrderingTest, RowOnItsWayDownIsReadOnceItHasLanded) {
   Start(Settings(1, /*threads=*/1));
-  std::atomic<bool> checked = false;
-  lower_.during_write = [&] {
-    EXPECT_EQ(Read({2}), std::vector<float>{0});
-    EXPECT_EQ(Read({1}), std::vector<float>{5});
-    checked = true;
-  };
   ASSERT_OK(Add({1}, 5));
-  EXPECT_TRUE(Eventually([&] { return checked.load(); }));
+  std::promise<void> land;
+  lower_.during_write = [&] { land.get_future().wait(); };
+  Read({2});
+  std::jthread reader = Missing([&] { EXPECT_EQ(Read({1}), std::vector<float>{5}); });
+  land.set_value();
+  reader.join();
   budget_.reset();
+}
+
+TEST_P(GpuOrderingTest, RowThatMadeWayAndCannotLandIsReadAndNeverUndoesALaterWrite) {
+  Start(Settings(1));
+  ASSERT_OK(Add({1}, 5));
+  lower_.during_write = [] { throw std::bad_alloc(); };
+  Read({2});
+  EXPECT_EQ(GpuStats().dirty_rows, 1);
+  EXPECT_EQ(GpuStats().errors, 1);
+  EXPECT_EQ(Read({1}), std::vector<float>{5});
+  ASSERT_OK(Add({1}, 1));
+  ASSERT_OK(gpu_->Flush());
+  EXPECT_EQ(lower_.Weights(), (Weights{{1, 6}}));
 }
 
 TEST_P(GpuOrderingTest, EraseDuringAFlushStaysErased) {
@@ -130,13 +232,14 @@ TEST_P(GpuOrderingTest, EraseDuringAFlushStaysErased) {
   EXPECT_EQ(state_->count.rows(), 0);
 }
 
-TEST_P(GpuOrderingTest, OnlyTheColdQuarterGoesDownInTheBackground) {
+TEST_P(GpuOrderingTest, OnlyRowsThatMakeWayGoDownInTheBackground) {
   Start(Settings(64, /*threads=*/1));
   lower_.during_write = [caller = std::this_thread::get_id()] {
     EXPECT_NE(std::this_thread::get_id(), caller);
   };
   ASSERT_OK(Add(Range(0, 64), 1));
-  EXPECT_TRUE(Eventually([&] { return GpuStats().dirty_rows <= 48; }));
+  Read(Range(100, 16));
+  EXPECT_TRUE(Eventually([&] { return GpuStats().dirty_rows == 48; }));
   EXPECT_EQ(lower_.Weights().size(), 16);
 }
 

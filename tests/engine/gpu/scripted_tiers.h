@@ -19,7 +19,12 @@ class ScriptedTiers final : public LowerTiers {
  public:
   explicit ScriptedTiers(size_t row_bytes) : row_bytes_(row_bytes) {}
 
-  absl::Status ReadRows(KeySpan keys, std::byte* rows, uint8_t* found) override {
+  absl::Status ReadRows(KeySpan keys, std::byte* rows, uint8_t* found, OnPiece read) override {
+    absl::Status status = Peek(keys, rows, found);
+    if (status.ok()) read(0, keys.size());
+    return status;
+  }
+  absl::Status Peek(KeySpan keys, std::byte* rows, uint8_t* found) override {
     if (during_read) std::exchange(during_read, nullptr)();
     const std::lock_guard lock(mutex_);
     ++reads;
@@ -51,14 +56,7 @@ class ScriptedTiers final : public LowerTiers {
 
   absl::Status Flush() override { return absl::OkStatus(); }
   absl::Status Drop(std::span<const TableId> /*tables*/) override { return absl::OkStatus(); }
-  absl::Status Prefetch(KeySpan /*keys*/) override {
-    if (during_read) std::exchange(during_read, nullptr)();
-    return absl::OkStatus();
-  }
   absl::Status ListUnwritten(KeyList& /*keys*/) override { return absl::OkStatus(); }
-  absl::Status Peek(KeySpan keys, std::byte* rows, uint8_t* found) override {
-    return ReadRows(keys, rows, found);
-  }
   absl::Status EraseThrough(KeySpan keys) override { return EraseRows(keys); }
 
   // These two are of a row's first weight, in float32.

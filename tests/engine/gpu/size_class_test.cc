@@ -44,8 +44,7 @@ class Rig {
       table.size_class = lower.size() - 1;
       tables.push_back(&table);
     }
-    budget_ =
-        Value(OpenGpuOn(std::make_unique<WatchedDevice>(watch), config, tables, lower, stalls_));
+    budget_ = Value(Watching(watch, [&] { return OpenGpu(config, tables, lower, stalls_); }));
   }
 
   TableState& table(TableId number) { return tables_[number]; }

@@ -21,9 +21,11 @@ from embertier.torch._tables import Features
 # As a mode: one row for each key, padded with zeros to the widest feature's. The offsets are
 # checked, and tell where each feature starts.
 UNPOOLED = "none"
+# A CUDA graph cannot hold a call that may need the CPU, so the compiler captures around ours.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
-@torch.library.custom_op("embertier::lookup", mutates_args=())
+@torch.library.custom_op("embertier::lookup", mutates_args=(), tags=_TAGS)
 def lookup(
     anchor: Tensor,
     keys: Tensor,
@@ -82,7 +84,7 @@ def _push(
     return grad.new_zeros(1)
 
 
-@torch.library.custom_op("embertier::lookup_each", mutates_args=())
+@torch.library.custom_op("embertier::lookup_each", mutates_args=(), tags=_TAGS)
 def lookup_each(
     anchor: Tensor, keys: list[Tensor], handle: str, chosen: list[int], dims: list[int]
 ) -> list[Tensor]:
@@ -102,18 +104,24 @@ def _push_each(grads: list[Tensor], keys: list[Tensor], handle: str, chosen: lis
     return grads[0].new_zeros(1)
 
 
-@torch.library.custom_op("embertier::tie", mutates_args=())
+@torch.library.custom_op("embertier::tie", mutates_args=(), tags=_TAGS)
 def tie(anchor: Tensor, other: Tensor, handle: str) -> Tensor:
     """Stands for two anchors, so that backward reaches both."""
     return anchor.new_zeros(1)
 
 
-push = torch.library.custom_op("embertier::push", _push, mutates_args=())
-push_each = torch.library.custom_op("embertier::push_each", _push_each, mutates_args=())
+push = torch.library.custom_op("embertier::push", _push, mutates_args=(), tags=_TAGS)
+push_each = torch.library.custom_op("embertier::push_each", _push_each, mutates_args=(), tags=_TAGS)
 
 
 def find(handle: str) -> tuple[Bridge, Features]:
     """A layer's features, and the bridge that reads them."""
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise _notices.refusal(
+            _label_in(handle),
+            "cannot be captured in a CUDA graph; call it before the captured part, or let "
+            'torch.compile(mode="reduce-overhead") capture around it',
+        )
     if tables := _tables.by_handle.get(handle):
         features = tables.features[handle]
         if bridge := tables.bridges.get(int(features.tables[0])):

@@ -150,10 +150,11 @@ class Tables:
         return source.lookup_pooled(keys, offsets, mode, weights, tables=tables, out=out)
 
     def prefetch(self, keys: Tensor, layout: Layout) -> None:
+        keys = keys.to(self._device_for(keys))
         if isinstance(self.source, Table):
-            self.source.prefetch(keys.cpu())
+            self.source.prefetch(keys)
         else:
-            self.source._prefetch_flat(keys.cpu(), layout.tables, layout.counts)
+            self.source._prefetch_flat(keys, layout.tables, layout.counts)
 
     def apply(self, update: Update) -> None:
         """After a failure, applying the same update again does only what is left."""
