@@ -26,6 +26,8 @@ inline constexpr std::array kNames<OptimizerKind> = {"none", "sgd",   "adagrad",
 template <>
 inline constexpr std::array kNames<EvictionPolicy> = {"adaptive", "lru", "lfu", "score"};
 template <>
+inline constexpr std::array kNames<ShardBy> = {"key", "caller"};
+template <>
 inline constexpr std::array kNames<WhenFull> = {"refuse", "drop"};
 template <>
 inline constexpr std::array kNames<SsdEngine> = {"log", "rocksdb"};

@@ -28,9 +28,11 @@ absl::StatusOr<std::string> ProbeHost(const Config& config) {
 
 // Homes store these descriptions and compare them, so their wording is part of the formats.
 StoreSpec StoreSpecOf(const Config& config) {
+  // Who places the keys is nothing to a store.
+  const ShardConfig shard{config.shard.rank, config.shard.count};
   if (!config.tables.empty()) {
     return {config.name,
-            config.shard,
+            shard,
             kCollectionLayout,
             kCollectionLayout,
             SizeClassesOf(config).back(),
@@ -39,7 +41,7 @@ StoreSpec StoreSpecOf(const Config& config) {
   }
   StoreSpec spec{
       .name = config.name,
-      .shard = config.shard,
+      .shard = shard,
       .weights_layout = absl::StrCat("dim ", config.dim, ", ", NameOf(config.dtype), ", "),
       .row_bytes = RowSpec(config).layout.row_bytes(),
       .read_only = config.read_only};

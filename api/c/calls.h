@@ -108,7 +108,8 @@ embertier_error* Open(const char* name, const char* source, const embertier_open
     }
     RETURN_IF_ERROR(check.status());
     ASSIGN_OR_RETURN(Config config, read(source));
-    if (given.shard_count != 0) config.shard = {given.shard_rank, given.shard_count};
+    if (given.shard_count != 0)
+      config.shard = {given.shard_rank, given.shard_count, config.shard.by};
     if (given.interrupted != nullptr) {
       config.interrupted = [given] { return given.interrupted(given.interrupted_context); };
     }

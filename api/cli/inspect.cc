@@ -50,7 +50,8 @@ Report Summarize(const Manifest& manifest) {
                {"initializer",
                 manifest.seed ? absl::StrCat(initializer, ", seed ", *manifest.seed) : "not known"},
                {"step", HumanCount(manifest.step)},
-               {"shards", HumanCount(manifest.shard_count)},
+               {"shards", HumanCount(manifest.shard_count) +
+                              (manifest.placed_by_caller() ? ", by caller" : "")},
                {"parts", HumanCount(parts)},
                {"size", HumanBytes(bytes)}}),
       {{"id", id},
@@ -68,6 +69,7 @@ Report Summarize(const Manifest& manifest) {
        {"seed", manifest.seed ? Json(*manifest.seed) : Json()},
        {"step", manifest.step},
        {"shard_count", manifest.shard_count},
+       {"shard_by", NameOf(manifest.shard_by)},
        {"parts", parts},
        {"bytes", bytes}}};
 }

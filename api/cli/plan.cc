@@ -13,6 +13,7 @@
 #include "embertier/table.h"
 #include "engine/config/tables.h"
 #include "engine/sizing.h"
+#include "engine/snapshot/manifest.h"
 #include "kernels/hash.h"
 #include "kernels/row_spec.h"
 
@@ -51,7 +52,7 @@ absl::StatusOr<Traffic> ReadTraffic(const Config& config, const Arguments& argum
   ASSIGN_OR_RETURN(const Trace trace, ReadTrace(arguments.Text("IDS"), config, arguments));
   absl::flat_hash_set<Key> seen;
   for (size_t i = 0; i < trace.ids.size(); ++i) {
-    if (ShardOf(trace.ids[i], config.shard.count) != config.shard.rank) continue;
+    if (!snapshot::Owns(config.shard, trace.ids[i])) continue;
     const size_t table = trace.TableOf(i);
     // Two of 2^64 pairs of table and id may become one key, which no hit ratio will show.
     const Key key = trace.ids[i] ^ static_cast<Key>(table == 0 ? 0 : Mix64(table));

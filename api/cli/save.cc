@@ -177,7 +177,8 @@ class Saver {
                      .seed = seed,
                      .step = stored.state.step,
                      .accumulations = notes.accumulations,
-                     .shard_count = shard.spec.shard.count},
+                     .shard_count = shard.spec.shard.count,
+                     .shard_by = config_.shard.by},
         .options = {
             .rank = shard.spec.shard.rank, .run_id = run_id_, .expected_rows = stored.state.rows}};
   }
@@ -213,12 +214,12 @@ class Saver {
     std::vector<Catalog::Entry> stored = commit->tables();
     std::erase_if(stored, [&](const auto& table) { return !tables_.contains(table.name); });
     ASSIGN_OR_RETURN(Writers writers, BeginShare(shard, stored));
-    const ShardConfig place = shard.spec.shard;
+    const ShardConfig place{shard.spec.shard.rank, shard.spec.shard.count, config_.shard.by};
     const auto copy = [&](ScannedRows some) {
       RETURN_IF_ERROR(CheckInterrupt());
       if (damage_.lost_rows() > 0) RETURN_IF_ERROR(CheckMayLose());
       const size_t read = some.size();
-      some.Keep([&](size_t i) { return ShardOf(some.keys[i], place.count) == place.rank; });
+      some.Keep([&](size_t i) { return snapshot::Owns(place, some.keys[i]); });
       foreign_ += read - some.size();
       return writers.Append(some.span(), some.rows, some.row_bytes);
     };

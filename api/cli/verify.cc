@@ -118,7 +118,7 @@ absl::Status VerifySsd(const Config& config, const std::optional<std::string>& w
     // A worker's own disk need not have the other workers' directories.
     const ShardConfig place = shard.spec.shard;
     if (absl::IsNotFound(shard.status) && place.count == config.shard.count &&
-        place != config.shard) {
+        place.rank != config.shard.rank) {
       ++elsewhere;
     } else if (!shard.status.ok()) {
       found.damage.Add(shard.folder, shard.status);

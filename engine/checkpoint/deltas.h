@@ -3,21 +3,15 @@
 #define EMBERTIER_ENGINE_CHECKPOINT_DELTAS_H_
 
 #include <algorithm>
-#include <utility>
 
 #include "engine/core.h"
 #include "engine/snapshot/manifest.h"
-#include "kernels/hash.h"
 
 namespace embertier {
 
 template <typename... Pieces>
 absl::Status Refuse(const Pieces&... pieces) {
   return absl::FailedPreconditionError(absl::StrCat(pieces...));
-}
-
-inline bool Owns(const ShardConfig& shard, Key key) {
-  return std::cmp_equal(WorkerOf(key, shard.count), shard.rank);
 }
 
 // Once this many keys have changed, scanning a store costs about as much as fetching them, and no

@@ -43,6 +43,17 @@ class TableLoad {
   const Manifest& manifest() const { return manifest_; }
   absl::Status CheckParts() const { return snapshot::CheckParts(folder_, manifest_); }
 
+  absl::Status CheckPlacement() const {
+    const ShardConfig& shard = table_.config.shard;
+    const bool alike = manifest_.placed_by_caller() && manifest_.shard_count == shard.count;
+    if (alike || !OneShareOnly()) return absl::OkStatus();
+    return Refuse(folder_.native(), " has ", manifest_.shard_count, " shard(s) by ",
+                  NameOf(manifest_.shard_by),
+                  ", and only the caller knows which keys belong to shard ", shard.rank, " of ",
+                  shard.count,
+                  "; load it with [shard] by = \"key\" or count = 1, or upsert each shard's rows");
+  }
+
   absl::Status CheckSchema() {
     const snapshot::Schema& schema = manifest_.schema;
     if (schema.dim != table_.config.dim) {
@@ -151,10 +162,16 @@ class TableLoad {
 
   // Every shard checks all parts, so that all take the delta or none does.
   absl::Status ReadErased() {
-    return ForEachChunk({.keys_only = true}, [&](const Chunk& chunk) {
+    const ShardConfig& shard = table_.config.shard;
+    snapshot::ReadOptions options{.keys_only = true};
+    if (OneShareOnly()) {
+      RETURN_IF_ERROR(ForEachChunk(options, [](const Chunk&) { return absl::OkStatus(); }));
+      options.shard = shard;
+    }
+    return ForEachChunk(options, [&](const Chunk& chunk) {
       std::vector<Key> mine;
       for (const Key key : chunk.erased) {
-        if (Owns(table_.config.shard, key)) mine.push_back(key);
+        if (snapshot::Owns(shard, key)) mine.push_back(key);
       }
       if (!mine.empty()) erased_.push_back(std::move(mine));
       return absl::OkStatus();
@@ -175,6 +192,9 @@ class TableLoad {
 
  private:
   Pipeline& pipeline() const { return core_.pipeline(table_.size_class); }
+  bool OneShareOnly() const {
+    return table_.config.shard.by == ShardBy::kCaller && table_.config.shard.count > 1;
+  }
 
   absl::Status ForEachChunk(snapshot::ReadOptions options,
                             const std::function<absl::Status(const Chunk&)>& use) const {
@@ -218,6 +238,7 @@ class Loader {
                       " has both full snapshots and deltas; load each table from its own folder");
       }
       RETURN_IF_ERROR(load.CheckSchema());
+      RETURN_IF_ERROR(load.CheckPlacement());
     }
     return delta ? LoadDelta() : LoadFull();
   }

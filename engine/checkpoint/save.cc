@@ -13,6 +13,7 @@
 namespace embertier {
 namespace {
 
+using snapshot::Owns;
 using snapshot::Writers;
 
 absl::Status CheckSavable(const TableState& table, bool delta, bool flushed) {
@@ -80,7 +81,8 @@ class Saver {
     }
     if (foreign > 0) {
       LogWarning(absl::StrCat("shard ", shard.rank, " of ", shard.count, " did not save ", foreign,
-                              " keys that belong to other shards; route keys by shard_of"));
+                              " keys that belong to other shards; route keys by shard_of, or set "
+                              "[shard] by = \"caller\""));
     }
     RETURN_IF_ERROR(CheckInterrupt(core_.config));
     return writers.Finish();
@@ -100,7 +102,8 @@ class Saver {
                      .seed = config.seed,
                      .step = table.step.load(),
                      .accumulations = table.accumulations.load(),
-                     .shard_count = config.shard.count},
+                     .shard_count = config.shard.count,
+                     .shard_by = config.shard.by},
         .options = {.rank = config.shard.rank,
                     .run_id = std::string(options.run_id),
                     .expected_rows = table.count.rows()}});

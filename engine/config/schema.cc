@@ -223,6 +223,10 @@ std::vector<Field> FieldsOf(Config& config) {
   keys.Section("shard");
   keys.Add("rank", config.shard.rank, Integer{0, kMaxShards - 1});
   keys.Add("count", config.shard.count, Integer{1, kMaxShards});
+  // Saved models hold configs, and earlier releases do not know this key.
+  keys.Add("by", config.shard.by, OneOf<ShardBy>{}).write = [&by = config.shard.by] {
+    return by == ShardBy::kKey ? std::string() : OneOf<ShardBy>::Write(by);
+  };
   AddTiers(keys, config);
   return keys.Take();
 }

@@ -70,6 +70,7 @@ absl::Status Merge(const Manifest& record, Manifest& whole) {
   if (record.schema != whole.schema) {
     return conflict(" saved another dim, dtype or optimizer; give each table a folder of its own");
   }
+  if (record.shard_by != whole.shard_by) return conflict(" has another [shard] by than this one");
   bool same_parent = record.parent.size() == whole.parent.size();
   for (size_t i = 0; same_parent && i < record.parent.size(); ++i) {
     if (whole.parent[i] == 0) whole.parent[i] = record.parent[i];

@@ -201,11 +201,14 @@ bool IsSealed(std::string_view text) {
   return sealed == text && text.find(kChecksumLead) != std::string_view::npos;
 }
 
-// One flipped bit can make this version read as a later one.
+// One flipped bit can make a known version read as a later one.
 bool VersionIsDamaged(std::string_view text, uint64_t version) {
   const auto field = [](uint64_t number) { return absl::StrCat(R"("version": )", number); };
-  return std::has_single_bit(version ^ kVersion) &&
-         IsSealed(absl::StrReplaceAll(Absl(text), {{field(version), field(kVersion)}}));
+  for (uint64_t known = 1; known <= kVersion; ++known) {
+    if (!std::has_single_bit(version ^ known)) continue;
+    if (IsSealed(absl::StrReplaceAll(Absl(text), {{field(version), field(known)}}))) return true;
+  }
+  return false;
 }
 
 }  // namespace
@@ -291,7 +294,7 @@ std::string FormatManifest(const Manifest& manifest) {
   };
   Json root;
   root["format"] = kFormat;
-  root["version"] = kVersion;
+  root["version"] = manifest.placed_by_caller() ? 2 : 1;
   root["checksum"] = Hex(0);
   root["name"] = manifest.name;
   root["dim"] = manifest.schema.dim;
@@ -317,6 +320,7 @@ std::string FormatManifest(const Manifest& manifest) {
   for (const uint64_t id : manifest.parent) root["parent"].push_back(Hex(id));
   if (manifest.incomplete) root["incomplete"] = true;
   root["shard_count"] = manifest.shard_count;
+  if (manifest.placed_by_caller()) root["shard_by"] = NameOf(manifest.shard_by);
   const std::vector<std::string> tensors = TensorNames(manifest.schema);
   for (const Share& share : manifest.shares) root["shares"].push_back(ShareToJson(share, tensors));
   std::string text = Dump(root, 1) + "\n";
@@ -378,6 +382,8 @@ absl::StatusOr<Manifest> ParseManifest(std::string_view text) {
   }
   manifest.incomplete = Fields::Member(root, "incomplete") == true;
   manifest.shard_count = fields.Count(root, "shard_count", 1, kMaxShards);
+  if (root.contains("shard_by"))
+    manifest.shard_by = fields.Named<ShardBy>(root["shard_by"], "shard_by");
   ParseShares(fields, root, manifest);
   fields.Count(root, "rows", manifest.rows(), manifest.rows());
   fields.Count(root, "erased", manifest.erased(), manifest.erased());

@@ -7,15 +7,18 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "embertier/config.h"
+#include "kernels/hash.h"
 #include "kernels/row_layout.h"
 
 namespace embertier::snapshot {
 
-inline constexpr int kVersion = 1;
+// Only a snapshot whose keys a caller placed needs this one. All others are written as version 1.
+inline constexpr int kVersion = 2;
 inline constexpr const char* kManifestFile = "manifest.json";
 inline constexpr uint64_t kMaxManifestBytes = uint64_t{64} << 20;
 inline constexpr size_t kMaxDim = 65536;
@@ -36,6 +39,11 @@ uint64_t NewShareId(const Identity& parent, int rank);
 bool SameChain(const Identity& a, const Identity& b);
 // A few characters for messages.
 std::string ShortName(const Identity& identity);
+
+// Whether `shard` saves `key` if it has it.
+inline bool Owns(const ShardConfig& shard, Key key) {
+  return shard.by == ShardBy::kCaller || std::cmp_equal(WorkerOf(key, shard.count), shard.rank);
+}
 
 // What every part of a snapshot has in common.
 struct Schema {
@@ -77,9 +85,12 @@ struct Manifest {
   uint64_t accumulations = 0;
   Identity parent;  // Of a delta.
   int shard_count = 1;
+  ShardBy shard_by = ShardBy::kKey;
   std::vector<Share> shares;  // By rank. A shard's record of an unfinished save has only its own.
   bool incomplete = false;    // It was saved past damage, so rows may be missing or wrong.
 
+  // Whether any share may have any key.
+  bool placed_by_caller() const { return shard_by == ShardBy::kCaller && shard_count > 1; }
   Identity identity() const;
   uint64_t rows() const;
   uint64_t erased() const;

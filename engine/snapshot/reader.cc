@@ -6,7 +6,6 @@
 
 #include "base/status.h"
 #include "kernels/half.h"
-#include "kernels/hash.h"
 
 namespace embertier::snapshot {
 namespace {
@@ -16,6 +15,11 @@ namespace {
 bool Overlap(const ShardConfig& a, const ShardConfig& b) {
   return int64_t{a.rank} * b.count < (int64_t{b.rank} + 1) * a.count &&
          int64_t{b.rank} * a.count < (int64_t{a.rank} + 1) * b.count;
+}
+
+bool MayHaveKeys(const Manifest& manifest, const Share& share, const ShardConfig& reader) {
+  if (reader.by == ShardBy::kCaller) return reader.count == 1 || share.rank == reader.rank;
+  return manifest.placed_by_caller() || Overlap({share.rank, manifest.shard_count}, reader);
 }
 
 template <typename T>
@@ -72,7 +76,7 @@ Reader::Reader(std::filesystem::path folder, const Manifest& manifest, ReadOptio
     slot_columns_.push_back(2 + (stored - schema_.slots.begin()));
   }
   for (const Share& share : manifest.shares) {
-    if (!Overlap({share.rank, manifest.shard_count}, options_.shard)) continue;
+    if (!MayHaveKeys(manifest, share, options_.shard)) continue;
     for (const Part& part : share.parts) {
       parts_.push_back(&part);
       entries_ += part.rows + part.erased;
@@ -114,9 +118,7 @@ void Reader::Decode(Buffer& buffer) const {
   std::vector<uint32_t>& picked = buffer.picked;
   picked.clear();
   for (size_t i = 0; i < keys.size(); ++i) {
-    if (std::cmp_equal(WorkerOf(keys[i], options_.shard.count), options_.shard.rank)) {
-      picked.push_back(i);
-    }
+    if (Owns(options_.shard, keys[i])) picked.push_back(i);
   }
   if (picked.empty()) return;
   Chunk& batch = buffer.batch;

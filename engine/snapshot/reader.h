@@ -17,7 +17,9 @@
 namespace embertier::snapshot {
 
 struct ReadOptions {
-  ShardConfig shard = {};        // Gives this shard's keys, from the parts that can hold any.
+  // Gives this shard's keys, from the parts that can hold any. One of several whose keys a caller
+  // places gets the share of its rank.
+  ShardConfig shard = {};
   std::vector<Slot> slots = {};  // The state to give. The snapshot has each, by name and width.
   bool keys_only = false;        // Still reads and checks everything.
 };

@@ -76,6 +76,27 @@ class SaveCommand : public LayoutTest {
 };
 INSTANTIATE_LAYOUTS(SaveCommand, (Layouts{"host_ssd", "host_rocksdb"}));
 
+TEST_P(SaveCommand, KeepsAndFindsEveryKeyThatTheCallerPlaced) {
+  Contents all;
+  Config config;
+  for (const int rank : {0, 1}) {
+    config = ShardConfigOf(rank, 2);
+    config.shard.by = ShardBy::kCaller;
+    const auto table = Open(config);
+    ASSERT_OK(Put(*table, Range(rank * 50, 50), 1));
+    all.rows.merge(ContentsOf(*table).rows);
+    ASSERT_OK(table->Close());
+    ASSERT_EQ(Value(Open(config)->Size()), 50);
+  }
+  WriteText(file_, FormatConfig(config));
+  EXPECT_TRUE(Gives({"verify", file_}, 0, {"is intact"}));
+  EXPECT_TRUE(Same(Saved(), all));
+  EXPECT_TRUE(Gives({"inspect", snap_}, 0, {"2, by caller"}));
+  Key foreign = 0;
+  while (ShardOf(foreign, 2) == 0) ++foreign;
+  EXPECT_TRUE(Gives({"inspect", snap_, "--key", std::to_string(foreign)}, 0, {"weights"}));
+}
+
 TEST_P(SaveCommand, ACrashedJobGoesOnExactlyWithAnotherNumberOfWorkers) {
   Start(3);
   TrainAndCommit("one");

@@ -15,10 +15,10 @@ constexpr SaveOptions kDelta{.delta = true};
 // The workers of one job.
 class Workers {
  public:
-  explicit Workers(int count) {
+  explicit Workers(int count, ShardBy by = ShardBy::kKey) {
     for (int rank = 0; rank < count; ++rank) {
       Config config = HostOnly(3, OptimizerKind::kAdam);
-      config.shard = {rank, count};
+      config.shard = {rank, count, by};
       tables_.push_back(Open(config));
     }
   }
@@ -59,7 +59,10 @@ class Workers {
  private:
   static std::vector<Key> Owned(const Table& table, std::vector<Key> keys) {
     const ShardConfig shard = table.config().shard;
-    std::erase_if(keys, [&](Key key) { return ShardOf(key, shard.count) != shard.rank; });
+    std::erase_if(keys, [&](Key key) {
+      return shard.rank !=
+             (shard.by == ShardBy::kKey ? ShardOf(key, shard.count) : key % shard.count);
+    });
     return keys;
   }
 
@@ -81,6 +84,49 @@ class Shards : public testing::Test {
   const fs::path base_ = dir_ / "base";
   const fs::path snap_ = dir_ / "snap";
 };
+
+TEST_F(Shards, KeysThatTheCallerPlacedAreAllSavedAndReturnToTheirShards) {
+  Workers savers(3, ShardBy::kCaller);
+  savers.Train();
+  savers.Save(base_);
+  savers.Train();
+  savers.Save(snap_, kDelta);
+  // Or an earlier release would read only the parts that ShardOf points to.
+  EXPECT_NE(ReadText(base_ / "manifest.json").find("\"version\": 2"), std::string::npos);
+  for (const ShardConfig& shape : std::vector<ShardConfig>{
+           {0, 3, ShardBy::kCaller}, {0, 1, ShardBy::kCaller}, {0, 3}, {0, 4}}) {
+    Workers loaders(shape.count, shape.by);
+    loaders.Load(base_);
+    loaders.Load(snap_);
+    EXPECT_TRUE(Same(loaders.All(), savers.All()));
+  }
+}
+
+TEST_F(Shards, ACallersShardErasesOnlyWhatItsOwnShareErased) {
+  Workers savers(2, ShardBy::kCaller);
+  for (const int rank : {0, 1}) ASSERT_OK(Put(savers[rank], {7}, 1));
+  savers.Save(base_);
+  ASSERT_OK(Erase(savers[0], {7}));
+  savers.Save(snap_, kDelta);
+  Workers loaders(2, ShardBy::kCaller);
+  loaders.Load(base_);
+  loaders.Load(snap_);
+  for (const int rank : {0, 1}) EXPECT_EQ(Value(loaders[rank].Size()), rank);
+}
+
+TEST_F(Shards, ACallersShardRefusesKeysThatWerePlacedOtherwise) {
+  Workers(2).Save(base_);
+  Workers(3, ShardBy::kCaller).Save(snap_);
+  Workers loaders(2, ShardBy::kCaller);
+  loaders.Train();
+  const Contents before = loaders.All();
+  for (const fs::path& folder : {base_, snap_})
+    EXPECT_TRUE(Fails(loaders[1].Load(folder), Code::kFailedPrecondition, "only the caller knows"));
+  EXPECT_TRUE(Same(loaders.All(), before));
+
+  ASSERT_OK(Workers(2)[0].Save(dir_ / "mixed"));
+  EXPECT_TRUE(Fails(loaders[1].Save(dir_ / "mixed"), Code::kFailedPrecondition, "[shard] by"));
+}
 
 TEST_F(Shards, SavedByFourLoadedByAnyNumber) {
   Workers savers(4);

@@ -161,8 +161,9 @@ TEST(CollectionTest, StatsCountForEachTableAndForTheWhole) {
   EXPECT_EQ(stats.rows, 8);
   EXPECT_EQ(stats.tiers[0].misses, 8);
   const auto numbers = [&](size_t index) {
-    const auto& [name, size, step, keys, reads, nonfinite] = stats.tables.at(index);
-    return absl::StrCat(name, " ", size, " ", step, " ", keys, " ", reads, " ", nonfinite);
+    const TableStats& table = stats.tables.at(index);
+    return absl::StrCat(table.name, " ", table.rows, " ", table.step, " ", table.keys_looked_up,
+                        " ", table.store_reads, " ", table.nonfinite_gradients);
   };
   EXPECT_EQ(numbers(0), "user 2 1 2 2 1");
   EXPECT_EQ(numbers(1), "item 0 0 0 0 0");

@@ -51,7 +51,7 @@ TEST(ConfigTest, EachKeyReachesItsMember) {
                                                .beta2 = 0.7}));
   EXPECT_EQ(config.eviction.policy, EvictionPolicy::kLfu);
   EXPECT_EQ(config.eviction.threads, 3);
-  EXPECT_EQ(config.shard, (ShardConfig{2, 5}));
+  EXPECT_EQ(config.shard, (ShardConfig{2, 5, ShardBy::kCaller}));
   const GpuConfig gpu = config.gpu.value_or(GpuConfig());
   EXPECT_EQ(gpu.capacity, 8 * kGiB);
   EXPECT_EQ(gpu.device, GpuConfig::kLocalRank);
@@ -329,7 +329,7 @@ TEST(ConfigTest, ReleasedKeysStay) {
             "[initializer] kind value low high mean stddev "
             "[optimizer] kind lr momentum weight_decay eps eps_inside_sqrt initial_accumulator "
             "beta1 beta2 l1 l2 beta slots slot_values "
-            "[eviction] policy threads [shard] rank count [gpu] capacity rows device optional "
+            "[eviction] policy threads [shard] rank count by [gpu] capacity rows device optional "
             "[host] capacity rows when_full "
             "[redis] url capacity rows timeout tls_ca tls_cert tls_key "
             "[ssd] path engine capacity rows direct_io keep_commits ");

@@ -119,9 +119,9 @@ class EditedManifest : public testing::Test {
 };
 
 TEST_F(EditedManifest, NewerVersionIsRefusedByName) {
-  EXPECT_TRUE(Fails(ReadWith("\"version\": 1", "\"version\": 2"), Code::kFailedPrecondition,
-                    "format version 2"));
-  EXPECT_TRUE(Fails(WriteRows(dir_.path(), 2, 3, {}), Code::kFailedPrecondition, "version 2"));
+  EXPECT_TRUE(Fails(ReadWith("\"version\": 1", "\"version\": 3"), Code::kFailedPrecondition,
+                    "format version 3"));
+  EXPECT_TRUE(Fails(WriteRows(dir_.path(), 2, 3, {}), Code::kFailedPrecondition, "version 3"));
 }
 
 TEST_F(EditedManifest, OneFlippedBitIsMendedAndNotTakenForAVersion) {
