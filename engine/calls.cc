@@ -136,6 +136,18 @@ absl::Status Calls::CheckVersioned() const {
   return absl::FailedPreconditionError("commits need an [ssd] tier; use a snapshot instead");
 }
 
+Gate::Pass Calls::Enter(Mode mode) {
+  while (true) {
+    Gate::Pass pass = core.gate.Enter(mode);
+    if (!core.gpu_is_due) return pass;
+    pass.Release();
+    const std::lock_guard lock(core.maintenance);
+    const Gate::Pass alone = core.gate.Enter(Mode::kExclusive);
+    const DefaultFloatMode float_mode;
+    core.ReopenGpu();
+  }
+}
+
 absl::Status Calls::Begin(Mode mode, size_t keys, Placement placement) {
   if (keys > kMostKeys) {
     return absl::InvalidArgumentError(absl::StrCat("a batch has at most ", kMostKeys, " keys"));
@@ -324,7 +336,8 @@ absl::StatusOr<uint64_t> Calls::Commit(std::string_view tag) {
   if (tag.size() > kLongestTag) {
     return absl::InvalidArgumentError(absl::StrCat("a tag has at most ", kLongestTag, " bytes"));
   }
-  return Maintain(core.tables(), Wholeness::kWhole, [&]() -> absl::StatusOr<uint64_t> {
+  return Maintain({}, Wholeness::kWhole, [&]() -> absl::StatusOr<uint64_t> {
+    RETURN_IF_ERROR(core.Check(core.tables(), Wholeness::kWhole));
     RETURN_IF_ERROR(core.FlushAhead(/*sync=*/true));
     const Gate::Pass pass = core.gate.Enter(Mode::kFreeze);
     return core.Commit(tag);

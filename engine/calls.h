@@ -46,7 +46,7 @@ class Calls {
   auto Run(Mode mode, Tables tables, Wholeness needed, size_t keys, Placement placement, Call call)
       -> decltype(call()) {
     RETURN_IF_ERROR(owner.Check());
-    const Gate::Pass pass = core.gate.Enter(mode);
+    const Gate::Pass pass = Enter(mode);
     RETURN_IF_ERROR(core.Check(tables, needed));
     RETURN_IF_ERROR(Begin(mode, keys, placement));
     return InEngine(call);
@@ -91,6 +91,7 @@ class Calls {
  private:
   explicit Calls(const Config& config) : core(config) {}
 
+  Gate::Pass Enter(Mode mode);
   absl::Status Begin(Mode mode, size_t keys, Placement placement);
   absl::Status CheckVersioned() const;
   // Run, for the tables of a batch, whose parts it puts in the order that pipelines want.

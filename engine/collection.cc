@@ -1,12 +1,17 @@
 // Checks each call's arguments, and cuts its batch into parts.
 #include "embertier/collection.h"
 
+#include <list>
 #include <map>
+#include <mutex>
+#include <optional>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "base/text.h"
 #include "engine/calls.h"
 #include "engine/checkpoint/snapshots.h"
+#include "engine/config/tables.h"
 
 namespace embertier {
 
@@ -65,9 +70,26 @@ struct Collection::Impl {
     return batch;
   }
 
+  std::optional<size_t> Find(std::string_view name) {
+    const std::lock_guard lock(mutex);
+    const auto found = indices.find(name);
+    // Add enters the name first.
+    if (found == indices.end() || found->second >= tables().size()) return std::nullopt;
+    return found->second;
+  }
+
+  void Enter(TableState& table) {
+    members[table.number] = Internals::Member(*calls, table);
+    const std::lock_guard lock(mutex);
+    indices[table.config.name] = table.number;
+  }
+
   std::unique_ptr<Calls> calls;
-  std::vector<std::unique_ptr<Table>> members;
+  // By number, with a place for the most tables, so that an Add moves none.
+  std::vector<std::unique_ptr<Table>> members{kMostTables};
+  std::mutex mutex;  // For the two below.
   std::map<std::string_view, size_t> indices;
+  std::list<Config> configs;  // Each that config() has given since an Add.
 };
 
 absl::StatusOr<std::unique_ptr<Collection>> Internals::OpenCollection(const Config& config,
@@ -79,10 +101,7 @@ absl::StatusOr<std::unique_ptr<Collection>> Internals::OpenCollection(const Conf
     }
     auto impl = std::make_unique<Collection::Impl>();
     ASSIGN_OR_RETURN(impl->calls, Calls::Open(config, wrap));
-    for (TableState* table : impl->tables()) {
-      impl->members.push_back(Member(*impl->calls, *table));
-      impl->indices[table->config.name] = table->number;
-    }
+    for (TableState* table : impl->tables()) impl->Enter(*table);
     return std::unique_ptr<Collection>(new Collection(std::move(impl)));
   });
 }
@@ -94,13 +113,20 @@ absl::StatusOr<std::unique_ptr<Collection>> Collection::Open(const Config& confi
 Collection::Collection(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
 Collection::~Collection() { Calls::Destroy(std::move(impl_->calls)); }
 
-const Config& Collection::config() const { return impl_->calls->core.config; }
-size_t Collection::table_count() const { return impl_->members.size(); }
+const Config& Collection::config() const {
+  const Core& core = impl_->calls->core;
+  if (core.config.tables.size() == table_count()) return core.config;
+  const std::lock_guard lock(impl_->mutex);
+  if (impl_->configs.empty() || impl_->configs.back().tables.size() != table_count())
+    impl_->configs.push_back(core.CurrentConfig());
+  return impl_->configs.back();
+}
+
+size_t Collection::table_count() const { return impl_->tables().size(); }
 Table& Collection::table(size_t index) { return *impl_->members[index]; }
 
 absl::StatusOr<size_t> Collection::IndexOf(std::string_view name) const {
-  if (const auto found = impl_->indices.find(name); found != impl_->indices.end())
-    return found->second;
+  if (const std::optional<size_t> index = impl_->Find(name)) return *index;
   return Guarded([&] {
     std::vector<std::string> names;
     for (const TableState* table : impl_->tables()) names.push_back(table->config.name);
@@ -205,12 +231,31 @@ absl::Status Collection::Load(const std::filesystem::path& folder, const LoadOpt
   });
 }
 
+absl::StatusOr<size_t> Collection::Add(const TableConfig& table) {
+  Core& core = impl_->calls->core;
+  size_t index = 0;
+  const absl::Status status = impl_->calls->MaintainAlone([&](auto&) {
+    RETURN_IF_ERROR(core.Check(core.tables(), Wholeness::kAny));
+    ASSIGN_OR_RETURN(std::unique_ptr<TableState> state, core.Prepare(table));
+    index = state->number;
+    const absl::Cleanup unless_taken = [&] {
+      const std::lock_guard lock(impl_->mutex);
+      if (state) impl_->indices.erase(table.name);
+    };
+    impl_->Enter(*state);
+    const Gate::Pass pass = core.gate.Enter(Gate::Mode::kExclusive);
+    return core.Add(state);
+  });
+  if (!status.ok()) return status;
+  return index;
+}
+
 absl::Status Collection::Drop(std::string_view name) {
   Core& core = impl_->calls->core;
   return impl_->calls->MaintainAlone([&](auto&) {
     RETURN_IF_ERROR(core.Check(core.tables(), Wholeness::kAny));
     RETURN_IF_ERROR(impl_->calls->CheckWritable());
-    if (impl_->indices.contains(name)) {
+    if (impl_->Find(name)) {
       return absl::FailedPreconditionError(absl::StrCat(
           "table \"", Absl(name),
           "\" is in the config; clear it, or open the collection without it and drop it then"));

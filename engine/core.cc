@@ -19,22 +19,36 @@
 #include "tiers/ssd/ssd.h"
 
 namespace embertier {
+namespace {
+
+// A row ages in each of two caches in turn.
+Config ForCaches(Config config) {
+  if (config.gpu) config.max_staleness /= 2;
+  return config;
+}
+
+// The number of size classes if it has none for the table.
+size_t SizeClassIn(const HostPlan& plan, const TableState& table) {
+  return std::ranges::find(plan.size_classes, table.spec.layout.row_bytes(),
+                           &HostCache::Options::row_bytes) -
+         plan.size_classes.begin();
+}
+
+}  // namespace
 
 Core::Core(const Config& valid_config) : config(Completed(valid_config)) {
-  const std::vector<size_t> sizes = SizeClassesOf(config);
+  tables_.resize(is_collection() ? kMostTables : 1);
   for (Config& own : ConfigsOfTables(config)) {
     states_.push_back(
         std::make_unique<TableState>(std::move(own), states_.size(), config.tables.size()));
-    TableState& table = *tables_.emplace_back(states_.back().get());
-    table.size_class =
-        std::ranges::lower_bound(sizes, table.spec.layout.row_bytes()) - sizes.begin();
+    tables_[table_count_++] = states_.back().get();
   }
-  roster_ = std::make_unique<Roster>(config, tables_);
+  roster_ = std::make_unique<Roster>(config, tables());
 }
 
 // An export's scan must not outlive the tier that it reads.
 Core::~Core() {
-  for (TableState* table : tables_) table->exports.EndAll("closed");
+  for (TableState* table : tables()) table->exports.EndAll("closed");
 }
 
 absl::Status Core::Open(const HomeWrapper& wrap) {
@@ -66,12 +80,9 @@ absl::Status Core::OpenStores(const HomeWrapper& wrap) {
     return absl::OkStatus();
   }
   if (wrap) last = wrap(std::move(last));
-  stores_ = std::make_unique<Stores>(std::move(copies), std::move(last), tables_);
+  stores_ = std::make_unique<Stores>(std::move(copies), std::move(last), tables());
   room_.limit = home()->capacity_rows() * CostAtHome(store_spec.row_bytes);
   room_.section = config.ssd ? "ssd" : "redis";
-  if (room_.limit == 0) return absl::OkStatus();
-  for (TableState* table : tables_)
-    table->count.Bound(room_, CostAtHome(table->spec.layout.row_bytes()));
   return absl::OkStatus();
 }
 
@@ -80,34 +91,138 @@ uint64_t Core::CostAtHome(size_t row_bytes) {
 }
 
 absl::Status Core::OpenCaches() {
-  // A row ages in each of two caches in turn.
-  Config caches = config;
-  if (config.gpu) caches.max_staleness /= 2;
+  ASSIGN_OR_RETURN(plan_, HostPlanOf(ForCaches(config)));
+  ASSIGN_OR_RETURN(
+      host_, HostBudget::Open(plan_, tables(), stores_.get(), config.eviction.threads, stalls));
+  UseHost();
+  absl::Status status = config.gpu ? OpenGpuTier() : absl::OkStatus();
+  if (!absl::IsUnavailable(status) || !config.gpu->optional) return status;
+  LogWarning(absl::StrCat("going on without the optional GPU tier: ", status.message()));
+  return absl::OkStatus();
+}
 
-  ASSIGN_OR_RETURN(const HostPlan plan, HostPlanOf(caches));
-  ASSIGN_OR_RETURN(host_,
-                   HostBudget::Open(plan, tables_, stores_.get(), config.eviction.threads, stalls));
-  if (plan.size_classes[0].role == HostCache::Role::kHome) {
-    room_.limit = plan.room;
-    room_.section = "host";
-    for (TableState* table : tables_) table->count.Bound(room_, plan.CostOfRow(table->size_class));
-  }
-  std::vector<LowerTiers*> lower;
-  for (size_t i = 0; i < plan.size_classes.size(); ++i) {
-    lower.push_back(&host_->size_class(i));
+void Core::UseHost() {
+  for (TableState* table : tables()) table->size_class = SizeClassIn(plan_, *table);
+  BoundRoom();
+  tops_.clear();
+  host_pipelines_.clear();
+  for (size_t i = 0; i < plan_.size_classes.size(); ++i) {
     host_pipelines_.push_back(MakeHostPipeline(host_->size_class(i)));
-    tops_.push_back({lower.back(), host_pipelines_.back().get()});
+    tops_.push_back({&host_->size_class(i), host_pipelines_.back().get()});
   }
-  if (!config.gpu) return absl::OkStatus();
+}
 
-  absl::StatusOr<std::unique_ptr<GpuBudget>> gpu = OpenGpu(caches, tables_, lower, stalls);
-  if (config.gpu->optional && absl::IsUnavailable(gpu.status())) {
-    LogWarning(absl::StrCat("going on without the optional GPU tier: ", gpu.status().message()));
-    return absl::OkStatus();
+void Core::BoundRoom() {
+  if (plan_.size_classes[0].role == HostCache::Role::kHome) {
+    room_.limit = plan_.room;
+    room_.section = "host";
+  } else if (stores_ && is_collection()) {
+    // These count the widest rows, which an added table may have.
+    const uint64_t rows = config.ssd ? config.ssd->rows : config.redis->rows;
+    if (rows != 0) room_.limit = rows * CostAtHome(plan_.size_classes.back().row_bytes);
   }
-  ASSIGN_OR_RETURN(gpu_, std::move(gpu));
+  if (room_.limit == 0) return;
+  room_.used = room_of_others_;
+  for (TableState* table : tables()) {
+    table->count.Bound(room_, stores_ ? CostAtHome(table->spec.layout.row_bytes())
+                                      : plan_.CostOfRow(table->size_class));
+    room_.used += table->count.rows() * table->count.cost();
+  }
+}
+
+absl::Status Core::OpenGpuTier() {
+  std::vector<LowerTiers*> lower;
+  for (size_t i = 0; i < tops_.size(); ++i) lower.push_back(&host_->size_class(i));
+  ASSIGN_OR_RETURN(gpu_, OpenGpu(ForCaches(CurrentConfig()), tables(), lower, stalls));
   for (size_t i = 0; i < tops_.size(); ++i) tops_[i] = {&gpu_->size_class(i), &gpu_->size_class(i)};
   return absl::OkStatus();
+}
+
+Config Core::CurrentConfig() const {
+  Config current = config;
+  if (!is_collection()) return current;
+  for (const TableState* table : tables().subspan(config.tables.size()))
+    current.tables.push_back(TableConfigOf(table->config));
+  return current;
+}
+
+absl::StatusOr<std::unique_ptr<TableState>> Core::Prepare(const TableConfig& table) const {
+  const size_t count = tables().size();
+  const auto name = [](const TableState* each) -> const std::string& { return each->config.name; };
+  if (std::ranges::count(tables(), table.name, name) != 0) {
+    return absl::AlreadyExistsError(
+        absl::StrCat(title(), " already has a table \"", table.name, "\""));
+  }
+  if (count == kMostTables) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("a collection has at most ", kMostTables, " tables"));
+  }
+  // The first table stands for the rest, in the rules between tables.
+  Config pair = config;
+  pair.tables = {config.tables[0], table};
+  RETURN_IF_ERROR(ValidateConfig(pair));
+  return std::make_unique<TableState>(ConfigsOfTables(pair)[1], count, count + 1);
+}
+
+absl::Status Core::CheckFitsAtHome(const HostPlan& plan) const {
+  uint64_t used = 0;
+  for (const TableState* table : tables())
+    used += table->count.rows() * plan.CostOfRow(SizeClassIn(plan, *table));
+  if (stores_ || used <= plan.room) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      "[host] is too full for rows of another size, which make each row cost a few bytes more; "
+      "raise its capacity, or erase rows");
+}
+
+absl::Status Core::Add(std::unique_ptr<TableState>& table) {
+  tables_[table_count_] = table.get();
+  const Tables grown(tables_.data(), table_count_ + 1);
+  states_.reserve(grown.size());
+  auto roster = std::make_unique<Roster>(*roster_);
+  if (stores_) RETURN_IF_ERROR(roster->Add(grown));
+
+  const bool new_size = SizeClassIn(plan_, *table) == plan_.size_classes.size();
+  HostPlan plan = plan_;
+  if (new_size) {
+    Config all = ForCaches(CurrentConfig());
+    all.tables.push_back(TableConfigOf(table->config));
+    ASSIGN_OR_RETURN(plan, HostPlanOf(all));
+    RETURN_IF_ERROR(CheckFitsAtHome(plan));
+    if (gpu_ || gpu_is_due)
+      RETURN_IF_ERROR(GpuFootprint(*config.gpu, SizeClassesOf(all), grown.size()).status());
+  }
+  // Redis keeps rows without a commit, so it must know their table first.
+  const bool publish = stores_ && !versioned() && roster->has_new_tables();
+  if (new_size || gpu_ || publish) RETURN_IF_ERROR(Flush());
+  if (publish) RETURN_IF_ERROR(home()->Commit(roster->Stored(), {}).status());
+  std::unique_ptr<HostBudget> host;
+  if (new_size) {
+    ASSIGN_OR_RETURN(host, HostBudget::Open(plan, grown, stores_.get(), config.eviction.threads,
+                                            stalls, host_.get()));
+  }
+  for (TableState* each : tables()) each->exports.EndAll("joined by another");
+  if (stores_) {
+    RETURN_IF_ERROR(
+        host_->WhilePaused([&] { return stores_->SetTables(grown, roster->stored_tables()); }));
+  }
+
+  states_.push_back(std::move(table));
+  ++table_count_;
+  roster_ = std::move(roster);
+  gpu_is_due |= std::exchange(gpu_, nullptr) != nullptr;
+  if (host) host_ = std::move(host);
+  host_->SetTables(grown);
+  plan_ = std::move(plan);
+  if (stores_) CountOthers();
+  UseHost();
+  return absl::OkStatus();
+}
+
+void Core::ReopenGpu() {
+  if (!std::exchange(gpu_is_due, false) || closed) return;
+  const absl::Status status = Guarded([&] { return OpenGpuTier(); });
+  if (status.ok()) return;
+  LogWarning(absl::StrCat(title(), " goes on without its GPU tier: ", status.message()));
 }
 
 absl::Status Core::AdoptHomeState(bool opening) {
@@ -117,7 +232,7 @@ absl::Status Core::AdoptHomeState(bool opening) {
   if (versioned() && state.time) last_commit_.Set(state.step, *state.time);
   if (!is_collection()) return absl::OkStatus();
 
-  RETURN_IF_ERROR(stores_->SetTables(roster_->stored_tables()));
+  RETURN_IF_ERROR(stores_->SetTables(tables(), roster_->stored_tables()));
   if (!state.clean && !config.read_only) RETURN_IF_ERROR(Recount());
   CountOthers();
   // Redis keeps rows without a commit, so it must know their table first.
@@ -152,7 +267,7 @@ absl::Status Core::Recount() {
     LogWarning(absl::StrCat(title(), " keeps the sizes of its last flush: ", status.message()));
     return absl::OkStatus();
   }
-  for (TableState* table : tables_)
+  for (TableState* table : tables())
     table->count.Reset(rows[stored[table->number].id], table->count.most());
   for (Catalog::Entry& other : roster_->others()) other.state.rows = rows[other.id];
   return absl::OkStatus();
@@ -203,7 +318,7 @@ Stats Core::Describe(Tables some) {
   // Redis counts its rows, and only the tables know how wide those are.
   if (is_collection() && stores_ && !versioned()) {
     uint64_t& bytes = stats.tiers.back().bytes = room_of_others_;
-    for (const TableState* table : tables_)
+    for (const TableState* table : tables())
       bytes += table->count.rows() * CostAtHome(table->spec.layout.row_bytes());
   }
   return stats;
@@ -291,16 +406,16 @@ absl::Status Core::Rollback(uint64_t commit_id) {
     return absl::NotFoundError(absl::StrCat("there is no commit ", commit_id, "; the ", kind(),
                                             " has", kept.empty() ? " none" : ids));
   }
-  for (TableState* table : tables_) {
+  for (TableState* table : tables()) {
     table->exports.EndAll("rolled back");
     // Once the dirty rows are gone, what is left is no step of the training.
     table->unfinished = Unfinished::kRollback;
   }
-  RETURN_IF_ERROR(DropCachedRows(tables_));
+  RETURN_IF_ERROR(DropCachedRows(tables()));
   stores_->ForgetCopies();
   RETURN_IF_ERROR(home()->Rollback(commit_id));
   absl::Status status = Guarded([&] { return AdoptHomeState(/*opening=*/false); });
-  for (TableState* table : tables_) {
+  for (TableState* table : tables()) {
     if (!status.ok()) table->unfinished = Unfinished::kRollback;
   }
   return status;
@@ -308,7 +423,7 @@ absl::Status Core::Rollback(uint64_t commit_id) {
 
 absl::Status Core::Close(bool commit) {
   const bool pending = stores_ && !config.read_only && uncommitted;
-  if (versioned() && !Check(tables_, Wholeness::kWhole).ok()) {
+  if (versioned() && !Check(tables(), Wholeness::kWhole).ok()) {
     LogWarning(absl::StrCat(title(),
                             " is not whole, because a load, clear or rollback stopped part-way; "
                             "it will reopen at its last commit"));
@@ -321,7 +436,7 @@ absl::Status Core::Close(bool commit) {
           title(), " was closed with writes that Redis does not have: ", published.message()));
     }
   }
-  for (TableState* table : tables_) table->exports.EndAll("closed");
+  for (TableState* table : tables()) table->exports.EndAll("closed");
   tops_.clear();
   gpu_.reset();
   host_pipelines_.clear();

@@ -35,11 +35,17 @@ class Core {
 
   absl::Status Open(const HomeWrapper& wrap);
 
-  Tables tables() const { return tables_; }
+  // Needs no lock, and stays valid when a table is added.
+  Tables tables() const { return {tables_.data(), table_count_}; }
+  // `config` with every table that was added since.
+  Config CurrentConfig() const;
   bool is_collection() const { return !config.tables.empty(); }
   // "table" or "collection", and the same with its name.
   const char* kind() const { return is_collection() ? "collection" : "table"; }
   std::string title() const { return absl::StrCat(kind(), " \"", config.name, "\""); }
+
+  // Checks a table that is to be added next. Needs `maintenance`.
+  absl::StatusOr<std::unique_ptr<TableState>> Prepare(const TableConfig& table) const;
 
   // These need a pass of the gate, or `maintenance`.
 
@@ -82,12 +88,15 @@ class Core {
 
   // Takes the rows of `some` out of every tier, and ends their open exports.
   absl::Status ClearTiers(Tables some);
+  // Takes over what Prepare gave, and ends all open exports. An error leaves `table` and all rows.
+  absl::Status Add(std::unique_ptr<TableState>& table);
+  void ReopenGpu();
   // Removes a stored table that the config lacks.
   absl::Status Drop(std::string_view name);
   absl::Status Rollback(uint64_t commit_id);
   absl::Status Close(bool commit);
 
-  const Config config;
+  const Config config;  // As opened.
   Stalls stalls;
   // Held throughout each save, load, rollback, clear and close; taken first.
   std::mutex snapshotting;
@@ -99,6 +108,8 @@ class Core {
   std::atomic<bool> uncommitted{false};
   // Written with both `maintenance` and kExclusive; either one, or any pass, allows reading it.
   bool closed = false;
+  // Likewise. An Add has given up the GPU tier, and the next batch opens it: once for many adds.
+  bool gpu_is_due = false;
 
  private:
   struct Top {
@@ -108,6 +119,11 @@ class Core {
 
   absl::Status OpenStores(const HomeWrapper& wrap);
   absl::Status OpenCaches();
+  absl::Status OpenGpuTier();
+  // Gives each table its size class in `plan_` and its cost at home, and makes `host_` the top.
+  void UseHost();
+  void BoundRoom();
+  absl::Status CheckFitsAtHome(const HostPlan& plan) const;
   uint64_t CostAtHome(size_t row_bytes);
   absl::Status AdoptHomeState(bool opening);
   absl::Status Recount();
@@ -116,11 +132,14 @@ class Core {
 
   Room room_;
   std::vector<std::unique_ptr<TableState>> states_;
+  // A collection has a place for the most tables, so that none ever moves.
   std::vector<TableState*> tables_;
+  std::atomic<size_t> table_count_{0};
   std::unique_ptr<Roster> roster_;
   uint64_t room_of_others_ = 0;  // What the stored tables that the config lacks use of `room_`.
   LastCheckpoint last_commit_;
   std::unique_ptr<Stores> stores_;
+  HostPlan plan_;
   std::unique_ptr<HostBudget> host_;
   std::vector<std::unique_ptr<Pipeline>> host_pipelines_;
   std::unique_ptr<GpuBudget> gpu_;

@@ -74,16 +74,20 @@ TierStats Stores::Meter::Describe(const char* name) {
 Stores::Stores(std::unique_ptr<CopyStore> copies, std::unique_ptr<Home> home, Tables tables)
     : copies_(std::move(copies)), home_(std::move(home)), tables_(tables) {}
 
-absl::Status Stores::SetTables(std::span<const StoredTable> stored) {
-  ids_.resize(tables_.size());
-  numbers_.resize(std::ranges::max(stored, {}, &StoredTable::id).id + 1);
-  for (size_t number = 0; number < tables_.size(); ++number) {
-    ids_[number] = stored[number].id;
-    numbers_[ids_[number]] = number;
+absl::Status Stores::SetTables(Tables tables, std::span<const StoredTable> stored) {
+  std::vector<TableId> ids(tables.size());
+  std::vector<TableId> numbers(std::ranges::max(stored, {}, &StoredTable::id).id + 1);
+  for (size_t number = 0; number < tables.size(); ++number) {
+    ids[number] = stored[number].id;
+    numbers[ids[number]] = number;
   }
-  has_others_ = stored.size() > tables_.size();
   if (copies_) RETURN_IF_ERROR(copies_->SetTables(stored));
-  return home_->SetTables(stored);
+  RETURN_IF_ERROR(home_->SetTables(stored));
+  tables_ = tables;
+  ids_.swap(ids);
+  numbers_.swap(numbers);
+  has_others_ = stored.size() > tables.size();
+  return absl::OkStatus();
 }
 
 KeySpan Stores::ByIds(KeySpan keys, std::vector<TableId>& ids) const {

@@ -22,8 +22,9 @@ class Stores {
 
   Home& home() { return *home_; }
 
-  // For a collection, as Store::SetTables. `stored` has the config's tables first, in its order.
-  absl::Status SetTables(std::span<const StoredTable> stored);
+  // For a collection, as Store::SetTables. `stored` has `tables` first, in their order.
+  // They outlive this, unless it fails.
+  absl::Status SetTables(Tables tables, std::span<const StoredTable> stored);
 
   // With `promote`, rows from the home are also copied to Redis. That is safe only while the caller
   // has their slots reserved, so that no write of those keys can be under way.

@@ -8,6 +8,7 @@
 #include "api/c/handle.h"
 #include "base/status.h"
 #include "embertier/c.h"
+#include "engine/config/tables.h"
 
 namespace {
 
@@ -46,7 +47,7 @@ void embertier_collection_release(embertier_collection* collection) {
 }
 
 size_t embertier_collection_table_count(const embertier_collection* collection) {
-  return collection == nullptr ? 0 : collection->tables.size();
+  return collection == nullptr ? 0 : collection->target->table_count();
 }
 
 embertier_error* embertier_collection_table(embertier_collection* collection, size_t index,
@@ -55,8 +56,8 @@ embertier_error* embertier_collection_table(embertier_collection* collection, si
   return With(collection, [&](Collection& self, CArguments& check) -> Status {
     check.Index("table", index, self.table_count());
     RETURN_IF_ERROR(check.status());
-    GiveIfWanted(name, self.config().tables[index].name.c_str());
-    GiveIfWanted(table, &collection->tables[index]);
+    GiveIfWanted(name, self.table(index).config().name.c_str());
+    GiveIfWanted(table, &collection->table(index));
     return OkStatus();
   });
 }
@@ -190,6 +191,18 @@ embertier_error* embertier_collection_save(embertier_collection* collection, con
 embertier_error* embertier_collection_load(embertier_collection* collection, const char* folder,
                                            const embertier_load_options* options) {
   return c::Load(collection, folder, options);
+}
+
+embertier_error* embertier_collection_add(embertier_collection* collection, const char* name,
+                                          const char* toml, size_t* index) {
+  return With(collection, [&](Collection& self, CArguments& check) -> Status {
+    check.Need("name", name);
+    RETURN_IF_ERROR(check.status());
+    ASSIGN_OR_RETURN(const auto table, embertier::ParseTable(name, c::OrEmpty(toml)));
+    ASSIGN_OR_RETURN(const size_t added, self.Add(table));
+    GiveIfWanted(index, added);
+    return OkStatus();
+  });
 }
 
 embertier_error* embertier_collection_drop(embertier_collection* collection, const char* name) {

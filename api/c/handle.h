@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <deque>
 #include <memory>
+#include <mutex>
 #include <utility>
 
 #include "embertier/c.h"
@@ -29,16 +30,24 @@ struct embertier_collection {
   using Target = embertier::Collection;
   static constexpr char kName[] = "collection";
 
-  explicit embertier_collection(std::shared_ptr<Target> shared) : target(std::move(shared)) {
-    for (size_t i = 0; i < target->table_count(); ++i) {
+  explicit embertier_collection(std::shared_ptr<Target> shared) : target(std::move(shared)) {}
+
+  // For `index` < table_count().
+  embertier_table& table(size_t index) {
+    const std::lock_guard lock(mutex_);
+    for (size_t i = tables_.size(); i <= index; ++i) {
       // Whatever holds on to one table, such as an exporter, holds on to the collection.
-      tables.emplace_back(std::shared_ptr<embertier::Table>(target, &target->table(i)), this);
+      tables_.emplace_back(std::shared_ptr<embertier::Table>(target, &target->table(i)), this);
     }
+    return tables_[index];
   }
 
   const std::shared_ptr<Target> target;
-  std::deque<embertier_table> tables;
   std::atomic<size_t> references{1};
+
+ private:
+  std::mutex mutex_;
+  std::deque<embertier_table> tables_;
 };
 
 #endif  // EMBERTIER_API_C_HANDLE_H_

@@ -41,6 +41,35 @@ absl::StatusOr<TableId> Roster::NewId(std::vector<bool>& taken) {
                                                    " tables; drop some that the config lacks"));
 }
 
+absl::Status Roster::Enrol(TableState& table, Catalog::Entry* stored, std::vector<bool>& taken,
+                           bool opening) {
+  const StoreSpec spec = StoreSpecOf(table.config);
+  Catalog::Entry& entry = own_.emplace_back(
+      Catalog::Entry{spec.name, 0, spec.layout, spec.weights_layout, spec.row_bytes});
+  if (stored != nullptr) {
+    RETURN_IF_ERROR(CheckLayout(*stored, spec));
+    entry = std::move(*stored);
+  } else {
+    ASSIGN_OR_RETURN(entry.id,
+                     config_.read_only ? TableId(kLastingIds + table.number) : NewId(taken));
+  }
+  return AdoptState(table, std::exchange(entry.state, {}), opening);
+}
+
+absl::Status Roster::Add(Tables grown) {
+  std::vector<bool> taken(kLastingIds);
+  for (const StoredTable& table : stored_tables()) {
+    if (table.id < kLastingIds) taken[table.id] = true;
+  }
+  tables_ = grown;
+  has_new_tables_ = false;
+  const auto stored = std::ranges::find(others_, grown.back()->config.name, &Catalog::Entry::name);
+  const bool found = stored != others_.end();
+  RETURN_IF_ERROR(Enrol(*grown.back(), found ? &*stored : nullptr, taken, /*opening=*/true));
+  if (found) others_.erase(stored);
+  return absl::OkStatus();
+}
+
 absl::Status Roster::Adopt(const HomeState& stored, bool opening) {
   if (config_.tables.empty()) return AdoptState(*tables_[0], stored, opening);
   ASSIGN_OR_RETURN(Catalog catalog, ReadCatalog(stored.notes));
@@ -56,18 +85,9 @@ absl::Status Roster::Adopt(const HomeState& stored, bool opening) {
   own_.clear();
   std::vector<std::string> fresh;
   for (TableState* table : tables_) {
-    const StoreSpec spec = StoreSpecOf(table->config);
-    Catalog::Entry& entry = own_.emplace_back(
-        Catalog::Entry{spec.name, 0, spec.layout, spec.weights_layout, spec.row_bytes});
-    if (auto found = by_name.extract(spec.name)) {
-      RETURN_IF_ERROR(CheckLayout(found.mapped(), spec));
-      entry = std::move(found.mapped());
-    } else {
-      fresh.push_back(spec.name);
-      ASSIGN_OR_RETURN(entry.id,
-                       config_.read_only ? TableId(kLastingIds + table->number) : NewId(taken));
-    }
-    RETURN_IF_ERROR(AdoptState(*table, std::exchange(entry.state, {}), opening));
+    const auto found = by_name.extract(table->config.name);
+    if (!found) fresh.push_back(table->config.name);
+    RETURN_IF_ERROR(Enrol(*table, found ? &found.mapped() : nullptr, taken, opening));
   }
   others_.clear();
   std::vector<std::string> left_out;

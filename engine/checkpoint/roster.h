@@ -20,11 +20,13 @@ class Roster {
   // Gives each table its stored state, and an id. With `opening`, logs what differs from the
   // config.
   absl::Status Adopt(const HomeState& stored, bool opening);
+  // The same for the last of `grown`, which has the earlier tables and one more.
+  absl::Status Add(Tables grown);
   // For a reader whose writer goes on: takes the steps and sizes, or with `notes` all the state.
   absl::Status Follow(const HomeState& stored, bool notes);
   HomeState Stored() const;
 
-  // Whether Adopt gave out an id that the home does not know.
+  // Whether the last Adopt or Add gave out an id that the home does not know.
   bool has_new_tables() const { return has_new_tables_; }
   // The config's tables in its order, and then the others.
   std::vector<StoredTable> stored_tables() const;
@@ -33,6 +35,9 @@ class Roster {
 
  private:
   absl::StatusOr<TableId> NewId(std::vector<bool>& taken);
+  // `stored` is the entry with the table's name, if there is one.
+  absl::Status Enrol(TableState& table, Catalog::Entry* stored, std::vector<bool>& taken,
+                     bool opening);
 
   const Config& config_;
   Tables tables_;

@@ -7,6 +7,7 @@
 #include "embertier/config.h"
 #include "engine/config/document.h"
 #include "engine/config/schema.h"
+#include "engine/config/tables.h"
 #include "engine/config/values.h"
 
 namespace embertier::settings {
@@ -168,13 +169,23 @@ class Parser {
   // Relative paths start at `folder`.
   absl::StatusOr<Config> Run(std::string_view text, const fs::path& folder) {
     ASSIGN_OR_RETURN(const std::vector<Entry> entries, ReadDocument(text, source_));
-    const MaybeMistake mistake = Read(entries, folder);
-    if (!mistake) return std::move(config_);
-    const std::string line = mistake->line == 0 ? "" : absl::StrCat(":", mistake->line);
-    return absl::InvalidArgumentError(absl::StrCat(source_, line, ": ", mistake->message));
+    if (const MaybeMistake mistake = Read(entries, folder)) return Report(*mistake);
+    return std::move(config_);
+  }
+
+  absl::StatusOr<TableConfig> RunOnTable(std::string_view name, std::string_view text) {
+    Entry table{.key = std::string(name), .line = 1, .value = {.type = Value::Type::kTable}};
+    ASSIGN_OR_RETURN(table.entries, ReadDocument(text, source_));
+    if (const MaybeMistake mistake = ReadTable(table)) return Report(*mistake);
+    return std::move(config_.tables[0]);
   }
 
  private:
+  absl::Status Report(const Mistake& mistake) const {
+    const std::string line = mistake.line == 0 ? "" : absl::StrCat(":", mistake.line);
+    return absl::InvalidArgumentError(absl::StrCat(source_, line, ": ", mistake.message));
+  }
+
   MaybeMistake Read(const std::vector<Entry>& entries, const fs::path& folder) {
     for (const Entry& entry : entries) {
       const bool tables = FindSpelling(entry.key, kTables).has_value();
@@ -262,6 +273,10 @@ absl::StatusOr<Config> LoadConfig(const std::filesystem::path& path) {
 
 absl::StatusOr<Config> ParseConfig(std::string_view text) {
   return settings::Parser("config").Run(text, {});
+}
+
+absl::StatusOr<TableConfig> ParseTable(std::string_view name, std::string_view text) {
+  return settings::Parser(settings::InTable(name, "config")).RunOnTable(name, text);
 }
 
 }  // namespace embertier

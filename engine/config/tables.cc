@@ -24,6 +24,10 @@ std::vector<Config> ConfigsOfTables(const Config& config) {
   return configs;
 }
 
+TableConfig TableConfigOf(const Config& own) {
+  return {own.name, own.dim, own.dtype, own.seed, own.initializer, own.optimizer};
+}
+
 int ThreadsOf(const Config& config) { return config.threads > 0 ? config.threads : ShareOfCores(); }
 
 Config Completed(const Config& config) {
@@ -31,9 +35,7 @@ Config Completed(const Config& config) {
   if (config.tables.empty()) return full;
   full.seed.reset();
   full.tables.clear();
-  for (const Config& own : ConfigsOfTables(config)) {
-    full.tables.push_back({own.name, own.dim, own.dtype, own.seed, own.initializer, own.optimizer});
-  }
+  for (const Config& own : ConfigsOfTables(config)) full.tables.push_back(TableConfigOf(own));
   return full;
 }
 

@@ -3,6 +3,7 @@
 #define EMBERTIER_ENGINE_CONFIG_TABLES_H_
 
 #include <cstddef>
+#include <string_view>
 #include <vector>
 
 #include "embertier/config.h"
@@ -13,6 +14,12 @@ inline constexpr size_t kMostTables = 8192;
 
 // For each table, the config that would open it alone, with its defaults.
 std::vector<Config> ConfigsOfTables(const Config& config);
+
+// The way back, for one of them.
+TableConfig TableConfigOf(const Config& own);
+
+// Reads the keys of one [tables.NAME] section, which `text` has with no header.
+absl::StatusOr<TableConfig> ParseTable(std::string_view name, std::string_view text);
 
 // `threads`, or the default for this process.
 int ThreadsOf(const Config& config);

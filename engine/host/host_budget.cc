@@ -1,11 +1,26 @@
 #include "engine/host/host_budget.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/guarded.h"
 #include "base/status.h"
+#include "tiers/scans.h"
 
 namespace embertier {
+namespace {
+
+absl::Status CopyHome(HostCache& from, HostTiers& to) {
+  std::vector<TableId> all(to.tables().size());
+  std::iota(all.begin(), all.end(), 0);
+  RETURN_IF_ERROR(VisitRows(*from.Scan(all), from.options().row_bytes, [&](ScannedRows some) {
+    return to.WriteRows(some.span(), some.rows);
+  }));
+  // A copy is no change for the next delta.
+  return to.cache().DrainWritten([](KeySpan) {});
+}
+
+}  // namespace
 
 HostBudget::HostBudget(const HostPlan& plan, Tables tables, Stores* stores, Stalls& stalls)
     : shared_{.tables = tables, .stores = stores, .stalls = stalls},
@@ -16,18 +31,30 @@ HostBudget::HostBudget(const HostPlan& plan, Tables tables, Stores* stores, Stal
 
 absl::StatusOr<std::unique_ptr<HostBudget>> HostBudget::Open(const HostPlan& plan, Tables tables,
                                                              Stores* stores, int threads,
-                                                             Stalls& stalls) {
+                                                             Stalls& stalls, HostBudget* before) {
   std::unique_ptr<HostBudget> budget(new HostBudget(plan, tables, stores, stalls));
   uint64_t taken = 0;
   for (HostCache::Options options : plan.size_classes) {
     if (options.elastic && stores != nullptr) options.spare = &budget->spare_bytes_;
-    ASSIGN_OR_RETURN(std::unique_ptr<HostCache> cache, HostCache::Create(options));
+    const std::shared_ptr<HostCache> old =
+        before != nullptr && stores == nullptr ? before->CacheOf(options.row_bytes) : nullptr;
+    std::shared_ptr<HostCache> cache = old;
+    if (!old || !old->options().elastic || old->options().rows != options.rows) {
+      ASSIGN_OR_RETURN(cache, HostCache::Create(options));
+    }
     taken += cache->Share().bytes;
-    budget->classes_.push_back(
-        std::make_unique<HostTiers>(std::move(cache), budget->shared_, threads));
+    budget->classes_.push_back(std::make_unique<HostTiers>(cache, budget->shared_, threads));
+    if (old && old != cache) RETURN_IF_ERROR(CopyHome(*old, *budget->classes_.back()));
   }
   budget->spare_bytes_ = plan.room - std::min(plan.room, taken);
   return budget;
+}
+
+std::shared_ptr<HostCache> HostBudget::CacheOf(size_t row_bytes) {
+  for (const auto& each : classes_) {
+    if (each->cache().options().row_bytes == row_bytes) return each->shared_cache();
+  }
+  return nullptr;
 }
 
 // The call that crosses the mark does the work, which is about as much as the calls since have

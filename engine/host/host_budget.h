@@ -27,9 +27,14 @@ struct HostPlan {
 class HostBudget {
  public:
   // `stores` is null if the host is the home. `tables` are all. The referents outlive the result.
+  // A home starts with the rows of `before`, which is flushed and idle, and stays usable.
   static absl::StatusOr<std::unique_ptr<HostBudget>> Open(const HostPlan& plan, Tables tables,
                                                           Stores* stores, int threads,
-                                                          Stalls& stalls);
+                                                          Stalls& stalls,
+                                                          HostBudget* before = nullptr);
+
+  // For more tables of the same size classes. No call is in flight.
+  void SetTables(Tables tables) { shared_.tables = tables; }
 
   HostTiers& size_class(size_t number) { return *classes_[number]; }
   // Runs `action` while no rows are on their way to the stores.
@@ -39,6 +44,8 @@ class HostBudget {
  private:
   HostBudget(const HostPlan& plan, Tables tables, Stores* stores, Stalls& stalls);
 
+  // Null if there is no such size class.
+  std::shared_ptr<HostCache> CacheOf(size_t row_bytes);
   void NoteTurnover(uint64_t bytes);
   void Rebalance();
 

@@ -215,12 +215,8 @@ absl::Status HostTiers::Call::ReadPastTheCache() {
   return absl::OkStatus();
 }
 
-HostTiers::HostTiers(std::unique_ptr<HostCache> cache, Shared& shared, int threads)
-    : cache_(std::move(cache)),
-      shared_(shared),
-      table_count_(std::ranges::count(shared.tables, row_bytes_, [](const TableState* table) {
-        return table->spec.layout.row_bytes();
-      })) {
+HostTiers::HostTiers(std::shared_ptr<HostCache> cache, Shared& shared, int threads)
+    : cache_(std::move(cache)), shared_(shared) {
   if (is_home()) return;
   write_back_ = std::make_unique<WriteBack>(
       *cache_, [this](Outgoing& batch) { return stores_->Write(batch); },
@@ -337,7 +333,8 @@ absl::Status HostTiers::Flush() {
 }
 
 absl::Status HostTiers::Drop(std::span<const TableId> tables) {
-  const bool all = tables.size() == table_count_;
+  const auto width = [](const TableState* table) { return table->spec.layout.row_bytes(); };
+  const bool all = std::ssize(tables) == std::ranges::count(shared_.tables, row_bytes_, width);
   const WriteBack::Paused paused = Pause();
   all ? cache_->Clear() : cache_->Drop(tables);
   if (is_home() && !all) NoteTurnover(cache_->options().rows);

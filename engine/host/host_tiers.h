@@ -42,9 +42,10 @@ class HostTiers final : public LowerTiers {
     std::atomic<uint64_t> bytes_written = 0;
   };
 
-  HostTiers(std::unique_ptr<HostCache> cache, Shared& shared, int threads);
+  HostTiers(std::shared_ptr<HostCache> cache, Shared& shared, int threads);
 
   HostCache& cache() { return *cache_; }
+  std::shared_ptr<HostCache> shared_cache() { return cache_; }
   const Spread& spread() const { return spread_; }
   // For a benchmark, between calls.
   void set_spread(const Spread& spread) { spread_ = spread; }
@@ -83,12 +84,11 @@ class HostTiers final : public LowerTiers {
   void NoteTurnover(size_t slots);
   absl::Status ChangeRows(KeySpan keys, const std::byte* rows);
 
-  std::unique_ptr<HostCache> cache_;
+  std::shared_ptr<HostCache> cache_;
   const size_t row_bytes_ = cache_->options().row_bytes;
   Spread spread_{cache_->options()};
   Shared& shared_;
   Stores* const stores_ = shared_.stores;
-  size_t table_count_;
   PrefetchBudget prefetches_;
   std::unique_ptr<WriteBack> write_back_;  // Unless the host is the home.
 };

@@ -391,6 +391,11 @@ EMBERTIER_C_API embertier_error* embertier_collection_load(embertier_collection*
                                                            const char* folder,
                                                            const embertier_load_options* options);
 
+// Adds a table. `toml` has the keys of its [tables.NAME], with no header. It and `index` may be
+// NULL.
+EMBERTIER_C_API embertier_error* embertier_collection_add(embertier_collection* collection,
+                                                          const char* name, const char* toml,
+                                                          size_t* index);
 // Removes a stored table that the config lacks.
 EMBERTIER_C_API embertier_error* embertier_collection_drop(embertier_collection* collection,
                                                            const char* name);

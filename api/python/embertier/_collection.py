@@ -47,9 +47,7 @@ class Collection(Tiered):
 
     def __init__(self, config: _config.Config) -> None:
         self._native: _native.Collection = self._open(_native.open_collection, config)
-        self._dims = dict(self._native.tables())
-        self._indexes = {name: index for index, name in enumerate(self._dims)}
-        self._width = sum(self._dims.values())
+        self._list_tables()
         # Weak, since each holds on to the collection, and a cycle would keep the directory locked.
         self._tables: weakref.WeakValueDictionary[str, Table] = weakref.WeakValueDictionary()
 
@@ -164,6 +162,19 @@ class Collection(Tiered):
         options = self._gradient_arguments(keys, lr, step, skip)
         self._native.apply_pooled_gradients(indexes, *bags, grads, *options, memory.stream)
 
+    def add(self, name: str, config: Mapping[str, Any] | None = None) -> Table:
+        """Adds a table, as if it had been last in the config, and returns it.
+
+        Args:
+            config: The keys of its `[tables.NAME]`.
+        """
+        if not isinstance(config, Mapping | None):
+            raise TypeError(f"a table's config is a dict, not {type(config).__name__}")
+        self._native.add(optional_text(name, "name"), _config.source(config or {})[0])
+        self._list_tables()
+        self.__dict__.pop("_as_opened", None)
+        return self[name]
+
     def drop(self, name: str) -> None:
         """Removes a stored table that the config lacks. On SSD that lasts from the next commit."""
         self._native.drop(optional_text(name, "name"))
@@ -225,6 +236,11 @@ class Collection(Tiered):
         memory, keys = place_keys(keys)
         pending = self._native.prefetch(memory.raw(keys), *_features(tables, counts), memory.stream)
         return PendingPrefetch(pending, self)
+
+    def _list_tables(self) -> None:
+        self._dims = dict(self._native.tables())
+        self._indexes = {name: index for index, name in enumerate(self._dims)}
+        self._width = sum(self._dims.values())
 
     def _index(self, name: str) -> int:
         if (index := self._indexes.get(name)) is not None:

@@ -11,6 +11,7 @@
 #include <tuple>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "api/python/native/arguments.h"
 #include "api/python/native/call.h"
@@ -31,12 +32,11 @@ std::span<const size_t> Indexes(const Ints& tables) {
   return {reinterpret_cast<const size_t*>(tables.data()), tables.size()};
 }
 
-const TableConfig& TableOf(const std::vector<TableConfig>& all, const Ints& tables,
-                           size_t feature) {
+const Config& TableOf(const Self& self, const Ints& tables, size_t feature) {
   const size_t index = Indexes(tables)[feature];
-  if (index < all.size()) return all[index];
+  if (index < self->table_count()) return self->table(index).config();
   Refuse("feature ", feature, " names table ", tables.data()[feature], "; the collection has 0 to ",
-         all.size() - 1);
+         self->table_count() - 1);
 }
 
 // Checks a batch as far as it takes to size its rows.
@@ -46,11 +46,10 @@ std::vector<Feature> Features(const Self& self, const Ints& tables, const Ints& 
     Refuse("tables has ", tables.size(), " entries and counts has ", counts.size(),
            "; give each one for each feature");
   }
-  const std::vector<TableConfig>& all = self->config().tables;
   std::vector<Feature> features(tables.size());
   size_t left = keys;
   for (size_t i = 0; i < features.size(); ++i) {
-    const TableConfig& table = TableOf(all, tables, i);
+    const Config& table = TableOf(self, tables, i);
     features[i] = {Indexes(tables)[i], Indexes(counts)[i]};
     if (features[i].keys > left) {
       Refuse("feature ", i, " of table \"", table.name, "\" has a count of ", counts.data()[i],
@@ -72,29 +71,40 @@ std::vector<TableSchedule> ByTable(const Schedules& schedules) {
 void BindTables(nb::class_<Self>& collection) {
   collection.def("tables", [](Self& self) {
     nb::list tables;
-    for (const TableConfig& table : self->config().tables) {
-      tables.append(nb::make_tuple(table.name, table.dim));
+    for (size_t i = 0; i < self->table_count(); ++i) {
+      tables.append(nb::make_tuple(self->table(i).config().name, self->table(i).dim()));
     }
     return tables;
   });
   collection.def("table", [](Self& self, size_t index) {
-    embertier_table* table = &self.c().tables.at(index);
+    if (index >= self->table_count()) throw nb::index_error("the collection has no such table");
+    embertier_table* table = &self.c().table(index);
     embertier_retain(table);
     return TableHandle(table);
   });
   collection.def("row_floats", [](Self& self, const Ints& tables, const Ints& counts, size_t keys) {
-    const std::vector<TableConfig>& all = self->config().tables;
     size_t floats = 0;
     for (const Feature& feature : Features(self, tables, counts, keys)) {
-      floats += feature.keys * all[feature.table].dim;
+      floats += feature.keys * self->table(feature.table).dim();
     }
     return floats;
   });
   collection.def("width", [](Self& self, const Ints& tables) {
-    const std::vector<TableConfig>& all = self->config().tables;
     size_t floats = 0;
-    for (size_t i = 0; i < tables.size(); ++i) floats += TableOf(all, tables, i).dim;
+    for (size_t i = 0; i < tables.size(); ++i) floats += TableOf(self, tables, i).dim;
     return floats;
+  });
+  collection.def("add", [](Self& self, const nb::bytes& name, const nb::bytes& toml) {
+    if (Text(name).find('\0') != std::string::npos || Text(toml).find('\0') != std::string::npos)
+      Refuse("a table's name and config cannot hold a NUL character");
+    // The library exports its reader of a table's keys only through C.
+    Run([&] {
+      embertier_error* error = embertier_collection_add(&self.c(), name.c_str(), toml.c_str(), {});
+      if (error == nullptr) return absl::OkStatus();
+      const absl::Cleanup free = [error] { embertier_error_free(error); };
+      return absl::Status(static_cast<absl::StatusCode>(embertier_error_code(error)),
+                          embertier_error_message(error));
+    });
   });
   collection.def("drop", [](Self& self, const nb::bytes& name) {
     Run([&, text = Text(name)] { return self->Drop(text); });

@@ -57,6 +57,24 @@ Floats Get(const Group& group) {
   return rows;
 }
 
+TEST(CCollectionTest, AnAddedTableHasItsOwnSettings) {
+  const Group group = Open(kShop);
+  embertier_table* const user = TableAt(group, 0);
+  size_t index = 0;
+  ASSERT_OK(Take(
+      embertier_collection_add(group.get(), "ad", "dim = 30\n[optimizer]\nkind = 'adam'", &index)));
+  EXPECT_EQ(index, 2);
+  EXPECT_EQ(embertier_collection_table_count(group.get()), 3);
+  EXPECT_EQ(embertier_state_dim(TableAt(group, 2)), 60);
+  EXPECT_EQ(TableAt(group, 0), user);
+  const auto add = [&](const char* name, const char* toml) {
+    return Take(embertier_collection_add(group.get(), name, toml, nullptr));
+  };
+  EXPECT_TRUE(Fails(add("x", nullptr), Code::kInvalidArgument, "dim is required"));
+  EXPECT_TRUE(Fails(add("x", "dim = 1\nhost.rows = 5"), Code::kInvalidArgument, "\"x\": config:2"));
+  EXPECT_TRUE(Fails(add(nullptr, "dim = 1"), Code::kInvalidArgument, "name"));
+}
+
 TEST(CCollectionTest, EachFeatureReachesItsTableWithItsSchedule) {
   const Group group = Open(kShop);
   const double lr = 2;

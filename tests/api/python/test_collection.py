@@ -361,3 +361,21 @@ def test_ctrl_c_cancels_a_save_and_a_forked_child_is_refused(tmp_path):
     """
     assert run_code(code, tmp_path).stdout == "interrupted\n"
     assert not (tmp_path / "b/manifest.json").exists()
+
+
+def test_added_tables_train_as_if_the_config_had_them(group, tmp_path):
+    with Collection(config(tmp_path / "grown", {"user": {}})) as grown:
+        user = grown["user"]
+        assert list(grown.config["tables"]) == ["user"]
+        for name, own in list(TABLES.items())[1:]:
+            assert grown.add(name, own) is grown[name]
+        assert grown["user"] is user
+        assert grown.config["tables"] == group.config["tables"]
+        for each in (group, grown):
+            train(each)
+        assert everything(grown) == everything(group)
+        with pytest.raises(embertier.Error, match='already has a table "item"'):
+            grown.add("item")
+        with pytest.raises(ValueError, match="dim"):
+            grown.add("wide", {"dim": -1})
+        assert list(grown) == list(TABLES)
