@@ -13,6 +13,7 @@
 #include "api/c/calls.h"
 #include "api/c/handle.h"
 #include "base/status.h"
+#include "embertier/hash_ids.h"
 #include "embertier/table.h"
 
 struct embertier_exporter {
@@ -78,6 +79,22 @@ embertier_error* embertier_shard_of(const int64_t* keys, size_t n, int32_t shard
     if (shards < 1) check.Refuse(absl::StrCat("shards is ", shards, "; it must be at least 1"));
     RETURN_IF_ERROR(check.status());
     for (size_t i = 0; i < n; ++i) owners[i] = embertier::ShardOf(keys[i], shards);
+    return OkStatus();
+  });
+}
+
+embertier_error* embertier_hash_ids(const char* const* texts, const size_t* lengths, size_t n,
+                                    int64_t* keys) {
+  return Guarded([&](CArguments& check) -> Status {
+    check.Array("texts", texts, n);
+    check.Array("keys", keys, n);
+    RETURN_IF_ERROR(check.status());
+    for (size_t i = 0; i < n; ++i) {
+      if (texts[i] == nullptr && (lengths == nullptr || lengths[i] != 0)) {
+        return absl::InvalidArgumentError(absl::StrCat("texts[", i, "] is NULL"));
+      }
+      keys[i] = embertier::HashId({texts[i], lengths ? lengths[i] : std::strlen(texts[i])});
+    }
     return OkStatus();
   });
 }

@@ -69,6 +69,11 @@ EMBERTIER_C_API void embertier_text_free(char* text);
 EMBERTIER_C_API embertier_error* embertier_shard_of(const int64_t* keys, size_t n, int32_t shards,
                                                     int32_t* owners);
 
+// Writes the key of each text to keys[n], as in hash_ids.h. Text i has lengths[i] bytes, of any
+// value; if `lengths` is NULL, each ends at its NUL.
+EMBERTIER_C_API embertier_error* embertier_hash_ids(const char* const* texts, const size_t* lengths,
+                                                    size_t n, int64_t* keys);
+
 enum { EMBERTIER_LOG_INFO = 0, EMBERTIER_LOG_WARNING = 1 };
 
 // Called from any thread, background ones included. Must not call into a table.

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "api/c/handle.h"
+#include "embertier/hash_ids.h"
 #include "embertier/table.h"
 #include "tests/api/c/results.h"
 #include "tests/support/checks.h"
@@ -469,6 +470,22 @@ TEST(CTest, ShardsAsInCpp) {
   ASSERT_OK(Take(embertier_shard_of(keys.data(), 4, 1000, owners.data())));
   for (size_t i = 0; i < 4; ++i) EXPECT_EQ(owners[i], ShardOf(keys[i], 1000));
   EXPECT_TRUE(Refused(embertier_shard_of(keys.data(), 4, 0, owners.data()), "at least 1"));
+}
+
+TEST(CTest, HashesIdsAsInCpp) {
+  const std::vector<const char*> texts = {"a\0b", "", nullptr};
+  Keys keys(3);
+  ASSERT_OK(Take(embertier_hash_ids(texts.data(), nullptr, 2, keys.data())));
+  EXPECT_EQ(keys, (Keys{HashId("a"), HashId(""), 0}));
+  std::vector<size_t> lengths = {3, 0, 0};
+  ASSERT_OK(Take(embertier_hash_ids(texts.data(), lengths.data(), 3, keys.data())));
+  EXPECT_EQ(keys, (Keys{HashId({"a\0b", 3}), HashId(""), HashId("")}));
+  EXPECT_OK(Take(embertier_hash_ids(nullptr, nullptr, 0, nullptr)));
+
+  lengths[2] = 1;
+  EXPECT_TRUE(Refused(embertier_hash_ids(texts.data(), lengths.data(), 3, keys.data()), "[2]"));
+  EXPECT_TRUE(Refused(embertier_hash_ids(texts.data(), nullptr, 3, keys.data()), "[2] is NULL"));
+  EXPECT_TRUE(Refused(embertier_hash_ids(texts.data(), nullptr, 1, nullptr), "keys is NULL"));
 }
 
 TEST(CTest, TheSinkHearsThatAReleaseLostWrites) {
