@@ -1,4 +1,4 @@
-"""What Python adds to a lookup, and a PyTorch training step beside torch's own and FBGEMM's.
+"""What Python adds to a lookup, a PyTorch step beside torch's own and FBGEMM's, and hash_ids.
 
 Arguments pick cases by a part of their name. EMBERTIER_BENCH_SCALE shrinks tables and turns.
 """
@@ -157,6 +157,27 @@ def fbgemm_layer(case: str, sizes: list[int], dim: int, optimizer: str) -> Any:
     )
 
 
+def hash_ids(name: str) -> None:
+    """Ids of 6 to 16 bytes, beside a loop over the xxhash package."""
+    import pandas
+    import pyarrow
+    import xxhash
+
+    random = np.random.default_rng(0)
+    texts = [f"user_{int(number)}" for number in 10 ** random.uniform(0, 11, ROWS)]
+    forms = {
+        "arrow": pyarrow.array(texts),
+        "pandas": pandas.Series(texts),
+        "list": texts,
+        "numpy": np.array(texts),
+    }
+    contenders = {who: lambda _, ids=ids: embertier.hash_ids(ids) for who, ids in forms.items()}
+    contenders["xxhash"] = lambda _: [xxhash.xxh3_64_intdigest(text.encode()) for text in texts]
+    seconds = interleave(contenders, max(3, TURNS // 20), warm_ups=1)
+    rates = {f"{who}_M_per_s": ROWS / 1e6 / statistics.median(s) for who, s in seconds.items()}
+    report(name, seconds, **rates)
+
+
 def main() -> None:
     run_chosen(
         {
@@ -164,6 +185,7 @@ def main() -> None:
             for kind, case in (("lookup", lookup), ("torch_step", training_step))
             for distribution in ("zipf", "uniform")
         }
+        | {"python/hash_ids": hash_ids}
     )
 
 

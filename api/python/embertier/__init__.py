@@ -9,8 +9,10 @@ from types import ModuleType
 from embertier import _native
 from embertier._collection import Collection
 from embertier._errors import Error
+from embertier._metrics import to_prometheus
 from embertier._table import ExportBatch, PendingPrefetch, Table, shard_of
-from embertier._tiered import CommitInfo, to_prometheus
+from embertier._text_ids import hash_ids
+from embertier._tiered import CommitInfo
 
 __all__ = [
     "Collection",
@@ -19,6 +21,7 @@ __all__ = [
     "ExportBatch",
     "PendingPrefetch",
     "Table",
+    "hash_ids",
     "shard_of",
     "to_prometheus",
 ]

@@ -5,7 +5,7 @@ import functools
 import json
 import os
 import tomllib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any, ClassVar, NamedTuple, NoReturn, Self, TypeVar
 
@@ -127,17 +127,12 @@ class Tiered:
         """The address of its `embertier_table` or `embertier_collection`, which it owns."""
         return self._native.address()
 
+    def _prometheus_pages(self) -> list[bytes]:
+        return [self._native.stats().prometheus()]
+
     def _tiers(self) -> str:
         return " > ".join(t for t in ("gpu", "host", "redis", "ssd") if t in self._as_opened)
 
     @functools.cached_property
     def _as_opened(self) -> dict[str, Any]:
         return tomllib.loads(self._native.config().decode())
-
-
-def to_prometheus(tables: Tiered | Iterable[Tiered]) -> str:
-    """The stats of one or several tables or collections, in the Prometheus text format."""
-    each = [tables] if isinstance(tables, Tiered) else list(tables)
-    if not all(isinstance(table, Tiered) for table in each):
-        raise TypeError("to_prometheus takes a table, a collection or a list of them")
-    return _native.prometheus([table._native.stats() for table in each]).decode()

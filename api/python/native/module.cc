@@ -19,6 +19,7 @@
 #include "api/python/native/collection.h"
 #include "api/python/native/handle.h"
 #include "api/python/native/routes.h"
+#include "api/python/native/text_ids.h"
 #include "embertier/table.h"
 
 namespace embertier::python {
@@ -197,12 +198,11 @@ void BindResults(nb::module_& module) {
     return nb::make_tuple(ToNumpy(std::move(batch.keys)), ToNumpy(std::move(batch.weights)),
                           ToNumpy(std::move(batch.state)), ToNumpy(std::move(batch.steps)));
   });
-  nb::class_<Stats>(module, "Stats").def("json", [](Stats& self) { return Bytes(ToJson(self)); });
-  module.def("prometheus", [](const nb::list& tables) {
-    std::vector<Stats> stats;
-    for (const nb::handle each : tables) stats.push_back(nb::cast<const Stats&>(each));
-    return Bytes(ToPrometheus(stats));
-  });
+  nb::class_<Stats>(module, "Stats")
+      .def("json", [](Stats& self) { return Bytes(ToJson(self)); })
+      .def("prometheus", [](Stats& self) {
+        return Bytes(ToPrometheus({&self, 1}));
+      });
 }
 
 void BindFunctions(nb::module_& module) {
@@ -253,6 +253,7 @@ void Bind(nb::module_& module) {
   BindCollection(collection);
   BindTiered(collection);
   BindFunctions(module);
+  BindTextIds(module);
 }
 
 }  // namespace

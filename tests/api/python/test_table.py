@@ -367,6 +367,17 @@ def test_prometheus_labels_each_table():
         assert 'table="b"' not in embertier.to_prometheus(a)
 
 
+def test_prometheus_text_is_that_of_the_c_library():
+    library = ctypes.CDLL(str(_paths.library_path()))
+    names = ["a", 'b,shard="1"\\', "a", "{é,shard=", "a"]
+    tables = [Table({"name": name, "dim": 1}) for name in names]
+    handles = (ctypes.c_void_p * len(tables))(*(table._c_handle() for table in tables))
+    text = ctypes.c_char_p()
+    library.embertier_stats_prometheus(handles, ctypes.c_size_t(len(tables)), ctypes.byref(text))
+    assert embertier.to_prometheus(tables) == text.value.decode()
+    library.embertier_text_free(text)
+
+
 def test_routes_group_distinct_keys_by_owner():
     keys = np.random.default_rng(0).integers(-50, 50, 1000) * 1024
     distinct, places, counts = _native.route(keys, 3)

@@ -5,8 +5,9 @@ import difflib
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import embertier
 from embertier.keras._framework import LEGACY, Tensor, keras, tf
-from embertier.keras._table import as_keys
+from embertier.keras._table import as_keys, is_text
 
 
 @dataclasses.dataclass
@@ -31,6 +32,9 @@ def flatten(
 ) -> Flat:
     """With a combiner, the last axis holds the bags. `who` starts the message of an error."""
     try:
+        # TensorFlow pads text with "", where it pads numbers with 0.
+        if padding_idx == 0 and is_text(ids):
+            padding_idx = int(embertier.hash_ids(""))
         if not isinstance(ids, tf.RaggedTensor | tf.SparseTensor):
             ids = as_keys(ids)
         if combiner is None:
@@ -66,7 +70,8 @@ def output_spec(ids: Any, dim: int, combiner: str | None, dtype: str) -> Any:
 def is_not_zero(ids: Tensor) -> Tensor:
     if isinstance(ids, tf.SparseTensor):
         ids = tf.sparse.to_dense(tf.sparse.reorder(ids))
-    return tf.not_equal(ids, 0) if LEGACY else keras.ops.not_equal(ids, 0)
+    zero = "" if is_text(ids) else 0
+    return tf.not_equal(ids, zero) if LEGACY else keras.ops.not_equal(ids, zero)
 
 
 def advice(unknown: object, known: Iterable[str]) -> str:

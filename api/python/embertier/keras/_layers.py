@@ -185,12 +185,12 @@ class Embedding(_TableLayer):
     """Like `keras.layers.Embedding`, for any 64-bit ids. Train it with `embertier.keras.Optimizer`.
 
     Dense and ragged ids give rows of the same structure. Sparse ids give a dense result, with zeros
-    where there is no id.
+    where there is no id. Strings stand for their keys by `embertier.hash_ids`.
 
     Args:
         table: a config (a path, a dict or TOML text), an open `embertier.Table`, a collection's
             `group[name]`, or the `table` of another layer, to share it.
-        mask_zero: whether to mask id 0 for the layers that follow.
+        mask_zero: whether to mask id 0, or the string "", for the layers that follow.
     """
 
     def __init__(self, table: TableLike, *, mask_zero: bool = False, **kwargs: Any) -> None:
@@ -226,7 +226,7 @@ class PooledEmbedding(_TableLayer):
         table: as for `Embedding`.
         combiner: "sum"; "mean", which divides by the sum of the weights; or "sqrtn", which divides
             by the root of the sum of their squares.
-        padding_idx: an id that is left out of every bag.
+        padding_idx: a key that is left out of every bag. Among strings, 0 stands for "".
     """
 
     def __init__(
@@ -272,7 +272,7 @@ class EmbeddingCollection(_TablesLayer):
         combiner: None, "sum", "mean" or "sqrtn"; or a dict of them by feature, where those that
             it lacks are not pooled.
         mask_zero: whether to mask id 0 in the features that are not pooled.
-        padding_idx: an id that is left out of every bag.
+        padding_idx: a key that is left out of every bag. Among strings, 0 stands for "".
     """
 
     _ADVICE_ON_LOADING = (

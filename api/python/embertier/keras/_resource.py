@@ -129,6 +129,9 @@ class Stored:
     def _placement(self) -> Local:
         raise NotImplementedError
 
+    def _prometheus_pages(self) -> list[bytes]:
+        return [page.numpy() for page in self._placement().each(ops.embertier_prometheus)]
+
 
 # A TrackableResource would do, but this is the only kind of one that tf-keras's export keeps.
 class Resource(Stored, RestoredResource):

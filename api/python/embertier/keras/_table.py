@@ -9,20 +9,31 @@ import embertier
 from embertier import _config
 from embertier.keras._framework import Tensor, plain_python, serializable, tf
 from embertier.keras._ops import ops
-from embertier.keras._placement import Request, Shard
+from embertier.keras._placement import CPU, Request, Shard
 from embertier.keras._resource import Resource, Stored, TableSettings
 
 
+def is_text(ids: Any) -> bool:
+    """Takes any kind of tensor, an array or a list."""
+    if tf.is_tensor(ids) or isinstance(getattr(ids, "dtype", None), str):
+        return ids.dtype == "string"
+    array = np.asarray(ids)
+    return array.dtype.kind in "OSTU" and any(isinstance(each, str | bytes) for each in array.flat)
+
+
 def as_keys(ids: Any) -> Tensor:
-    """Integers as int64. uint64 is taken bit for bit."""
+    """Integers as int64, with uint64 taken bit for bit. Text gets the keys of `hash_ids`."""
     if not tf.is_tensor(ids):
-        ids = np.asarray(ids)
+        ids = embertier.hash_ids(ids) if is_text(ids) else np.asarray(ids)
         ids = ids if ids.size else ids.astype(np.int64)
     ids = tf.convert_to_tensor(ids)
+    if ids.dtype == tf.string:
+        with tf.device(CPU):
+            return ops.embertier_hash_ids(ids)
     if not ids.dtype.is_integer:
         raise TypeError(
-            f"ids must be integers, not {ids.dtype.name}, since a float cannot hold every key; "
-            'use keras.Input(..., dtype="int64"), and hash strings first'
+            f"ids must be integers or strings, not {ids.dtype.name}, since a float cannot hold "
+            'every key; use keras.Input(..., dtype="int64") or dtype="string"'
         )
     return tf.bitcast(ids, tf.int64) if ids.dtype == tf.uint64 else tf.cast(ids, tf.int64)
 
@@ -63,6 +74,16 @@ class AnyTable(Stored):
     def erase(self, keys: Any) -> None:
         """Drops rows with their optimizer state. Absent keys are ignored."""
         self._send(ops.embertier_erase, as_keys(keys))
+
+    @plain_python
+    def erase_older_than(self, step: Any) -> Tensor:
+        """Drops the rows last written before `step`, and gives how many, in all shards."""
+        step = tf.convert_to_tensor(step, dtype_hint=tf.int64)
+        if not step.dtype.is_integer:
+            raise TypeError(f"step must be an integer, not {step.dtype.name}")
+        placement = self._placement()
+        erased = placement.each(ops.embertier_erase_older_than, tf.cast(step, tf.int64))
+        return placement.total(erased)
 
     @plain_python
     def prefetch(self, keys: Any) -> None:

@@ -14,6 +14,8 @@
 #include "op_kernels/resource.h"
 #include "op_kernels/table.h"
 #include "op_kernels/tensors.h"
+#include "op_kernels/text_ids.h"
+#include "op_kernels/upkeep.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/op_kernel.h"
@@ -126,6 +128,11 @@ EMBERTIER_READ_OP("EmbertierLookupWithState", Lookup<true>)
     .SetShapeFn(Ranks<2, 2>);
 EMBERTIER_READ_OP("EmbertierSize", Size).Output("rows: int64").SetShapeFn(Ranks<0>);
 EMBERTIER_READ_OP("EmbertierStats", Stats).Output("json: string").SetShapeFn(Ranks<0>);
+EMBERTIER_READ_OP("EmbertierPrometheus", Prometheus).Output("text: string").SetShapeFn(Ranks<0>);
+EMBERTIER_READ_OP("EmbertierEraseOlderThan", EraseOlderThan)
+    .Input("step: int64")
+    .Output("erased: int64")
+    .SetShapeFn(Ranks<0>);
 EMBERTIER_READ_OP("EmbertierExport", Export)
     .Output("keys: int64")
     .Output("rows: float")
@@ -169,6 +176,10 @@ EMBERTIER_OP("EmbertierAttachPooled", AttachKernel)
     .Output("output: float")
     .SetShapeFn(tf::shape_inference::UnchangedShape);
 
+EMBERTIER_OP("EmbertierHashIds", HashIdsKernel)
+    .Input("texts: string")
+    .Output("keys: int64")
+    .SetShapeFn(LikeInput);
 EMBERTIER_OP("EmbertierBags", BagsKernel)
     .Input("offsets: int64")
     .Output("bags: int64")

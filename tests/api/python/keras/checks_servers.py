@@ -34,6 +34,7 @@ from strategy_support import (
     save_every_way,
 )
 
+import embertier
 from embertier.keras import Embedding, Optimizer, PooledEmbedding, Table, optimizer_config
 
 strategy = tf.distribute.ParameterServerStrategy(
@@ -86,9 +87,13 @@ def test_shards_live_on_the_servers_and_saves_hold_both(tmp_path):
     sizes = [stats["tiers"]["host"]["rows"] for stats in table.stats()]
     assert min(sizes) > 0
     assert table.size() == len(KEYS)
+    metrics = embertier.to_prometheus(table)
+    for shard, size in enumerate(sizes):
+        assert f'embertier_rows{{table="ids",shard="{shard}"}} {size}\n' in metrics
 
     save_every_way(model, tmp_path)
     assert_saves_load_anywhere(tmp_path, strategy)
+    assert (table.erase_older_than(1), table.size()) == (len(KEYS), 0)
 
 
 def test_a_collection_trains_to_the_bits_of_separate_layers_and_saves_both_shards(tmp_path):

@@ -218,6 +218,7 @@ def test_saves_hold_both_shards_and_load_anywhere(shared):
     save_every_way(model, shared / str(RANK))
     table.flush()  # Waits for the chief's files.
     assert_saves_load_anywhere(shared / "0", strategy)
+    assert (table.erase_older_than(1), table.size()) == (len(KEYS), 0)
 
 
 @not_with_xla

@@ -86,7 +86,7 @@ def task(command, sizes, kind, index=0, **more):
 @pytest.mark.parametrize("keras", ["keras_3", "tf_keras"])
 def test_one_process_and_mirrored_replicas(keras, tmp_path):
     names = ["agreement", "layers", "optimizer", "everyday", "gradients", "saving", "collection"]
-    names += ["mirrored"]
+    names += ["streams", "mirrored"]
     once = ["api", "install"] if keras == "keras_3" else []
     run(checks(*names, *once), tmp_path, SETTINGS[keras])
 
