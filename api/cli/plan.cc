@@ -3,9 +3,9 @@
 #include <cmath>
 #include <map>
 
-#include "absl/container/flat_hash_set.h"
 #include "api/cli/budget_split.h"
 #include "api/cli/commands.h"
+#include "api/cli/key_counts.h"
 #include "api/cli/terminal.h"
 #include "api/cli/trace.h"
 #include "base/names.h"
@@ -33,6 +33,9 @@ struct Traffic {
   std::vector<Use> tables;
   std::vector<ClassTrace> classes;
   double widest_row_cost = 0;  // In bytes of [host] capacity.
+  uint64_t batch_size = 0;
+  uint64_t batches = 0;
+  std::vector<KeyCounts::Kept> kept;
 };
 
 absl::StatusOr<Traffic> ReadTraffic(const Config& config, const Arguments& arguments) {
@@ -49,14 +52,17 @@ absl::StatusOr<Traffic> ReadTraffic(const Config& config, const Arguments& argum
   }
   traffic.tables.resize(class_of.size());
 
+  ASSIGN_OR_RETURN(traffic.batch_size, arguments.Count("--batch-size", 1, UINT32_MAX));
   ASSIGN_OR_RETURN(const Trace trace, ReadTrace(arguments.Text("IDS"), config, arguments));
-  absl::flat_hash_set<Key> seen;
+  traffic.batches = (trace.ids.size() - 1) / traffic.batch_size + 1;
+  KeyCounts counts;
   for (size_t i = 0; i < trace.ids.size(); ++i) {
     if (!snapshot::Owns(config.shard, trace.ids[i])) continue;
     const size_t table = trace.TableOf(i);
     // Two of 2^64 pairs of table and id may become one key, which no hit ratio will show.
     const Key key = trace.ids[i] ^ static_cast<Key>(table == 0 ? 0 : Mix64(table));
-    const uint64_t first_use = seen.insert(key).second ? 1 : 0;
+    const auto batch = static_cast<uint32_t>(i / traffic.batch_size);
+    const uint64_t first_use = counts.Add(key, batch) ? 1 : 0;
     class_of[table]->keys.push_back(key);
     class_of[table]->distinct += first_use;
     for (Use* use : {&traffic.all, &traffic.tables[table]}) {
@@ -64,7 +70,10 @@ absl::StatusOr<Traffic> ReadTraffic(const Config& config, const Arguments& argum
       use->distinct += first_use;
     }
   }
-  if (seen.empty()) return absl::InvalidArgumentError("no id of the trace belongs to this shard");
+  if (traffic.all.ids == 0) {
+    return absl::InvalidArgumentError("no id of the trace belongs to this shard");
+  }
+  traffic.kept = counts.KeptByEachMinCount();
   for (auto& [row_bytes, each] : by_row_bytes) {
     if (!each.keys.empty()) traffic.classes.push_back(std::move(each));
   }
@@ -80,6 +89,29 @@ Report DescribeTables(const Config& config, const std::vector<Use>& uses) {
     entries.push_back({{"name", name}, {"ids", uses[i].ids}, {"distinct", uses[i].distinct}});
   }
   return {Columns(lines, "lrr"), entries};
+}
+
+Report DescribeAdmission(const Traffic& traffic) {
+  const auto share = [](uint64_t part, uint64_t whole) {
+    return Percent(static_cast<double>(part) / static_cast<double>(whole));
+  };
+  std::vector<std::vector<std::string>> lines = {
+      {"min_count", "rows", "of all", "their traffic", "trained on"}};
+  Json entries = Json::array();
+  for (const KeyCounts::Kept& kept : traffic.kept) {
+    lines.push_back({HumanCount(kept.min_count), HumanCount(kept.rows),
+                     share(kept.rows, traffic.all.distinct), share(kept.ids, traffic.all.ids),
+                     share(kept.trained_ids, traffic.all.ids)});
+    entries.push_back({{"min_count", kept.min_count},
+                       {"rows", kept.rows},
+                       {"ids", kept.ids},
+                       {"trained_ids", kept.trained_ids}});
+  }
+  return {absl::StrCat("What [admission] would keep, over ", HumanCount(traffic.batches),
+                       traffic.batches == 1 ? " batch" : " batches", " of ",
+                       Counted(traffic.batch_size, "id"), " (--batch-size):\n\n",
+                       Columns(lines, "rrrrr")),
+          entries};
 }
 
 // Capacities in widest rows, each with the configured caches that have it.
@@ -158,9 +190,12 @@ absl::StatusOr<Report> Plan(const Arguments& arguments) {
     absl::StrAppend(&report.text, tables.text, "\n");
     report.json["tables"] = std::move(tables.json);
   }
+  Report admission = DescribeAdmission(traffic);
+  report.json["batch_size"] = traffic.batch_size;
+  report.json["admission"] = std::move(admission.json);
   absl::StrAppend(&report.text, Columns(lines, "rrr"),
                   "\nThe first use of an id always misses, so no capacity passes ",
-                  Percent(hit_ratio(all.distinct)), " on this trace.\n");
+                  Percent(hit_ratio(all.distinct)), " on this trace.\n\n", admission.text);
   return report;
 }
 
@@ -168,7 +203,7 @@ absl::StatusOr<Report> Plan(const Arguments& arguments) {
 
 Command PlanCommand() {
   return {"plan",
-          "From a trace of ids, draw the hit ratio at each capacity",
+          "From a trace of ids, draw the hit ratio at each capacity, and what admission keeps",
           {{"CONFIG", "The TOML file of a collection or a table", Parameter::kRequired},
            {"IDS",
             "The ids in order of use, in a column for each table: delimited text, or a .npy file",
@@ -176,6 +211,8 @@ Command PlanCommand() {
            ColumnFlag(),
            LimitFlag(),
            TextIdsFlag(),
+           {"--batch-size", "Ids in a batch, over all tables; min_count counts a key's batches",
+            Parameter::kOptional, "4096"},
            {.name = "--policy",
             .help = "The eviction policy, instead of the config's",
             .choices = {"adaptive", "lru", "lfu"}}},

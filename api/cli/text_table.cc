@@ -10,10 +10,13 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "embertier/hash_ids.h"
 
 namespace embertier {
 namespace {
@@ -27,6 +30,9 @@ constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
 constexpr std::string_view kSpaces = " ";
 // A tie goes to the earlier: "1;2;4,5" has a decimal comma. "\n" stands for a single column.
 constexpr std::string_view kSeparators[] = {"\n", "::", "\t", ";", ",", "|", kSpaces};
+constexpr const char* kNoNumbers =
+    "found no rows of numbers, each at most 1 MiB long and separated by a comma, tab, semicolon, "
+    "|, :: or spaces";
 
 bool EndsLine(char letter) { return letter == '\n' || letter == '\r'; }
 
@@ -86,6 +92,11 @@ size_t WidthOf(const Fields& fields) {
   size_t width = fields.size();
   while (width > 0 && fields[width - 1].empty()) --width;
   return width;
+}
+
+// "#tag" may be an id.
+bool IsComment(const Fields& fields) {
+  return fields.front().starts_with("# ") || fields.front() == "#";
 }
 
 std::optional<double> ParseNumber(std::string_view text) {
@@ -217,6 +228,14 @@ struct Sample {
   // By the separator that most rows agree on.
   static Sample Best(std::string_view text, bool whole,
                      std::span<const TextTable::Column> columns) {
+    // Text ids may hold any separator, as in "iphone 12". Their name alone on a line rules all out.
+    if (columns.size() == 1 && columns.front().text) {
+      Sample lines(text, "\n", whole, true);
+      const auto heads = [&](const std::string& name) {
+        return absl::EqualsIgnoreCase(name, Absl(lines.rows.front().fields.front()));
+      };
+      if (!lines.rows.empty() && std::ranges::any_of(columns.front().names, heads)) return lines;
+    }
     Sample best(text, kSeparators[columns.size() > 1 ? 1 : 0], whole, false);
     const auto consider = [&](std::string_view separator, bool all_text) {
       Sample other(text, separator, whole, all_text);
@@ -235,7 +254,7 @@ struct Sample {
   // A title that a spreadsheet has padded starts with a word, and ends in empty fields. If rows of
   // data end so too, one with a number could be either, and is better refused than skipped.
   bool IsData(const Fields& fields, bool text_fields) const {
-    if (fields.front().starts_with('#')) return false;
+    if (text_fields ? IsComment(fields) : fields.front().starts_with('#')) return false;
     if (!wordy && LooksNumeric(fields.front())) return true;
     const auto ends_alike = [&](const Row& row) {
       return LooksNumeric(row.fields.front()) && row.fields.size() == size &&
@@ -273,6 +292,10 @@ absl::StatusOr<std::unique_ptr<TextTable>> TextTable::Open(const std::filesystem
   return table;
 }
 
+bool TextTable::FoundNoNumbers(const absl::Status& status) {
+  return absl::EndsWith(status.message(), kNoNumbers);
+}
+
 absl::Status TextTable::Fill() {
   buffer_.erase(0, std::exchange(at_, 0));
   const size_t kept = buffer_.size();
@@ -299,11 +322,7 @@ absl::Status TextTable::Survey() {
 
   const Sample sample = Sample::Best(buffer_, at_end_, columns_);
   if (sample.rows.empty() && at_end_) return refuse("the file has no rows");
-  if (sample.agreeing == 0) {
-    return refuse(
-        "found no rows of numbers, each at most 1 MiB long and separated by a comma, tab, "
-        "semicolon, |, :: or spaces");
-  }
+  if (sample.agreeing == 0) return refuse(kNoNumbers);
   separator_ = sample.separator;
   width_ = sample.width;
   for (const Column& column : columns_) {  // The last ones may be empty throughout the sample.
@@ -399,7 +418,7 @@ absl::StatusOr<bool> TextTable::Next() {
     at_ += length;
     next_line_ += CountLines(rest.substr(0, length));
     const size_t width = WidthOf(fields_);
-    if (width == 0 || fields_.front().starts_with("# ") || fields_.front() == "#" ||
+    if (width == 0 || IsComment(fields_) ||
         std::equal(header_.begin(), header_.end(), fields_.begin(), fields_.begin() + width)) {
       continue;
     }
@@ -422,6 +441,13 @@ absl::StatusOr<Key> TextTable::KeyAt(size_t column) const {
     return Refuse(column, "may have lost digits; save ids as whole numbers or as text");
   }
   return Refuse(column, "is not a whole number from -2^63 to 2^64 - 1");
+}
+
+Key TextTable::HashAt(size_t column) const {
+  const std::string_view text = TextAt(column);
+  const bool quoted = text.data() != buffer_.data() && *(text.data() - 1) == '"';
+  if (!quoted || text.find('"') == kNone) return HashId(text);
+  return HashId(absl::StrReplaceAll(Absl(text), {{"\"\"", "\""}}));
 }
 
 absl::StatusOr<double> TextTable::NumberAt(size_t column) const {

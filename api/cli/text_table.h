@@ -34,6 +34,8 @@ class TextTable {
   // Gives OutOfRange if a column is not there, or could be one of several.
   static absl::StatusOr<std::unique_ptr<TextTable>> Open(const std::filesystem::path& path,
                                                          std::vector<Column> columns);
+  // Whether Open failed for want of a row with a number in it.
+  static bool FoundNoNumbers(const absl::Status& status);
   ~TextTable();
   TextTable(const TextTable&) = delete;
   TextTable& operator=(const TextTable&) = delete;
@@ -44,6 +46,8 @@ class TextTable {
   // Of the current row. `column` counts within those given to Open.
   std::string_view TextAt(size_t column) const { return fields_[positions_[column]]; }
   absl::StatusOr<Key> KeyAt(size_t column) const;
+  // HashId of the text, in which a doubled quote between quotes is one.
+  Key HashAt(size_t column) const;
   absl::StatusOr<double> NumberAt(size_t column) const;
   // "FILE:LINE: LABEL "TEXT" `problem`".
   absl::Status Refuse(size_t column, const std::string& problem) const;

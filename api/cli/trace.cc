@@ -1,7 +1,5 @@
 #include "api/cli/trace.h"
 
-#include <xxhash.h>
-
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
@@ -62,6 +60,8 @@ constexpr const char* kFirstColumn =
     "if the tables' columns stand side by side in the config's order, give --column the number of "
     "the first";
 
+constexpr const char* kTextIds = "--text-ids takes ids of any form";
+
 absl::Status RefuseWidth(const Request& request, size_t columns) {
   return UsageError(absl::StrCat(request.path, " has ", Counted(columns, "column"),
                                  " and no header, and the config has ",
@@ -76,6 +76,9 @@ absl::StatusOr<std::unique_ptr<TextTable>> OpenText(const Request& request) {
                                    request.tables.empty()
                                        ? "give --column a name, or a number counted from 1"
                                        : kFirstColumn));
+  }
+  if (TextTable::FoundNoNumbers(file.status()) && !request.text_ids) {
+    return WithAdvice(file.status(), kTextIds);
   }
   if (file.ok() && !request.tables.empty() && !request.column && !(*file)->has_header() &&
       (*file)->width() != request.tables.size()) {
@@ -95,12 +98,9 @@ absl::StatusOr<Trace> ReadText(const Request& request) {
     ASSIGN_OR_RETURN(const bool more, file->Next());
     if (!more) break;
     for (size_t column = 0; column < columns && trace.ids.size() < request.limit; ++column) {
-      const std::string_view text = file->TextAt(column);
-      if (text.empty()) continue;
-      const absl::StatusOr<Key> id = request.text_ids
-                                         ? static_cast<Key>(XXH3_64bits(text.data(), text.size()))
-                                         : file->KeyAt(column);
-      if (!id.ok()) return WithAdvice(id.status(), "--text-ids takes ids of any form");
+      if (file->TextAt(column).empty()) continue;
+      const absl::StatusOr<Key> id = request.text_ids ? file->HashAt(column) : file->KeyAt(column);
+      if (!id.ok()) return WithAdvice(id.status(), kTextIds);
       trace.ids.push_back(*id);
       if (!request.tables.empty()) trace.tables.push_back(static_cast<uint16_t>(column));
       if (trace.ids.size() % 65536 != 0) continue;

@@ -93,7 +93,7 @@ TEST_F(CommandTest, ReleasedFlagsStayAndAreInTheManual) {
       ReadText(SourcePath("docs/command.md")) + ReadText(SourcePath("docs/migration.md"));
   const std::map<std::string, Words> flags = {
       {"check", {"CONFIG", "--json"}},
-      {"plan", {"CONFIG", "IDS", "--column", "--limit", "--policy", "--json"}},
+      {"plan", {"CONFIG", "IDS", "--column", "--limit", "--batch-size", "--policy", "--json"}},
       {"bench",
        {"CONFIG", "--workload", "--keys", "--zipf", "--ids", "--column", "--limit", "--batch-size",
         "--batches", "--no-prefetch", "--scratch", "--json"}},
@@ -128,7 +128,8 @@ TEST_F(CommandTest, ReleasedJsonFieldsStayAndAreInTheManual) {
        "detail device_bytes dim dtype host_bytes host_bytes_per_key memory name ok optimizer "
        "row_bytes rows tiers"},
       {{"plan", config, File("ids", "1\n")},
-       "distinct hit_ratio host_bytes ids misses points policy rows tiers"},
+       "admission batch_size distinct hit_ratio host_bytes ids min_count misses points policy rows "
+       "tiers trained_ids"},
       {{"bench", config, "--keys", "10", "--batch-size", "1", "--batches", "1"},
        "batch_seconds batch_size batches bytes_read bytes_written detail evictions hits keys "
        "keys_per_second misses name p50 p90 p99 runs tiers workload"},
@@ -299,6 +300,34 @@ TEST_F(CommandTest, PlanFindsTheCapacityThatATraceNeeds) {
   EXPECT_EQ(points[300]["tiers"][0], "host");
   EXPECT_GE(points[1000]["host_bytes"], 48'000);
   EXPECT_TRUE(Exits(words, 0, "49.5%  ###################.....................  <- [host]"));
+}
+
+TEST_F(CommandTest, PlanCountsAKeyOnceForEachBatchThatHasIt) {
+  // Of 12 batches, "hot" is in all and "warm" in every third. Each has a new id, twice.
+  std::string trace;
+  for (int i = 0; i < 12; ++i) {
+    absl::StrAppend(&trace, "new", i, "\nhot\n", i % 3 == 0 ? "warm" : "hot", "\nnew", i, "\n");
+  }
+  Words words = {"plan", Toml(""), File("ids", trace), "--text-ids", "--batch-size", "4"};
+  EXPECT_EQ(JsonOf(words)["admission"], json::parse(R"([
+      {"min_count": 1, "rows": 14, "ids": 48, "trained_ids": 48},
+      {"min_count": 2, "rows": 2, "ids": 24, "trained_ids": 22},
+      {"min_count": 3, "rows": 2, "ids": 24, "trained_ids": 19},
+      {"min_count": 5, "rows": 1, "ids": 20, "trained_ids": 14},
+      {"min_count": 10, "rows": 1, "ids": 20, "trained_ids": 5}])"));
+  EXPECT_TRUE(Gives(words, 0, {"12 batches of 4 ids", "\n2 2 14.3% 50.0% 45.8%\n"}));
+  words.back() = "1";
+  EXPECT_EQ(JsonOf(words)["admission"][1]["rows"], 14);
+}
+
+TEST_F(CommandTest, IdsThatAreNoNumbersNameTheFlagThatTakesThem) {
+  const std::string config = Toml("");
+  for (const char* trace : {"tea\nmilk\n", "id,shop\ntea,a\nmilk,b\n", "68fd1e64\n05db9164\n"}) {
+    const std::string ids = File("ids", trace);
+    EXPECT_TRUE(Exits({"plan", config, ids}, 1, "--text-ids")) << trace;
+    EXPECT_TRUE(Exits({"bench", config, "--ids", ids}, 1, "--text-ids")) << trace;
+    EXPECT_EQ(JsonOf({"plan", config, ids, "--text-ids"})["ids"], 2) << trace;
+  }
 }
 
 TEST_F(CommandTest, PlanReadsOneTraceFromEveryFormat) {

@@ -2,6 +2,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "embertier/hash_ids.h"
 #include "tests/support/checks.h"
 #include "tests/support/files.h"
 
@@ -105,6 +106,26 @@ TEST(TextTableTest, OneColumnNeedsNoName) {
   EXPECT_EQ(Value(Read("Clicks of 2024\nitem\n9223372036854775808\n18446744073709551615\n-7\n",
                        {{.label = "id"}})),
             "-9223372036854775808 -1 -7 ");
+}
+
+TEST(TextTableTest, TextIdsAreHashedWhole) {
+  const std::pair<std::string, std::vector<std::string>> cases[] = {
+      {"ID\niphone 12\ngalaxy 5\n", {"iphone 12", "galaxy 5"}},
+      {"id\nuser::1\nuser::2\n", {"user::1", "user::2"}},
+      {",id\n0,tea\n1,007\n", {"tea", "007"}},
+      {"# Tags\n#a\n#b\nc\n", {"#a", "#b", "c"}},
+      {"id,at\n\"5\"\" disc, red\",1\na\"\"b,2\n", {"5\" disc, red", "a\"\"b"}}};
+  const TempDir folder;
+  for (const auto& [text, ids] : cases) {
+    WriteText(folder / "ids", text);
+    const auto table =
+        Value(TextTable::Open(folder / "ids", {{.label = "id", .names = {"id"}, .text = true}}));
+    for (const std::string& id : ids) {
+      ASSERT_TRUE(Value(table->Next())) << id;
+      EXPECT_EQ(table->HashAt(0), HashId(id)) << id;
+    }
+    EXPECT_FALSE(Value(table->Next())) << text;
+  }
 }
 
 TEST(TextTableTest, ColumnNumbersFromPandasAreNoRow) {
