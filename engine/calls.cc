@@ -8,6 +8,7 @@
 #include "absl/container/inlined_vector.h"
 #include "base/names.h"
 #include "engine/gpu/gpu_pipeline.h"
+#include "engine/rules.h"
 #include "kernels/hash.h"
 
 namespace embertier {
@@ -77,7 +78,7 @@ class Schedules {
     return absl::OkStatus();
   }
   const TableSchedule& of(const TableState& table) const {
-    return own_.empty() ? usual_ : own_[table.number];
+    return own_.empty() ? usual_ : own_[table.index];
   }
 
  private:
@@ -162,15 +163,16 @@ absl::Status Calls::Begin(Mode mode, size_t keys, Placement placement) {
 }
 
 absl::Status Calls::FindKeysOnDevice(Batch& batch) {
-  if (!batch.placement.on_device || !batch.pooled() || batch.parts.size() <= 1)
-    return absl::OkStatus();
+  if (!batch.placement.on_device || !batch.pooled()) return absl::OkStatus();
+  const bool ruled = Rules::Apply(core, batch);
+  if (batch.parts.size() <= 1 && !ruled) return absl::OkStatus();
   std::vector<int64_t> starts(batch.parts.size() + 1);
   const size_t keys = batch.bags.keys.size();
   // One pipeline can read the offsets along with its counters, which saves a wait.
-  batch.uncut =
-      batch.samples > 0 && keys > 0 && std::ranges::all_of(batch.parts, [&](const Part& part) {
-        return part.table->size_class == batch.parts[0].table->size_class;
-      });
+  batch.uncut = !ruled && batch.samples > 0 && keys > 0 &&
+                std::ranges::all_of(batch.parts, [&](const Part& part) {
+                  return part.table->size_class == batch.parts[0].table->size_class;
+                });
   if (batch.uncut) {
     std::fill(starts.begin() + 1, starts.end(), keys);
   } else if (batch.samples > 0) {
@@ -205,6 +207,8 @@ absl::Status Calls::Lookup(Batch batch, std::span<float> rows, const LookupOptio
   if (prefetcher_.busy() && owner.is_current() && !rows.empty() && !batch.placement.on_device)
     Attempt([&] { prefetcher_.Settle(MarkOf(batch)); });
   return RunBatch(options.insert ? Mode::kWrite : Mode::kRead, batch, [&] {
+    Rules rules(core, batch);
+    RETURN_IF_ERROR(options.insert ? rules.BeforeStoring() : rules.BeforeReading());
     while (!batch.parts.empty()) {
       const Batch some = TakeSizeClass(batch);
       Pipeline& pipeline = core.pipeline(some.parts[0].table->size_class);
@@ -225,7 +229,7 @@ absl::Status Calls::Lookup(Batch batch, std::span<float> rows, const LookupOptio
 absl::Status Calls::ApplyGradients(Batch batch, std::span<const float> grads,
                                    const GradientOptions& options) {
   Schedules schedules;
-  RETURN_IF_ERROR(Guarded([&] { return schedules.Read(options, core.tables().size()); }));
+  RETURN_IF_ERROR(Guarded([&] { return schedules.Read(options, core.named_tables().size()); }));
   for (const Part& part : batch.parts) {
     RETURN_IF_ERROR(part.table->Named(CheckSchedule(*part.table, schedules.of(*part.table))));
   }
@@ -249,11 +253,19 @@ absl::Status Calls::ApplyGradients(Batch batch, std::span<const float> grads,
       part.params = table.spec.GradientParams(lr, step.value_or(before + 1));
       steps_before.emplace_back(&part, before);
     }
-    absl::Status status = Update(batch, grads, options.skip);
-    if (status.ok() || TriedKeys(status)) return status;
+    Rules rules(core, batch);
+    absl::Status status = Guarded([&] {
+      return rules.AroundGradients(
+          options.skip, [&](std::span<const uint8_t> skip) { return Update(batch, grads, skip); });
+    });
+    const bool stands = status.ok() || TriedKeys(status);
     for (const auto& [part, before] : steps_before) {
       int64_t raised = part->params.step;
-      part->table->step.compare_exchange_strong(raised, before);
+      if (stands) {
+        Rules::NoteStep(core, *part->table, before, raised, status.ok());
+      } else {
+        part->table->step.compare_exchange_strong(raised, before);
+      }
     }
     return status;
   });

@@ -16,7 +16,7 @@
 namespace embertier {
 
 struct Collection::Impl {
-  Tables tables() const { return calls->core.tables(); }
+  Tables tables() const { return calls->core.named_tables(); }
 
   absl::StatusOr<TableState*> TableOf(size_t feature, size_t index) const {
     if (index < tables().size()) return tables()[index];
@@ -79,13 +79,13 @@ struct Collection::Impl {
   }
 
   void Enter(TableState& table) {
-    members[table.number] = Internals::Member(*calls, table);
+    members[table.index] = Internals::Member(*calls, table);
     const std::lock_guard lock(mutex);
-    indices[table.config.name] = table.number;
+    indices[table.config.name] = table.index;
   }
 
   std::unique_ptr<Calls> calls;
-  // By number, with a place for the most tables, so that an Add moves none.
+  // By index, with a place for the most tables, so that an Add moves none.
   std::vector<std::unique_ptr<Table>> members{kMostTables};
   std::mutex mutex;  // For the two below.
   std::map<std::string_view, size_t> indices;
@@ -195,16 +195,18 @@ absl::StatusOr<std::shared_ptr<PendingPrefetch>> Collection::Prefetch(
 
 absl::StatusOr<Stats> Collection::GetStats() {
   Calls& calls = *impl_->calls;
-  return calls.Run(Gate::Mode::kRead, impl_->tables(), Wholeness::kAny, 0, {},
-                   [&]() -> absl::StatusOr<Stats> {
-                     Stats stats = calls.core.Describe(impl_->tables());
-                     for (const TableState* table : impl_->tables()) {
-                       stats.tables.push_back({table->config.name, table->count.rows(), table->step,
-                                               table->keys_looked_up, table->store_reads,
-                                               table->nonfinite_gradients});
-                     }
-                     return stats;
-                   });
+  return calls.Run(
+      Gate::Mode::kRead, impl_->tables(), Wholeness::kAny, 0, {}, [&]() -> absl::StatusOr<Stats> {
+        Stats stats = calls.core.Describe(impl_->tables());
+        for (const TableState* table : impl_->tables()) {
+          stats.tables.push_back({table->config.name, table->count.rows(), table->step,
+                                  table->keys_looked_up, table->store_reads,
+                                  table->nonfinite_gradients,
+                                  table->waiting != nullptr ? table->waiting->count.rows() : 0,
+                                  table->keys_admitted, table->keys_expired});
+        }
+        return stats;
+      });
 }
 
 absl::Status Collection::Flush() { return impl_->calls->Flush(impl_->tables()); }
@@ -236,13 +238,13 @@ absl::StatusOr<size_t> Collection::Add(const TableConfig& table) {
   size_t index = 0;
   const absl::Status status = impl_->calls->MaintainAlone([&](auto&) {
     RETURN_IF_ERROR(core.Check(core.tables(), Wholeness::kAny));
-    ASSIGN_OR_RETURN(std::unique_ptr<TableState> state, core.Prepare(table));
-    index = state->number;
+    ASSIGN_OR_RETURN(Core::NewTable state, core.Prepare(table));
+    index = state[0]->index;
     const absl::Cleanup unless_taken = [&] {
       const std::lock_guard lock(impl_->mutex);
-      if (state) impl_->indices.erase(table.name);
+      if (!state.empty()) impl_->indices.erase(table.name);
     };
-    impl_->Enter(*state);
+    impl_->Enter(*state[0]);
     const Gate::Pass pass = core.gate.Enter(Gate::Mode::kExclusive);
     return core.Add(state);
   });

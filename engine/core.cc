@@ -5,6 +5,7 @@
 #include <map>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "base/guarded.h"
 #include "base/log.h"
 #include "base/status.h"
@@ -27,6 +28,14 @@ Config ForCaches(Config config) {
   return config;
 }
 
+// Whether a home refused because it is laid out for one table and the config for several, or the
+// other way round.
+bool HasOtherFormat(const absl::Status& status) {
+  return absl::IsFailedPrecondition(status) &&
+         (absl::StrContains(status.message(), "holds a collection, but") ||
+          absl::StrContains(status.message(), "holds one table"));
+}
+
 // The number of size classes if it has none for the table.
 size_t SizeClassIn(const HostPlan& plan, const TableState& table) {
   return std::ranges::find(plan.size_classes, table.spec.layout.row_bytes(),
@@ -37,13 +46,34 @@ size_t SizeClassIn(const HostPlan& plan, const TableState& table) {
 }  // namespace
 
 Core::Core(const Config& valid_config) : config(Completed(valid_config)) {
-  tables_.resize(is_collection() ? kMostTables : 1);
-  for (Config& own : ConfigsOfTables(config)) {
-    states_.push_back(
-        std::make_unique<TableState>(std::move(own), states_.size(), config.tables.size()));
-    tables_[table_count_++] = states_.back().get();
+  named_.resize(is_collection() ? kMostTables : 1);
+  tables_.resize(2 * named_.size());
+  for (Config& own : ConfigsOfTables(config))
+    Adopt(MakeTable(std::move(own), config.tables.size()));
+  roster_ = std::make_unique<Roster>(config, tables(), NeedsCatalog(config));
+}
+
+Core::NewTable Core::MakeTable(Config own, size_t among) const {
+  std::optional<Config> waiting = WaitingConfigOf(own);
+  NewTable made;
+  TableState& table =
+      *made.emplace_back(std::make_unique<TableState>(std::move(own), table_count_, among));
+  table.index = named_count_;
+  if (!waiting) return made;
+  made.push_back(std::make_unique<TableState>(*std::move(waiting), table.number + 1,
+                                              std::max<size_t>(among, 1)));
+  table.waiting = made.back().get();
+  table.waiting->counts_for = &table;
+  return made;
+}
+
+void Core::Adopt(NewTable table) {
+  named_[named_count_] = table[0].get();
+  for (std::unique_ptr<TableState>& state : table) {
+    tables_[table_count_] = states_.emplace_back(std::move(state)).get();
+    ++table_count_;
   }
-  roster_ = std::make_unique<Roster>(config, tables());
+  ++named_count_;
 }
 
 // An export's scan must not outlive the tier that it reads.
@@ -58,26 +88,33 @@ absl::Status Core::Open(const HomeWrapper& wrap) {
   RETURN_IF_ERROR(OpenStores(wrap));
   absl::Status status = OpenCaches();
   if (status.ok() && stores_) status = AdoptHomeState(/*opening=*/true);
+  if (status.ok() && stores_ && !config.read_only) status = DropStaleCounts();
   if (!status.ok() && stores_) home()->Close().IgnoreError();
   return status;
 }
 
 absl::Status Core::OpenStores(const HomeWrapper& wrap) {
-  StoreSpec store_spec = StoreSpecOf(config);
-  store_spec.threads = ThreadsOf(config);
-  std::unique_ptr<Home> last;
+  if (!config.ssd && !config.redis) return absl::OkStatus();
+  // The directory's lock comes first: a refused writer must not disturb the other's copies.
+  if (config.ssd && config.redis)
+    RETURN_IF_ERROR(ProbeRedis(*config.redis, /*as_home=*/false).status());
+  StoreSpec store_spec;
+  const auto open = [&](StoreSpec spec) {
+    store_spec = std::move(spec);
+    store_spec.threads = ThreadsOf(config);
+    return config.ssd ? OpenSsd(*config.ssd, store_spec) : OpenRedisHome(*config.redis, store_spec);
+  };
+  absl::StatusOr<std::unique_ptr<Home>> opened = open(StoreSpecOf(config));
+  // A table that counts no keys can use a home with or without room for counts.
+  if (!is_collection() && tables().size() == 1 && HasOtherFormat(opened.status())) {
+    auto other = open(store_spec.collection ? PlainSpecOf(config) : CatalogSpecOf(config));
+    if (!HasOtherFormat(other.status())) opened = std::move(other);
+    roster_ = std::make_unique<Roster>(config, tables(), store_spec.collection);
+  }
+  ASSIGN_OR_RETURN(std::unique_ptr<Home> last, std::move(opened));
   std::unique_ptr<CopyStore> copies;
-  if (config.ssd) {
-    // The directory's lock comes first: a refused writer must not disturb the other's copies.
-    if (config.redis) RETURN_IF_ERROR(ProbeRedis(*config.redis, /*as_home=*/false).status());
-    ASSIGN_OR_RETURN(last, OpenSsd(*config.ssd, store_spec));
-    if (config.redis) {
-      ASSIGN_OR_RETURN(copies, OpenRedisCopies(*config.redis, store_spec));
-    }
-  } else if (config.redis) {
-    ASSIGN_OR_RETURN(last, OpenRedisHome(*config.redis, store_spec));
-  } else {
-    return absl::OkStatus();
+  if (config.ssd && config.redis) {
+    ASSIGN_OR_RETURN(copies, OpenRedisCopies(*config.redis, store_spec));
   }
   if (wrap) last = wrap(std::move(last));
   stores_ = std::make_unique<Stores>(std::move(copies), std::move(last), tables());
@@ -87,7 +124,7 @@ absl::Status Core::OpenStores(const HomeWrapper& wrap) {
 }
 
 uint64_t Core::CostAtHome(size_t row_bytes) {
-  return is_collection() ? home()->CostOfRow(row_bytes) : 1;
+  return roster_->has_catalog() ? home()->CostOfRow(row_bytes) : 1;
 }
 
 absl::Status Core::OpenCaches() {
@@ -116,7 +153,7 @@ void Core::BoundRoom() {
   if (plan_.size_classes[0].role == HostCache::Role::kHome) {
     room_.limit = plan_.room;
     room_.section = "host";
-  } else if (stores_ && is_collection()) {
+  } else if (stores_ && roster_->has_catalog()) {
     // These count the widest rows, which an added table may have.
     const uint64_t rows = config.ssd ? config.ssd->rows : config.redis->rows;
     if (rows != 0) room_.limit = rows * CostAtHome(plan_.size_classes.back().row_bytes);
@@ -141,15 +178,15 @@ absl::Status Core::OpenGpuTier() {
 Config Core::CurrentConfig() const {
   Config current = config;
   if (!is_collection()) return current;
-  for (const TableState* table : tables().subspan(config.tables.size()))
+  for (const TableState* table : named_tables().subspan(config.tables.size()))
     current.tables.push_back(TableConfigOf(table->config));
   return current;
 }
 
-absl::StatusOr<std::unique_ptr<TableState>> Core::Prepare(const TableConfig& table) const {
-  const size_t count = tables().size();
+absl::StatusOr<Core::NewTable> Core::Prepare(const TableConfig& table) const {
+  const size_t count = named_tables().size();
   const auto name = [](const TableState* each) -> const std::string& { return each->config.name; };
-  if (std::ranges::count(tables(), table.name, name) != 0) {
+  if (std::ranges::count(named_tables(), table.name, name) != 0) {
     return absl::AlreadyExistsError(
         absl::StrCat(title(), " already has a table \"", table.name, "\""));
   }
@@ -161,7 +198,7 @@ absl::StatusOr<std::unique_ptr<TableState>> Core::Prepare(const TableConfig& tab
   Config pair = config;
   pair.tables = {config.tables[0], table};
   RETURN_IF_ERROR(ValidateConfig(pair));
-  return std::make_unique<TableState>(ConfigsOfTables(pair)[1], count, count + 1);
+  return MakeTable(ConfigsOfTables(pair)[1], count + 1);
 }
 
 absl::Status Core::CheckFitsAtHome(const HostPlan& plan) const {
@@ -174,18 +211,20 @@ absl::Status Core::CheckFitsAtHome(const HostPlan& plan) const {
       "raise its capacity, or erase rows");
 }
 
-absl::Status Core::Add(std::unique_ptr<TableState>& table) {
-  tables_[table_count_] = table.get();
-  const Tables grown(tables_.data(), table_count_ + 1);
+absl::Status Core::Add(NewTable& table) {
+  for (const auto& state : table) tables_[state->number] = state.get();
+  const Tables grown(tables_.data(), table_count_ + table.size());
   states_.reserve(grown.size());
   auto roster = std::make_unique<Roster>(*roster_);
   if (stores_) RETURN_IF_ERROR(roster->Add(grown));
 
-  const bool new_size = SizeClassIn(plan_, *table) == plan_.size_classes.size();
+  const bool new_size = std::ranges::any_of(table, [&](const auto& state) {
+    return SizeClassIn(plan_, *state) == plan_.size_classes.size();
+  });
   HostPlan plan = plan_;
   if (new_size) {
     Config all = ForCaches(CurrentConfig());
-    all.tables.push_back(TableConfigOf(table->config));
+    all.tables.push_back(TableConfigOf(table[0]->config));
     ASSIGN_OR_RETURN(plan, HostPlanOf(all));
     RETURN_IF_ERROR(CheckFitsAtHome(plan));
     if (gpu_ || gpu_is_due)
@@ -193,7 +232,7 @@ absl::Status Core::Add(std::unique_ptr<TableState>& table) {
   }
   // Redis keeps rows without a commit, so it must know their table first.
   const bool publish = stores_ && !versioned() && roster->has_new_tables();
-  if (new_size || gpu_ || publish) RETURN_IF_ERROR(Flush());
+  if (new_size || gpu_ || publish || expiry.pending()) RETURN_IF_ERROR(Flush());
   if (publish) RETURN_IF_ERROR(home()->Commit(roster->Stored(), {}).status());
   std::unique_ptr<HostBudget> host;
   if (new_size) {
@@ -206,8 +245,7 @@ absl::Status Core::Add(std::unique_ptr<TableState>& table) {
         host_->WhilePaused([&] { return stores_->SetTables(grown, roster->stored_tables()); }));
   }
 
-  states_.push_back(std::move(table));
-  ++table_count_;
+  Adopt(std::exchange(table, {}));
   roster_ = std::move(roster);
   gpu_is_due |= std::exchange(gpu_, nullptr) != nullptr;
   if (host) host_ = std::move(host);
@@ -230,7 +268,7 @@ absl::Status Core::AdoptHomeState(bool opening) {
   RETURN_IF_ERROR(roster_->Adopt(state, opening));
   uncommitted = false;
   if (versioned() && state.time) last_commit_.Set(state.step, *state.time);
-  if (!is_collection()) return absl::OkStatus();
+  if (!roster_->has_catalog()) return absl::OkStatus();
 
   RETURN_IF_ERROR(stores_->SetTables(tables(), roster_->stored_tables()));
   if (!state.clean && !config.read_only) RETURN_IF_ERROR(Recount());
@@ -281,7 +319,8 @@ absl::Status Core::RefreshNotes() {
 
 absl::Status Core::Refresh() {
   if (!FollowsHome(config)) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const HomeState state, is_collection() ? home()->State() : home()->Poll());
+  ASSIGN_OR_RETURN(const HomeState state,
+                   roster_->has_catalog() ? home()->State() : home()->Poll());
   return roster_->Follow(state, /*notes=*/false);
 }
 
@@ -305,6 +344,9 @@ Stats Core::Describe(Tables some) {
     stats.rows += table->count.rows();
     stats.step = std::max<int64_t>(stats.step, table->step);
     stats.nonfinite_gradients += table->nonfinite_gradients;
+    stats.keys_waiting += table->waiting != nullptr ? table->waiting->count.rows() : 0;
+    stats.keys_admitted += table->keys_admitted;
+    stats.keys_expired += table->keys_expired;
     // Only as fresh as the oldest.
     const std::optional<CheckpointStats> save = table->last_save.Describe();
     if (!save) stats.last_save.reset();
@@ -316,7 +358,7 @@ Stats Core::Describe(Tables some) {
   stats.tiers.push_back(host_->Describe());
   if (stores_) stores_->Describe(stats.tiers);
   // Redis counts its rows, and only the tables know how wide those are.
-  if (is_collection() && stores_ && !versioned()) {
+  if (roster_->has_catalog() && stores_ && !versioned()) {
     uint64_t& bytes = stats.tiers.back().bytes = room_of_others_;
     for (const TableState* table : tables())
       bytes += table->count.rows() * CostAtHome(table->spec.layout.row_bytes());
@@ -325,6 +367,7 @@ Stats Core::Describe(Tables some) {
 }
 
 absl::Status Core::Flush() {
+  RETURN_IF_ERROR(expiry.Finish(tables()));
   for (const Top& top : tops_) RETURN_IF_ERROR(top.tiers->Flush());
   return absl::OkStatus();
 }
@@ -351,6 +394,7 @@ absl::Status Core::FlushAhead(bool sync) {
 }
 
 absl::Status Core::DropCachedRows(Tables some) {
+  expiry.Cancel(some);
   for (const TableGroup& group : BySizeClass(some))
     RETURN_IF_ERROR(tiers(group.size_class).Drop(group.numbers));
   return absl::OkStatus();
@@ -366,6 +410,29 @@ absl::Status Core::ClearTiers(Tables some) {
 }
 
 absl::Status Core::Drop(std::string_view name) {
+  const std::vector<Catalog::Entry>& others = roster_->others();
+  const std::string waiting = absl::StrCat(Absl(name), Absl(kWaitingSuffix));
+  if (std::ranges::count(others, waiting, &Catalog::Entry::name) != 0)
+    RETURN_IF_ERROR(DropStored(waiting));
+  return DropStored(name);
+}
+
+// Training without admission would leave them wrong.
+absl::Status Core::DropStaleCounts() {
+  std::vector<std::string> stale;
+  for (const Catalog::Entry& other : roster_->others()) {
+    if (!other.name.ends_with(kWaitingSuffix)) continue;
+    for (const TableState* table : named_tables()) {
+      if (StoredName(config, table->config).append(kWaitingSuffix) != other.name) continue;
+      table->Warn("has no [admission] now, and forgets the counts of ", other.state.rows, " keys");
+      stale.push_back(other.name);
+    }
+  }
+  for (const std::string& name : stale) RETURN_IF_ERROR(DropStored(name));
+  return absl::OkStatus();
+}
+
+absl::Status Core::DropStored(std::string_view name) {
   std::vector<Catalog::Entry>& others = roster_->others();
   const auto table = std::ranges::find(others, name, &Catalog::Entry::name);
   if (table == others.end()) {
@@ -437,6 +504,7 @@ absl::Status Core::Close(bool commit) {
     }
   }
   for (TableState* table : tables()) table->exports.EndAll("closed");
+  expiry.Cancel(tables());
   tops_.clear();
   gpu_.reset();
   host_pipelines_.clear();

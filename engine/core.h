@@ -13,6 +13,7 @@
 #include "absl/status/statusor.h"
 #include "base/timing.h"
 #include "engine/checkpoint/roster.h"
+#include "engine/expiry.h"
 #include "engine/gate.h"
 #include "engine/host/host_budget.h"
 #include "engine/pipeline.h"
@@ -35,8 +36,10 @@ class Core {
 
   absl::Status Open(const HomeWrapper& wrap);
 
-  // Needs no lock, and stays valid when a table is added.
+  // These two need no lock, and stay valid when a table is added. The second has those of the
+  // config, and the first also the hidden ones of their waiting keys.
   Tables tables() const { return {tables_.data(), table_count_}; }
+  Tables named_tables() const { return {named_.data(), named_count_}; }
   // `config` with every table that was added since.
   Config CurrentConfig() const;
   bool is_collection() const { return !config.tables.empty(); }
@@ -44,8 +47,10 @@ class Core {
   const char* kind() const { return is_collection() ? "collection" : "table"; }
   std::string title() const { return absl::StrCat(kind(), " \"", config.name, "\""); }
 
+  // A table, and perhaps that of its waiting keys.
+  using NewTable = std::vector<std::unique_ptr<TableState>>;
   // Checks a table that is to be added next. Needs `maintenance`.
-  absl::StatusOr<std::unique_ptr<TableState>> Prepare(const TableConfig& table) const;
+  absl::StatusOr<NewTable> Prepare(const TableConfig& table) const;
 
   // These need a pass of the gate, or `maintenance`.
 
@@ -62,7 +67,7 @@ class Core {
   Home* home() { return stores_ ? &stores_->home() : nullptr; }
   // Whether the home is an SSD tier, whose scans show one instant.
   bool versioned() { return stores_ && stores_->home().versioned(); }
-  // Brings the change logs up to date, too.
+  // Finishes the expiry of rows, and brings the change logs up to date.
   absl::Status Flush();
   // False if the home takes no rows but still gives them, as on a full disk.
   absl::StatusOr<bool> TryFlush();
@@ -89,7 +94,7 @@ class Core {
   // Takes the rows of `some` out of every tier, and ends their open exports.
   absl::Status ClearTiers(Tables some);
   // Takes over what Prepare gave, and ends all open exports. An error leaves `table` and all rows.
-  absl::Status Add(std::unique_ptr<TableState>& table);
+  absl::Status Add(NewTable& table);
   void ReopenGpu();
   // Removes a stored table that the config lacks.
   absl::Status Drop(std::string_view name);
@@ -117,6 +122,10 @@ class Core {
     Pipeline* pipeline;
   };
 
+  NewTable MakeTable(Config own, size_t among) const;
+  void Adopt(NewTable table);
+  absl::Status DropStored(std::string_view name);
+  absl::Status DropStaleCounts();
   absl::Status OpenStores(const HomeWrapper& wrap);
   absl::Status OpenCaches();
   absl::Status OpenGpuTier();
@@ -135,6 +144,8 @@ class Core {
   // A collection has a place for the most tables, so that none ever moves.
   std::vector<TableState*> tables_;
   std::atomic<size_t> table_count_{0};
+  std::vector<TableState*> named_;
+  std::atomic<size_t> named_count_{0};
   std::unique_ptr<Roster> roster_;
   uint64_t room_of_others_ = 0;  // What the stored tables that the config lacks use of `room_`.
   LastCheckpoint last_commit_;
@@ -144,6 +155,9 @@ class Core {
   std::vector<std::unique_ptr<Pipeline>> host_pipelines_;
   std::unique_ptr<GpuBudget> gpu_;
   std::vector<Top> tops_;  // By size class.
+
+ public:
+  Expiry expiry{*this};  // Last, so that its sweep stops first.
 };
 
 // For tests and tools, and for a Collection to make its tables.

@@ -67,6 +67,9 @@ class Pipeline {
                               std::span<const float> rows, const UpsertOptions& options,
                               int64_t step) = 0;
   virtual absl::Status Erase(TableState& table, std::span<const Key> keys, Placement placement) = 0;
+  // The same for those that were last written before `oldest_kept`. It adds to `keys_expired`.
+  virtual absl::Status Expire(TableState& table, std::span<const Key> keys, Placement placement,
+                              int64_t oldest_kept) = 0;
 
   // Brings rows up, where they stay until used, room allowing.
   virtual absl::Status Prefetch(const Batch& batch) = 0;
@@ -80,6 +83,11 @@ absl::Status WithApplied(absl::Status status, size_t keys, absl::FunctionRef<boo
 // ones not begun.
 absl::Status WithAppliedParts(absl::Status status, const Batch& call, std::span<const Part> failed,
                               std::span<const uint8_t> skip);
+
+// For the failure of a write on keys that the caller never saw.
+inline absl::Status WithoutMask(const absl::Status& status) {
+  return {status.code(), status.message()};
+}
 
 // Whether a failed write got as far as any key.
 bool TriedKeys(const absl::Status& status);

@@ -27,21 +27,11 @@ absl::StatusOr<std::string> ProbeHost(const Config& config) {
 }  // namespace
 
 // Homes store these descriptions and compare them, so their wording is part of the formats.
-StoreSpec StoreSpecOf(const Config& config) {
+StoreSpec PlainSpecOf(const Config& config) {
   // Who places the keys is nothing to a store.
-  const ShardConfig shard{config.shard.rank, config.shard.count};
-  if (!config.tables.empty()) {
-    return {config.name,
-            shard,
-            kCollectionLayout,
-            kCollectionLayout,
-            SizeClassesOf(config).back(),
-            config.read_only,
-            /*collection=*/true};
-  }
   StoreSpec spec{
       .name = config.name,
-      .shard = shard,
+      .shard = {config.shard.rank, config.shard.count},
       .weights_layout = absl::StrCat("dim ", config.dim, ", ", NameOf(config.dtype), ", "),
       .row_bytes = RowSpec(config).layout.row_bytes(),
       .read_only = config.read_only};
@@ -50,6 +40,20 @@ StoreSpec StoreSpecOf(const Config& config) {
   for (const Slot& slot : SlotsOf(config.optimizer, config.dim)) slots.push_back(slot.name);
   if (!slots.empty()) absl::StrAppend(&spec.layout, " (", absl::StrJoin(slots, ", "), ")");
   return spec;
+}
+
+StoreSpec CatalogSpecOf(const Config& config) {
+  return {config.name,
+          {config.shard.rank, config.shard.count},
+          kCollectionLayout,
+          kCollectionLayout,
+          SizeClassesOf(config).back(),
+          config.read_only,
+          /*collection=*/true};
+}
+
+StoreSpec StoreSpecOf(const Config& config) {
+  return NeedsCatalog(config) ? CatalogSpecOf(config) : PlainSpecOf(config);
 }
 
 std::vector<TierProbe> ProbeTiers(const Config& config) {

@@ -21,6 +21,9 @@ std::vector<TierProbe> ProbeTiers(const Config& config);
 
 // What the table of a valid config opens its stores with.
 StoreSpec StoreSpecOf(const Config& config);
+// That is one of these two. The first also describes a table in a catalog.
+StoreSpec PlainSpecOf(const Config& config);
+StoreSpec CatalogSpecOf(const Config& config);
 
 }  // namespace embertier
 

@@ -24,7 +24,7 @@ constexpr uint64_t kBytesPerTable = 12 << 10;
 
 std::vector<size_t> SizeClassesOf(const Config& config) {
   std::set<size_t> sizes;
-  for (const Config& table : ConfigsOfTables(config))
+  for (const Config& table : ConfigsOfStoredTables(config))
     sizes.insert(RowSpec(table).layout.row_bytes());
   return {sizes.begin(), sizes.end()};
 }
@@ -73,7 +73,7 @@ absl::StatusOr<Footprint> EstimateFootprint(const Config& given) {
   Footprint footprint{.row_bytes = sizes.back()};
   if (config.gpu) {
     ASSIGN_OR_RETURN(footprint.tiers.emplace_back(),
-                     GpuFootprint(*config.gpu, sizes, std::max<size_t>(config.tables.size(), 1)));
+                     GpuFootprint(*config.gpu, sizes, ConfigsOfStoredTables(config).size()));
   }
 
   ASSIGN_OR_RETURN(const HostPlan plan, HostPlanOf(config));

@@ -36,17 +36,23 @@ constexpr std::array<TierField, 12> kTierFields = {{
     {"compaction_bytes", &TierStats::compaction_bytes, true, "Bytes that compaction wrote."},
 }};
 
+constexpr char kWaitingHelp[] = "Keys that have a count, and no row yet.";
+constexpr char kAdmittedHelp[] = "Keys that waited, and got their row.";
+constexpr char kExpiredHelp[] = "Rows that were erased for their age.";
+
 struct TableField {
   const char* name;
   uint64_t TableStats::*value;
   const char* help;
 };
 
-constexpr std::array<TableField, 3> kTableCounters = {{
+constexpr std::array<TableField, 5> kTableCounters = {{
     {"keys_looked_up", &TableStats::keys_looked_up, "Keys that lookups asked for."},
     {"store_reads", &TableStats::store_reads, "Keys that no cache had."},
     {"nonfinite_gradients", &TableStats::nonfinite_gradients,
      "Rows updated with a NaN or an infinity."},
+    {"keys_admitted", &TableStats::keys_admitted, kAdmittedHelp},
+    {"keys_expired", &TableStats::keys_expired, kExpiredHelp},
 }};
 
 std::string Dump(const Json& json) {
@@ -68,7 +74,7 @@ Json JsonOf(const std::vector<TableStats>& tables) {
   Json::object_t by_name;
   by_name.reserve(tables.size());
   for (const TableStats& table : tables) {
-    Json json = {{"rows", table.rows}, {"step", table.step}};
+    Json json = {{"rows", table.rows}, {"step", table.step}, {"keys_waiting", table.keys_waiting}};
     for (const TableField& field : kTableCounters) json[field.name] = table.*field.value;
     by_name.emplace_back(table.name, std::move(json));
   }
@@ -107,6 +113,12 @@ class Exposition {
   void ForTables(const std::string& name, const char* type, const char* help, Each each) {
     Begin(name, type, help);
     for (size_t i = 0; i < tables_.size(); ++i) each(tables_[i], labels_[i]);
+  }
+
+  template <typename T>
+  void Totals(const std::string& name, const char* type, const char* help, T Stats::*field) {
+    ForTables(name, type, help,
+              [&](const Stats& table, const std::string& labels) { Sample(labels, table.*field); });
   }
 
   // The tables of collections have metrics of their own, so that no sum counts a row twice.
@@ -185,7 +197,10 @@ std::string ToJson(const Stats& stats) {
                {"stall_seconds", stats.stall_seconds},
                {"last_commit", JsonOf(stats.last_commit)},
                {"last_save", JsonOf(stats.last_save)},
-               {"nonfinite_gradients", stats.nonfinite_gradients}};
+               {"nonfinite_gradients", stats.nonfinite_gradients},
+               {"keys_waiting", stats.keys_waiting},
+               {"keys_admitted", stats.keys_admitted},
+               {"keys_expired", stats.keys_expired}};
   if (!stats.tables.empty()) json["tables"] = JsonOf(stats.tables);
   return Dump(json);
 }
@@ -193,10 +208,8 @@ std::string ToJson(const Stats& stats) {
 std::string ToPrometheus(std::span<const Stats> tables) {
   Exposition out(tables);
   using Labels = const std::string&;
-  out.ForTables("rows", "gauge", "Rows in the table.",
-                [&](const Stats& table, Labels labels) { out.Sample(labels, table.rows); });
-  out.ForTables("step", "gauge", "The table's step.",
-                [&](const Stats& table, Labels labels) { out.Sample(labels, table.step); });
+  out.Totals("rows", "gauge", "Rows in the table.", &Stats::rows);
+  out.Totals("step", "gauge", "The table's step.", &Stats::step);
   out.ForTables("stall_seconds_total", "counter", "Time that callers waited.",
                 [&](const Stats& table, Labels labels) {
                   for (const auto& [cause, seconds] : table.stall_seconds) {
@@ -206,9 +219,11 @@ std::string ToPrometheus(std::span<const Stats> tables) {
                 });
   out.Checkpoints("commit", &Stats::last_commit);
   out.Checkpoints("save", &Stats::last_save);
-  out.ForTables(
-      "nonfinite_gradients_total", "counter", "Rows updated with a NaN or an infinity.",
-      [&](const Stats& table, Labels labels) { out.Sample(labels, table.nonfinite_gradients); });
+  out.Totals("nonfinite_gradients_total", "counter", "Rows updated with a NaN or an infinity.",
+             &Stats::nonfinite_gradients);
+  out.Totals("keys_waiting", "gauge", kWaitingHelp, &Stats::keys_waiting);
+  out.Totals("keys_admitted_total", "counter", kAdmittedHelp, &Stats::keys_admitted);
+  out.Totals("keys_expired_total", "counter", kExpiredHelp, &Stats::keys_expired);
   for (const TierField& field : kTierFields) {
     out.ForTiers(
         absl::StrCat(field.name, field.counter ? "_total" : ""),
@@ -219,6 +234,7 @@ std::string ToPrometheus(std::span<const Stats> tables) {
   out.Latencies("write_seconds", "Time for one batch of writes.", &TierStats::write_latency);
   out.Members("rows", "gauge", "Rows in a table of a collection.", &TableStats::rows);
   out.Members("step", "gauge", "The step of a table of a collection.", &TableStats::step);
+  out.Members("keys_waiting", "gauge", kWaitingHelp, &TableStats::keys_waiting);
   for (const TableField& field : kTableCounters) {
     out.Members(absl::StrCat(field.name, "_total"), "counter", field.help, field.value);
   }

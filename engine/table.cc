@@ -6,6 +6,7 @@
 
 #include "engine/calls.h"
 #include "engine/checkpoint/snapshots.h"
+#include "engine/rules.h"
 #include "engine/whole_table.h"
 
 namespace embertier {
@@ -30,6 +31,18 @@ struct Table::Impl {
   auto Run(Mode mode, size_t keys, Placement placement, Call call) const -> decltype(call()) {
     return calls.Run(mode, alone(), mode == Mode::kWrite ? Wholeness::kWhole : Wholeness::kReadable,
                      keys, placement, call);
+  }
+
+  // Runs `write`, which stores or erases `keys` whatever their counts.
+  template <typename Write>
+  absl::Status Store(std::span<const Key> keys, Placement placement, std::span<const int64_t> steps,
+                     Write write) const {
+    if (keys.empty()) return absl::OkStatus();
+    Part part;
+    const Batch batch = BatchOf({keys}, placement, part);
+    Rules rules(core, batch);
+    RETURN_IF_ERROR(rules.BeforeStoring(steps));
+    return write();
   }
 
   // Gives a write that met a damaged row or a full disk a second try, with the tiers to itself.
@@ -128,8 +141,9 @@ absl::Status Table::Upsert(std::span<const Key> keys, std::span<const float> row
   RETURN_IF_ERROR(CheckOptional("scores", options.scores.size(), n));
   Core& core = impl_->core;
   const auto upsert = [&] {
-    return n == 0 ? absl::OkStatus()
-                  : impl_->pipeline().Upsert(impl_->table, keys, rows, options, impl_->table.step);
+    return impl_->Store(keys, options.placement, options.steps, [&] {
+      return impl_->pipeline().Upsert(impl_->table, keys, rows, options, impl_->table.step);
+    });
   };
   absl::Status status = impl_->Run(Mode::kWrite, n, options.placement, upsert);
   if (!absl::IsDataLoss(status)) return status;
@@ -148,7 +162,8 @@ absl::Status Table::Accumulate(std::span<const Key> keys, std::span<const float>
     Part part;
     const Batch batch = impl_->BatchOf({keys}, placement, part);
     part.params = table.spec.AccumulateParams(table.step, table.accumulations);
-    if (!keys.empty()) RETURN_IF_ERROR(impl_->pipeline().Update(batch, deltas, {}));
+    RETURN_IF_ERROR(impl_->Store(keys, placement, {},
+                                 [&] { return impl_->pipeline().Update(batch, deltas, {}); }));
     ++table.accumulations;  // Only now, so that the retry of a failed call rounds as it would have.
     return absl::OkStatus();
   });
@@ -173,11 +188,15 @@ absl::Status Table::ApplyPooledGradients(const Bags& bags, std::span<const float
 absl::Status Table::Erase(std::span<const Key> keys, Placement placement) {
   Core& core = impl_->core;
   absl::Status status = impl_->Run(Mode::kWrite, keys.size(), placement, [&] {
-    return keys.empty() ? absl::OkStatus() : impl_->pipeline().Erase(impl_->table, keys, placement);
+    return impl_->Store(keys, placement, {},
+                        [&] { return impl_->pipeline().Erase(impl_->table, keys, placement); });
   });
   if (!absl::IsDataLoss(status) && !absl::IsResourceExhausted(status)) return status;
-  return impl_->Rescue(status, placement,
-                       [&] { return EraseInHome(core, impl_->table, keys, Erasing::kAll); });
+  return impl_->Rescue(status, placement, [&] {
+    for (TableState* table : WithWaiting(impl_->alone()))
+      RETURN_IF_ERROR(EraseInHome(core, *table, keys, Erasing::kAll));
+    return absl::OkStatus();
+  });
 }
 
 absl::Status Table::Clear() {
@@ -186,7 +205,7 @@ absl::Status Table::Clear() {
     RETURN_IF_ERROR(core.Check(impl_->alone(), Wholeness::kAny));
     RETURN_IF_ERROR(impl_->calls.CheckWritable());
     const Gate::Pass pass = core.gate.Enter(Mode::kExclusive);
-    return ClearTables(core, impl_->alone());
+    return ClearTables(core, WithWaiting(impl_->alone()));
   });
 }
 
@@ -223,6 +242,7 @@ absl::StatusOr<std::unique_ptr<Exporter>> Table::Export(const ExportOptions& opt
 absl::StatusOr<uint64_t> Table::Size() {
   return impl_->Run(Mode::kRead, 0, {}, [&]() -> absl::StatusOr<uint64_t> {
     RETURN_IF_ERROR(impl_->core.Refresh());
+    RETURN_IF_ERROR(impl_->core.expiry.Finish(impl_->alone()));
     return impl_->table.count.rows();
   });
 }

@@ -32,6 +32,15 @@ const char* WayOutOf(Unfinished unfinished) {
 
 }  // namespace
 
+std::vector<TableState*> WithWaiting(Tables tables) {
+  std::vector<TableState*> all;
+  for (TableState* table : tables) {
+    all.push_back(table);
+    if (table->waiting != nullptr) all.push_back(table->waiting);
+  }
+  return all;
+}
+
 std::vector<TableGroup> BySizeClass(Tables tables) {
   std::map<size_t, TableGroup> groups;
   for (const TableState* table : tables) {
@@ -59,7 +68,7 @@ absl::Status TableState::Check(Wholeness needed) const {
 }
 
 HomeState TableState::Stored() const {
-  return {.step = step,
+  return {.step = (counts_for != nullptr ? *counts_for : *this).step,
           .rows = count.rows(),
           .notes = WriteNotes({.accumulations = accumulations,
                                .initial_rows = DigestOf(spec.initializer),

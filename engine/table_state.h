@@ -4,6 +4,8 @@
 
 #include <atomic>
 #include <cstdint>
+#include <mutex>
+#include <shared_mutex>
 #include <span>
 #include <utility>
 #include <vector>
@@ -34,6 +36,16 @@ struct TableGroup {
   std::vector<TableId> numbers;  // Rising.
 };
 
+// Where a table's rows end, for engine/expiry.h.
+struct Horizon {
+  static constexpr int64_t kNone = INT64_MIN;
+
+  std::atomic<int64_t> oldest_kept{kNone};  // Older rows may still be stored, and are gone.
+  std::atomic<int64_t> due{kNone};          // Takes its place after the next whole gradient call.
+  std::atomic<int> sweeps{0};               // Above 0 until no call goes by `oldest_kept`.
+  std::shared_mutex purges;
+};
+
 struct TableState {
   // `full_config` would open the table alone, and has its defaults. `among` counts the tables of
   // its collection, and is 0 for a plain table.
@@ -62,7 +74,11 @@ struct TableState {
 
   const Config config;
   const RowSpec spec{config};
-  const TableId number;  // Its place in Config::tables.
+  const TableId number;   // Its place in Core::tables.
+  size_t index = number;  // In Config::tables, unless it is hidden.
+  // With admission, the hidden table of its waiting keys; and the way back from that.
+  TableState* waiting = nullptr;
+  const TableState* counts_for = nullptr;
   const bool in_collection;
   size_t size_class = 0;  // From the narrowest rows up.
   RowCount count;
@@ -73,6 +89,10 @@ struct TableState {
   std::atomic<uint64_t> nonfinite_gradients{0};
   std::atomic<uint64_t> keys_looked_up{0};
   std::atomic<uint64_t> store_reads{0};
+  std::atomic<uint64_t> keys_admitted{0};
+  std::atomic<uint64_t> keys_expired{0};
+  std::mutex admitting;
+  Horizon horizon;
   // Written with Core::maintenance, and kFreeze or kExclusive. Such a table is never committed.
   std::atomic<Unfinished> unfinished{Unfinished::kNothing};
   LastCheckpoint last_save;
@@ -93,6 +113,9 @@ inline void NoteErased(Tables all, KeySpan keys) {
     all[table]->changes.NoteErased(run);
   });
 }
+
+// Each of `tables`, and after it the table of its waiting keys.
+std::vector<TableState*> WithWaiting(Tables tables);
 
 std::vector<TableGroup> BySizeClass(Tables tables);
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <functional>
-#include <optional>
 
 #include "base/pages.h"
 #include "base/status.h"
@@ -11,6 +10,21 @@
 #include "tiers/scans.h"
 
 namespace embertier {
+namespace {
+
+// Needs kExclusive. It works on a full disk.
+absl::Status EraseOldInHome(Core& core, TableState& table, int64_t oldest_kept) {
+  ASSIGN_OR_RETURN(const std::unique_ptr<RowScan> scan,
+                   ScanAll(core, table.group(), /*flushed=*/false));
+  return VisitRows(*scan, table.spec.layout.row_bytes(), [&](ScannedRows some) {
+    RETURN_IF_ERROR(CheckInterrupt(table.config));
+    some.Keep([&](size_t i) { return RowLayout::Meta(some.row(i)).step < oldest_kept; });
+    table.keys_expired += some.size();
+    return EraseInHome(core, table, some.keys, Erasing::kAll);
+  });
+}
+
+}  // namespace
 
 absl::Status CheckInterrupt(const Config& config) {
   if (config.interrupted && config.interrupted()) return absl::CancelledError("interrupted");
@@ -32,33 +46,24 @@ absl::StatusOr<std::unique_ptr<RowScan>> ScanOnly(Core& core, KeyList keys) {
 }
 
 absl::StatusOr<uint64_t> EraseOldRows(Core& core, TableState& table, int64_t oldest_kept) {
-  core.FlushAhead(/*sync=*/false).IgnoreError();
-  std::optional<Gate::Pass> pass(core.gate.Enter(Gate::Mode::kFreeze));
-  ASSIGN_OR_RETURN(const bool flushed, core.TryFlush());
-  if (!flushed) {
-    pass.reset();
-    pass.emplace(core.gate.Enter(Gate::Mode::kExclusive));
-  }
-  const size_t row_bytes = table.spec.layout.row_bytes();
-  ASSIGN_OR_RETURN(const std::unique_ptr<RowScan> scan, ScanAll(core, table.group(), flushed));
-  uint64_t erased = 0;
-  const auto erase_old = [&](ScannedRows some) {
-    const std::span<Key> keys = some.keys;
-    RETURN_IF_ERROR(CheckInterrupt(table.config));
-    size_t old = 0;
-    for (size_t i = 0; i < keys.size(); ++i) {
-      if (RowLayout::Meta(some.row(i)).step < oldest_kept) keys[old++] = keys[i];
+  const std::vector<TableState*> both = WithWaiting(core.tables().subspan(table.number, 1));
+  absl::Status status = core.expiry.Finish(both, /*interruptible=*/true);
+  const uint64_t before = table.keys_expired;
+  if (status.ok()) {
+    {
+      const std::lock_guard turn(table.admitting);
+      core.expiry.Start(table, oldest_kept);
     }
-    if (old == 0) return absl::OkStatus();
-    core.uncommitted = true;
-    erased += old;
-    if (!flushed) return EraseInHome(core, table, keys.first(old), Erasing::kAll);
-    const absl::Status status = core.pipeline(table.size_class).Erase(table, keys.first(old), {});
-    // Without the mask, which is about keys that the caller never saw.
-    return absl::Status(status.code(), status.message());
-  };
-  RETURN_IF_ERROR(VisitRows(*scan, row_bytes, erase_old));
-  return erased;
+    status = core.expiry.Finish(both, /*interruptible=*/true);
+    if (status.ok()) return table.keys_expired - before;
+    core.expiry.Cancel(both);
+  }
+  if (absl::IsCancelled(status)) return status;
+  const Gate::Pass pass = core.gate.Enter(Gate::Mode::kExclusive);
+  ASSIGN_OR_RETURN(const bool flushed, core.TryFlush());
+  if (flushed) return status;
+  for (TableState* each : both) RETURN_IF_ERROR(EraseOldInHome(core, *each, oldest_kept));
+  return table.keys_expired - before;
 }
 
 absl::Status ClearTables(Core& core, Tables tables) {

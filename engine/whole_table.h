@@ -21,7 +21,7 @@ absl::StatusOr<std::unique_ptr<RowScan>> ScanAll(Core& core, const TableGroup& t
 // Those of the distinct `keys` that exist, after a flush. There are some.
 absl::StatusOr<std::unique_ptr<RowScan>> ScanOnly(Core& core, KeyList keys);
 
-// Needs `maintenance`, and no pass.
+// Needs `maintenance`, and no pass. Other calls go on, unless the home takes no rows.
 absl::StatusOr<uint64_t> EraseOldRows(Core& core, TableState& table, int64_t oldest_kept);
 
 // Needs kExclusive.

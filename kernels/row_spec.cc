@@ -73,6 +73,8 @@ uint64_t CallNoise(uint64_t seed, int64_t step, uint64_t count) {
 Config WithDefaults(Config config) {
   if (!config.seed) config.seed = SeedOf(config.name);
   if (config.host.capacity == 0 && config.host.rows == 0) config.host.capacity = uint64_t{1} << 30;
+  if (ExpiryConfig& expiry = config.expiry; expiry.after_steps > 0 && expiry.every_steps == 0)
+    expiry.every_steps = std::max<int64_t>(expiry.after_steps / 10, 1);
   OptimizerConfig& optimizer = config.optimizer;
   const OptimizerDefaults defaults = DefaultsOf(optimizer.kind);
   optimizer.lr = optimizer.lr.value_or(defaults.lr);

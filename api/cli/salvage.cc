@@ -9,6 +9,7 @@
 #include "api/cli/terminal.h"
 #include "base/file.h"
 #include "base/status.h"
+#include "engine/config/tables.h"
 #include "engine/snapshot/part.h"
 
 namespace embertier::cli {
@@ -110,7 +111,7 @@ absl::StatusOr<std::vector<std::string>> Salvage(const fs::path& from, const fs:
   std::map<std::string, Manifest> manifests;
   std::vector<std::string> left_out;
   absl::Status first_loss;
-  for (const std::string& table : TablesIn(from)) {
+  for (const std::string& table : StoredTablesIn(from)) {
     const fs::path folder = FolderOf(from, table);
     absl::StatusOr<Manifest> manifest = MendedManifest(folder, table, damage);
     if (manifest.ok()) {
@@ -140,6 +141,7 @@ absl::StatusOr<std::vector<std::string>> Salvage(const fs::path& from, const fs:
                                              policy, manifest, made, damage)));
     // A collection has no manifest of its own in which to say that it lacks a table.
     manifest.incomplete |= !left_out.empty();
+    manifest.has_waiting = manifests.contains(table + std::string(kWaitingSuffix));
   }
   for (const auto& [table, manifest] : manifests) {
     RETURN_IF_ERROR(WriteFileAtomically(FolderOf(to, table) / snapshot::kManifestFile,

@@ -41,8 +41,8 @@ class Saver {
         folder_(std::move(folder)),
         skip_damaged_(skip_damaged),
         damage_(damage) {
-    for (Config& table : ConfigsOfTables(config_)) {
-      const std::string name = config_.tables.empty() ? "" : table.name;
+    for (Config& table : ConfigsOfStoredTables(config_)) {
+      const std::string name = StoredName(config_, table);
       tables_[name] = std::move(table);
     }
   }
@@ -117,10 +117,10 @@ class Saver {
     for (const Catalog::Entry& table : stored->tables()) {
       const auto own = tables_.find(table.name);
       if (own == tables_.end()) {
-        others_.insert(table.name);
+        if (!table.name.ends_with(kWaitingSuffix)) others_.insert(table.name);
         continue;
       }
-      const StoreSpec spec = StoreSpecOf(own->second);
+      const StoreSpec spec = PlainSpecOf(own->second);
       if (table.layout != spec.layout || table.row_bytes != spec.row_bytes) {
         return absl::FailedPreconditionError(absl::StrCat(
             "table ", Quoted(table.name), " is stored with rows of ", table.layout,
@@ -129,6 +129,7 @@ class Saver {
       }
       RETURN_IF_ERROR(NotesOfWholeTable(table).status());
       steps_.try_emplace(table.name, table.state.step);
+      steps_.try_emplace(table.name + std::string(kWaitingSuffix), table.state.step);
     }
     return absl::OkStatus();
   }
@@ -167,7 +168,7 @@ class Saver {
                               " with seed ", *seed,
                               ", which the snapshot takes; the config has seed ", *config.seed));
     }
-    return Writers::Target{
+    Writers::Target target{
         .table = stored.id,
         .folder = FolderOf(folder_, stored.name),
         .manifest = {.name = config.name,
@@ -181,6 +182,8 @@ class Saver {
                      .shard_by = config_.shard.by},
         .options = {
             .rank = shard.spec.shard.rank, .run_id = run_id_, .expected_rows = stored.state.rows}};
+    target.manifest.has_waiting = tables_.contains(stored.name + std::string(kWaitingSuffix));
+    return target;
   }
 
   // The tables of `stored`, and an empty one for each other of the config.

@@ -8,6 +8,7 @@
 #include "api/cli/terminal.h"
 #include "base/file.h"
 #include "base/status.h"
+#include "engine/config/tables.h"
 #include "engine/snapshot/collection.h"
 
 namespace embertier::cli {
@@ -28,7 +29,21 @@ std::vector<std::string> TablesIn(const std::filesystem::path& folder) {
   return HoldsCollection(folder) ? snapshot::ListTables(folder) : std::vector<std::string>(1);
 }
 
+std::vector<std::string> StoredTablesIn(const std::filesystem::path& folder) {
+  std::vector<std::string> all;
+  for (const std::string& table : TablesIn(folder)) {
+    all.push_back(table);
+    const auto manifest = snapshot::ReadManifest(FolderOf(folder, table));
+    if (manifest.ok() && manifest->has_waiting) all.push_back(table + std::string(kWaitingSuffix));
+  }
+  return all;
+}
+
 std::filesystem::path FolderOf(const std::filesystem::path& folder, const std::string& table) {
+  if (table.ends_with(kWaitingSuffix)) {
+    return FolderOf(folder, table.substr(0, table.size() - kWaitingSuffix.size())) /
+           snapshot::kWaitingFolder;
+  }
   return table.empty() ? folder : folder / snapshot::TableFolder(table);
 }
 

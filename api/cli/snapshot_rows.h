@@ -25,6 +25,8 @@ struct SavedTable {
 bool HoldsCollection(const std::filesystem::path& folder);
 // The names of a collection's tables, or one empty name for a table's snapshot.
 std::vector<std::string> TablesIn(const std::filesystem::path& folder);
+// Those, and the hidden tables of their waiting keys.
+std::vector<std::string> StoredTablesIn(const std::filesystem::path& folder);
 // Of one of those.
 std::filesystem::path FolderOf(const std::filesystem::path& folder, const std::string& table);
 // Refuses tables that different saves left, as far as their manifests can be read.

@@ -9,6 +9,7 @@
 #include "api/cli/terminal.h"
 #include "base/log.h"
 #include "base/status.h"
+#include "engine/config/tables.h"
 #include "engine/probe.h"
 #include "tiers/redis/redis.h"
 #include "tiers/scans.h"
@@ -51,7 +52,7 @@ void VerifyParts(const std::filesystem::path& root, const std::string& table,
 
 absl::Status VerifySnapshot(const std::string& folder, Findings& found) {
   found.way_out = snapshot::kWayOut;
-  for (const std::string& table : TablesIn(folder)) {
+  for (const std::string& table : StoredTablesIn(folder)) {
     const auto manifest = snapshot::ReadManifest(FolderOf(folder, table));
     if (manifest.ok()) {
       VerifyParts(folder, table, *manifest, found);
@@ -196,6 +197,7 @@ absl::StatusOr<Report> Verify(const Arguments& arguments) {
   uint64_t rows = 0;
   Json tables = Json::array();
   for (const auto& [name, own] : found.rows) {
+    if (name.ends_with(kWaitingSuffix)) continue;
     rows += own;
     tables.push_back({{"name", name}, {"rows", own}});
   }

@@ -41,6 +41,7 @@ class TableLoad {
 
   TableState& table() const { return table_; }
   const Manifest& manifest() const { return manifest_; }
+  bool is_delta() const { return manifest_.schema.delta; }
   absl::Status CheckParts() const { return snapshot::CheckParts(folder_, manifest_); }
 
   absl::Status CheckPlacement() const {
@@ -179,6 +180,7 @@ class TableLoad {
   }
 
   absl::StatusOr<uint64_t> CountRowsAfterDelta() const {
+    if (!is_delta()) return CountRows();
     uint64_t rows = table_.count.rows();
     RETURN_IF_ERROR(
         ForEachChunk({.shard = table_.config.shard, .keys_only = true}, [&](const Chunk& chunk) {
@@ -227,13 +229,14 @@ class TableLoad {
 // Checks all tables before it changes any.
 class Loader {
  public:
-  Loader(Core& core, const SnapshotPlace& place) : core_(core), place_(place) {}
+  Loader(Core& core, const SnapshotPlace& place)
+      : core_(core), place_(place), all_(WithWaiting(place.tables)) {}
 
   absl::Status Load(const LoadOptions& options) {
     RETURN_IF_ERROR(ReadManifests(options));
     const bool delta = loads_[0].manifest().schema.delta;
     for (TableLoad& load : loads_) {
-      if (load.manifest().schema.delta != delta) {
+      if (load.is_delta() != delta && (!delta || load.table().counts_for == nullptr)) {
         return Refuse(place_.folder.native(),
                       " has both full snapshots and deltas; load each table from its own folder");
       }
@@ -262,8 +265,41 @@ class Loader {
       snapshot::WarnIfIncomplete(place_.FolderOf(*found[i]), manifests[i]);
       loads_.emplace_back(core_, *found[i], place_.FolderOf(*found[i]), std::move(manifests[i]),
                           options.state);
+      if (found[i]->waiting != nullptr) RETURN_IF_ERROR(AddWaiting(loads_.back(), options));
     }
+    lacking_ = WithWaiting(lacking_);
     return absl::OkStatus();
+  }
+
+  absl::Status AddWaiting(const TableLoad& load, const LoadOptions& options) {
+    TableState& waiting = *load.table().waiting;
+    if (!options.state || !load.manifest().has_waiting) {
+      uncounted_.push_back(&waiting);
+      return absl::OkStatus();
+    }
+    const fs::path folder = place_.FolderOf(waiting);
+    absl::StatusOr<Manifest> manifest = snapshot::ReadManifest(folder);
+    if (manifest.ok() && manifest->step != load.manifest().step)
+      manifest = Refuse(folder.native(), " is of another save, as after one that was interrupted");
+    if (!manifest.ok()) {
+      return absl::Status(
+          manifest.status().code(),
+          absl::StrCat(manifest.status().message(),
+                       "; a config without [admission] loads all but the counts of waiting keys"));
+    }
+    loads_.emplace_back(core_, waiting, folder, *std::move(manifest), options.state);
+    return absl::OkStatus();
+  }
+
+  // The tables that a load empties first. For a delta, they are all of waiting keys.
+  std::vector<TableState*> Replaced(bool full) const {
+    if (full) return all_;
+    std::vector<TableState*> replaced = uncounted_;
+    for (const TableLoad& load : loads_) {
+      if (!load.is_delta()) replaced.push_back(&load.table());
+    }
+    std::ranges::sort(replaced, {}, &TableState::number);
+    return replaced;
   }
 
   // Leaves in `tables` those that the folder has, and gives their manifests.
@@ -302,11 +338,12 @@ class Loader {
     uint64_t rows = 0;
     for (const TableLoad& load : loads_) {
       ASSIGN_OR_RETURN(const uint64_t after, rows_after(load));
-      rows += after;
+      rows += load.table().counts_for == nullptr ? after : 0;
       used += (after - load.table().count.rows()) * load.table().count.cost();
     }
     for (const TableState* table : lacking_)
       used -= full ? table->count.rows() * table->count.cost() : 0;
+    for (const TableState* table : uncounted_) used -= table->count.rows() * table->count.cost();
     if (any.room() == nullptr || used <= any.room()->limit) return absl::OkStatus();
     return Within(
         absl::StrCat(place_.folder.native(), " would leave the ",
@@ -314,15 +351,17 @@ class Loader {
         any.Full());
   }
 
-  // Needs kExclusive, or for a delta kFreeze.
+  // Needs kExclusive, or kFreeze if nothing is Replaced.
   absl::Status Apply(bool full) {
+    const std::vector<TableState*> replaced = Replaced(full);
+    std::vector<TableState*> emptied = uncounted_;
+    if (full) emptied.insert(emptied.end(), lacking_.begin(), lacking_.end());
     for (TableLoad& load : loads_) load.Begin();
-    const std::span<TableState*> emptied(lacking_.data(), full ? lacking_.size() : 0);
     for (TableState* table : emptied) table->unfinished = Unfinished::kFullLoad;
     // Redis learns of the load before any row changes, in case this process dies in it.
     RETURN_IF_ERROR(core_.PublishState());
     core_.uncommitted = !core_.config.read_only;
-    if (full) RETURN_IF_ERROR(core_.ClearTiers(place_.tables));
+    if (!replaced.empty()) RETURN_IF_ERROR(core_.ClearTiers(replaced));
     // First, since they may make the room for the rest.
     for (TableLoad& load : loads_) RETURN_IF_ERROR(load.EraseRows());
     for (TableLoad& load : loads_) RETURN_IF_ERROR(load.WriteRows());
@@ -342,7 +381,7 @@ class Loader {
   // files both checks and loads them.
   bool CanUndo() const {
     return (core_.home() == nullptr || core_.versioned()) &&
-           std::ranges::all_of(place_.tables, [](const TableState* table) {
+           std::ranges::all_of(all_, [](const TableState* table) {
              const ChangeLog::Lineage lineage = table->changes.lineage();
              return table->count.rows() == 0 && lineage.parent.empty() &&
                     lineage.half_loaded.empty() && table->unfinished == Unfinished::kNothing;
@@ -355,7 +394,9 @@ class Loader {
     for (const TableLoad& load : loads_) load.WarnOfDifferences();
     std::vector<std::string> names;
     names.reserve(lacking_.size());
-    for (const TableState* table : lacking_) names.push_back(table->config.name);
+    for (const TableState* table : lacking_) {
+      if (table->counts_for == nullptr) names.push_back(table->config.name);
+    }
     if (!names.empty())
       LogInfo(absl::StrCat(place_.folder.native(), " lacks ", SomeNames(names),
                            ", so the collection starts empty there"));
@@ -380,20 +421,24 @@ class Loader {
           CheckRoom(/*full=*/true, [](const TableLoad& load) { return load.manifest().rows(); }));
     }
     std::vector<StoredChanges> before;
-    for (const TableState* table : place_.tables) before.push_back(table->changes.Store());
+    for (const TableState* table : all_) before.push_back(table->changes.Store());
     absl::Status status = Guarded([this] { return Apply(/*full=*/true); });
-    if (status.ok() || !ClearTables(core_, place_.tables).ok()) return status;
-    for (size_t i = 0; i < before.size(); ++i)
-      place_.tables[i]->changes.Restore(std::move(before[i]));
+    if (status.ok() || !ClearTables(core_, all_).ok()) return status;
+    for (size_t i = 0; i < before.size(); ++i) all_[i]->changes.Restore(std::move(before[i]));
     return status;
   }
 
   absl::Status LoadDelta() {
-    const Gate::Pass pass = core_.gate.Enter(Gate::Mode::kFreeze);
+    const Gate::Pass pass = core_.gate.Enter(
+        Replaced(/*full=*/false).empty() ? Gate::Mode::kFreeze : Gate::Mode::kExclusive);
     RETURN_IF_ERROR(core_.Flush());
     std::vector<TableLoad> needed;
+    bool next = false;
     for (TableLoad& load : loads_) {
-      ASSIGN_OR_RETURN(const bool next, load.DeltaIsNext());
+      // Waiting keys that come whole go with their table, which is just before them.
+      if (load.is_delta()) {
+        ASSIGN_OR_RETURN(next, load.DeltaIsNext());
+      }
       if (next) needed.push_back(std::move(load));
     }
     loads_.swap(needed);
@@ -411,8 +456,10 @@ class Loader {
 
   Core& core_;
   const SnapshotPlace& place_;
+  const std::vector<TableState*> all_;  // With their waiting keys.
   std::vector<TableLoad> loads_;
-  std::vector<TableState*> lacking_;  // The tables that the folder does not have.
+  std::vector<TableState*> uncounted_;  // Of waiting keys that are not to be loaded.
+  std::vector<TableState*> lacking_;    // The tables that the folder does not have.
 };
 
 }  // namespace

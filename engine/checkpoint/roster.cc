@@ -5,6 +5,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "engine/config/tables.h"
 #include "engine/probe.h"
 
 namespace embertier {
@@ -43,9 +44,9 @@ absl::StatusOr<TableId> Roster::NewId(std::vector<bool>& taken) {
 
 absl::Status Roster::Enrol(TableState& table, Catalog::Entry* stored, std::vector<bool>& taken,
                            bool opening) {
-  const StoreSpec spec = StoreSpecOf(table.config);
-  Catalog::Entry& entry = own_.emplace_back(
-      Catalog::Entry{spec.name, 0, spec.layout, spec.weights_layout, spec.row_bytes});
+  const StoreSpec spec = PlainSpecOf(table.config);
+  Catalog::Entry& entry = own_.emplace_back(Catalog::Entry{
+      StoredName(config_, table.config), 0, spec.layout, spec.weights_layout, spec.row_bytes});
   if (stored != nullptr) {
     RETURN_IF_ERROR(CheckLayout(*stored, spec));
     entry = std::move(*stored);
@@ -63,15 +64,17 @@ absl::Status Roster::Add(Tables grown) {
   }
   tables_ = grown;
   has_new_tables_ = false;
-  const auto stored = std::ranges::find(others_, grown.back()->config.name, &Catalog::Entry::name);
-  const bool found = stored != others_.end();
-  RETURN_IF_ERROR(Enrol(*grown.back(), found ? &*stored : nullptr, taken, /*opening=*/true));
-  if (found) others_.erase(stored);
+  for (TableState* table : grown.subspan(own_.size())) {
+    const auto stored = std::ranges::find(others_, table->config.name, &Catalog::Entry::name);
+    const bool found = stored != others_.end();
+    RETURN_IF_ERROR(Enrol(*table, found ? &*stored : nullptr, taken, /*opening=*/true));
+    if (found) others_.erase(stored);
+  }
   return absl::OkStatus();
 }
 
 absl::Status Roster::Adopt(const HomeState& stored, bool opening) {
-  if (config_.tables.empty()) return AdoptState(*tables_[0], stored, opening);
+  if (!has_catalog_) return AdoptState(*tables_[0], stored, opening);
   ASSIGN_OR_RETURN(Catalog catalog, ReadCatalog(stored.notes));
   std::map<std::string, Catalog::Entry> by_name;
   std::vector<bool> taken(kLastingIds);
@@ -80,19 +83,27 @@ absl::Status Roster::Adopt(const HomeState& stored, bool opening) {
     entry.state.clean = stored.clean;
     by_name[entry.name] = std::move(entry);
   }
+  if (const bool is_plain = by_name.contains("");
+      !by_name.empty() && is_plain != config_.tables.empty()) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "[", config_.ssd ? "ssd" : "redis", "] holds ", is_plain ? "one table" : "a collection",
+        ", but the config asks for ", is_plain ? "a collection" : "one table", "; use another ",
+        config_.ssd ? "[ssd] path" : "name",
+        ". To move rows over, save a snapshot with the old config, and load it"));
+  }
   next_id_ = catalog.next_id;
   has_new_tables_ = false;
   own_.clear();
   std::vector<std::string> fresh;
   for (TableState* table : tables_) {
-    const auto found = by_name.extract(table->config.name);
-    if (!found) fresh.push_back(table->config.name);
+    const auto found = by_name.extract(StoredName(config_, table->config));
+    if (!found && table->counts_for == nullptr) fresh.push_back(table->config.name);
     RETURN_IF_ERROR(Enrol(*table, found ? &found.mapped() : nullptr, taken, opening));
   }
   others_.clear();
   std::vector<std::string> left_out;
   for (auto& [name, entry] : by_name) {
-    left_out.push_back(name);
+    if (!name.ends_with(kWaitingSuffix)) left_out.push_back(name);
     if (!entry.state.clean) {
       // The writer that did not stop in order may have had this table.
       ASSIGN_OR_RETURN(Notes notes, ReadNotes(entry.state.notes));
@@ -120,7 +131,7 @@ absl::Status Roster::Follow(const HomeState& stored, bool notes) {
     table.count.Reset(state.rows);
     return absl::OkStatus();
   };
-  if (config_.tables.empty()) return follow(*tables_[0], stored);
+  if (!has_catalog_) return follow(*tables_[0], stored);
   ASSIGN_OR_RETURN(Catalog catalog, ReadCatalog(stored.notes));
   std::map<TableId, HomeState> by_id;
   for (Catalog::Entry& entry : catalog.tables) by_id[entry.id] = std::move(entry.state);
@@ -133,7 +144,7 @@ absl::Status Roster::Follow(const HomeState& stored, bool notes) {
 }
 
 HomeState Roster::Stored() const {
-  if (config_.tables.empty()) return tables_[0]->Stored();
+  if (!has_catalog_) return tables_[0]->Stored();
   Catalog catalog{own_, next_id_};
   HomeState whole;
   for (const TableState* table : tables_) {

@@ -10,17 +10,20 @@
 
 namespace embertier {
 
-// A plain table's home has its state as it is, and a collection's a Catalog of them. The caller
-// keeps writers away, but for Follow.
+// A plain table's home has its state as it is, and one for several has a Catalog of them. The
+// caller keeps writers away, but for Follow.
 class Roster {
  public:
   // The referents outlive it.
-  Roster(const Config& config, Tables tables) : config_(config), tables_(tables) {}
+  Roster(const Config& config, Tables tables, bool has_catalog)
+      : config_(config), tables_(tables), has_catalog_(has_catalog) {}
+
+  bool has_catalog() const { return has_catalog_; }
 
   // Gives each table its stored state, and an id. With `opening`, logs what differs from the
   // config.
   absl::Status Adopt(const HomeState& stored, bool opening);
-  // The same for the last of `grown`, which has the earlier tables and one more.
+  // The same for the new ones of `grown`, which starts with the earlier tables.
   absl::Status Add(Tables grown);
   // For a reader whose writer goes on: takes the steps and sizes, or with `notes` all the state.
   absl::Status Follow(const HomeState& stored, bool notes);
@@ -41,6 +44,7 @@ class Roster {
 
   const Config& config_;
   Tables tables_;
+  bool has_catalog_;
   std::vector<Catalog::Entry> own_;  // Beside `tables_`, without their state.
   std::vector<Catalog::Entry> others_;
   uint32_t next_id_ = 0;

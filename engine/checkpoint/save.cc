@@ -32,6 +32,15 @@ absl::Status CheckSavable(const TableState& table, bool delta, bool flushed) {
       "snapshot");
 }
 
+// Waiting keys go into a delta whole if they cannot have one of their own. All shards must agree on
+// that, so there it takes a cause that they share.
+bool SavesDelta(const TableState& table, const SaveOptions& options) {
+  if (!options.delta || table.counts_for == nullptr) return options.delta;
+  const ChangeLog::Lineage lineage = table.changes.lineage();
+  if (lineage.parent.empty() || lineage.gap == Gap::kCleared) return false;
+  return lineage.gap == Gap::kNone || table.config.shard.count > 1;
+}
+
 // A save's view of its tables at one instant, and their way into the writers.
 class Saver {
  public:
@@ -92,22 +101,24 @@ class Saver {
   // Gives the keys to save, unless it takes a scan to find them.
   std::optional<std::vector<Key>> AddTarget(const TableState& table, const SaveOptions& options) {
     const Config& config = table.config;
+    const bool delta = SavesDelta(table, options);
     Writers::Target& target = targets_.emplace_back(Writers::Target{
         .table = table.number,
         .folder = place_.FolderOf(table),
         .manifest = {.name = config.name,
-                     .schema = {config.dim, config.dtype, table.spec.slots, options.delta},
+                     .schema = {config.dim, config.dtype, table.spec.slots, delta},
                      .optimizer = config.optimizer,
                      .initializer = config.initializer,
                      .seed = config.seed,
-                     .step = table.step.load(),
+                     .step = (table.counts_for != nullptr ? *table.counts_for : table).step.load(),
                      .accumulations = table.accumulations.load(),
                      .shard_count = config.shard.count,
                      .shard_by = config.shard.by},
         .options = {.rank = config.shard.rank,
                     .run_id = std::string(options.run_id),
                     .expected_rows = table.count.rows()}});
-    if (!options.delta) return std::nullopt;
+    target.manifest.has_waiting = table.waiting != nullptr;
+    if (!delta) return std::nullopt;
     target.manifest.parent = table.changes.lineage().parent;
     ChangeLog::Changes changes = table.changes.changes();
     std::erase_if(changes.erased, [&](Key key) { return !Owns(config.shard, key); });
@@ -138,11 +149,14 @@ absl::Status CheckFolder(const SnapshotPlace& place) {
 }  // namespace
 
 std::filesystem::path SnapshotPlace::FolderOf(const TableState& table) const {
+  if (table.counts_for != nullptr) return FolderOf(*table.counts_for) / snapshot::kWaitingFolder;
   return folder_each ? folder / snapshot::TableFolder(table.config.name) : folder;
 }
 
-absl::Status SaveSnapshot(Core& core, const SnapshotPlace& place, const SaveOptions& options,
+absl::Status SaveSnapshot(Core& core, const SnapshotPlace& named, const SaveOptions& options,
                           std::unique_lock<std::mutex>& maintenance) {
+  const std::vector<TableState*> all = WithWaiting(named.tables);
+  const SnapshotPlace place{all, named.folder, named.folder_each};
   RETURN_IF_ERROR(core.Check(place.tables, Wholeness::kWhole));
   RETURN_IF_ERROR(CheckFolder(place));
   if (!core.config.read_only) core.uncommitted = true;
@@ -152,7 +166,7 @@ absl::Status SaveSnapshot(Core& core, const SnapshotPlace& place, const SaveOpti
   ASSIGN_OR_RETURN(const bool flushed, core.TryFlush());
   std::vector<int64_t> steps;
   for (const TableState* table : place.tables) {
-    RETURN_IF_ERROR(table->Named(CheckSavable(*table, options.delta, flushed)));
+    RETURN_IF_ERROR(table->Named(CheckSavable(*table, SavesDelta(*table, options), flushed)));
     steps.push_back(table->step);
   }
   Saver saver(core, place);

@@ -230,6 +230,8 @@ class Parser {
     kept.name = table.key;
     if (lines.Of("initializer", "") == 0) kept.initializer.reset();
     if (lines.Of("optimizer", "") == 0) kept.optimizer.reset();
+    if (lines.Of("admission", "") == 0) kept.admission.reset();
+    if (lines.Of("expiry", "") == 0) kept.expiry.reset();
     return in_table_.Finish(lines, {});
   }
 

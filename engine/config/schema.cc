@@ -153,6 +153,19 @@ void AddOptimizer(Builder& keys, OptimizerConfig& config) {
   add("slot_values", config.slot_values, Real{Real::kAny}, {kExternal});
 }
 
+void AddAdmission(Builder& keys, AdmissionConfig& config) {
+  keys.Section("admission");
+  // Counts are stored as float32, which is exact far beyond that.
+  keys.Add("min_count", config.min_count, Integer{1, 1'000'000});
+}
+
+void AddExpiry(Builder& keys, ExpiryConfig& config) {
+  constexpr Integer kSteps{0, int64_t{1} << 62};
+  keys.Section("expiry");
+  keys.Add("after_steps", config.after_steps, kSteps);
+  keys.Add("every_steps", config.every_steps, kSteps);
+}
+
 void AddTiers(Builder& keys, Config& config) {
   if (config.gpu) {
     keys.Section("gpu");
@@ -217,6 +230,8 @@ std::vector<Field> FieldsOf(Config& config) {
   keys.Add("threads", config.threads, Integer{0, 1024});
   AddInitializer(keys, config.initializer);
   AddOptimizer(keys, config.optimizer);
+  AddAdmission(keys, config.admission);
+  AddExpiry(keys, config.expiry);
   keys.Section("eviction");
   keys.Add("policy", config.eviction.policy, OneOf<EvictionPolicy>{});
   keys.Add("threads", config.eviction.threads, Integer{0, 64});
@@ -236,13 +251,18 @@ std::vector<Field> FieldsOf(TableConfig& table) {
   AddRowKeys(keys, table);
   if (table.initializer) AddInitializer(keys, *table.initializer);
   if (table.optimizer) AddOptimizer(keys, *table.optimizer);
+  if (table.admission) AddAdmission(keys, *table.admission);
+  if (table.expiry) AddExpiry(keys, *table.expiry);
   return keys.Take();
 }
 
 Config WithEveryTier() { return {.gpu = GpuConfig(), .redis = RedisConfig(), .ssd = SsdConfig()}; }
 
 TableConfig WithEverySection() {
-  return {.initializer = InitializerConfig(), .optimizer = OptimizerConfig()};
+  return {.initializer = InitializerConfig(),
+          .optimizer = OptimizerConfig(),
+          .admission = AdmissionConfig(),
+          .expiry = ExpiryConfig()};
 }
 
 std::string InTable(std::string_view name, absl::string_view message) {

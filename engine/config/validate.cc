@@ -69,6 +69,10 @@ MaybeFault CheckRows(const Config& config) {
     return At("optimizer", "slot_values", "slot_values has ", optimizer.slot_values.size(),
               " items and slots has ", optimizer.slots.size(), "; give one value for each slot");
   }
+  if (config.expiry.after_steps == 0 && config.expiry.every_steps != 0) {
+    return At("expiry", "every_steps",
+              "every_steps needs after_steps beside it, to say which rows are old");
+  }
   return std::nullopt;
 }
 
@@ -88,6 +92,12 @@ MaybeFault CheckTiers(const Config& config) {
     return At("host", "when_full",
               "when_full = \"drop\" is for a table with no other tier; remove it, or [",
               config.ssd ? "ssd" : (config.redis ? "redis" : "gpu"), "]");
+  }
+  if (config.host.when_full == WhenFull::kDrop &&
+      ConfigsOfStoredTables(config).size() > std::max<size_t>(config.tables.size(), 1)) {
+    return At("host", "when_full",
+              "when_full = \"drop\" would lose the counts of [admission]; remove it, and bound the "
+              "table with [expiry]");
   }
   if (config.redis && config.redis->url.empty()) {
     return At("redis", "url", "needs a url, such as url = \"redis://127.0.0.1:6379/0\"");
@@ -109,6 +119,10 @@ MaybeFault CheckTiers(const Config& config) {
 absl::Status CheckTableName(const std::string& name) {
   constexpr size_t kMostFolderBytes = 255;
   if (name.empty()) return absl::InvalidArgumentError("must not be empty");
+  if (name.ends_with(kWaitingSuffix)) {
+    return absl::InvalidArgumentError(absl::StrCat("must not end with \"", Absl(kWaitingSuffix),
+                                                   "\", which is kept for [admission]"));
+  }
   const auto escaped = [](char c) { return c == '/' || c == '%' || absl::ascii_iscntrl(c); };
   const size_t escapes = std::ranges::count_if(name, escaped) + (name.front() == '.' ? 1 : 0);
   if (name.size() + 2 * escapes > kMostFolderBytes) {
@@ -130,7 +144,9 @@ MaybeFault CheckTable(const Config& config, const TableConfig& table) {
   const Config own{.dim = table.dim,
                    .dtype = table.dtype.value_or(DType::kFloat32),
                    .initializer = table.initializer.value_or(InitializerConfig()),
-                   .optimizer = table.optimizer.value_or(OptimizerConfig())};
+                   .optimizer = table.optimizer.value_or(OptimizerConfig()),
+                   .admission = table.admission.value_or(AdmissionConfig()),
+                   .expiry = table.expiry.value_or(ExpiryConfig())};
   if (MaybeFault fault = CheckFields(own)) return fault;
   return CheckRows(own);
 }

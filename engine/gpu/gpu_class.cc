@@ -71,11 +71,20 @@ absl::Status GpuClass::Allocate(uint64_t share) {
   return absl::OkStatus();
 }
 
+absl::Status GpuClass::Erase(TableState& table, std::span<const Key> keys, Placement placement) {
+  return EraseUpTo(INT64_MAX, table, keys, placement);
+}
+
+absl::Status GpuClass::Expire(TableState& table, std::span<const Key> keys, Placement placement,
+                              int64_t oldest_kept) {
+  return EraseUpTo(oldest_kept - 1, table, keys, placement);
+}
+
 // An erase goes down at once. A tombstone kept here would hold room in a full home that the
 // count had already given to another key.
-absl::Status GpuClass::Erase(TableState& table, std::span<const Key> keys, Placement placement) {
+absl::Status GpuClass::EraseUpTo(int64_t last_step, TableState& table, std::span<const Key> keys,
+                                 Placement placement) {
   const Timed timed(commons_.write_latency);
-  constexpr int64_t last_step = INT64_MAX;
   ASSIGN_OR_RETURN(const Lease work, commons_.Borrow(keys.size(), placement));
   gpu::Batch batch(tier_, *work, commons_.features[table.number], work->Input(keys, "keys"),
                    keys.size());
@@ -92,6 +101,7 @@ absl::Status GpuClass::Erase(TableState& table, std::span<const Key> keys, Place
   outbox_.Post(std::move(draft), count);
   const absl::Status status = outbox_.Deliver(outbox_.posted());
   table.count.Remove(count);
+  if (last_step != INT64_MAX) table.keys_expired += count;
   return status.ok() ? status : WithApplied(status, keys.size(), [](size_t) { return true; });
 }
 

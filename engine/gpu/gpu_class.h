@@ -60,6 +60,8 @@ class GpuClass final : public GpuTiers, public GpuBalancer::Member {
   absl::Status Upsert(TableState& table, std::span<const Key> keys, std::span<const float> rows,
                       const UpsertOptions& options, int64_t step) override;
   absl::Status Erase(TableState& table, std::span<const Key> keys, Placement placement) override;
+  absl::Status Expire(TableState& table, std::span<const Key> keys, Placement placement,
+                      int64_t oldest_kept) override;
   absl::Status Prefetch(const Batch& request) override;
   uint32_t clock() const override { return tier_.clock(); }
 
@@ -86,6 +88,8 @@ class GpuClass final : public GpuTiers, public GpuBalancer::Member {
   absl::StatusOr<gpu::WorkspacePool::Lease> Borrow(const Batch& request);
   absl::StatusOr<gpu::Counters> TakeCensus(uint64_t& capacities);
   absl::Status WriteAll();
+  absl::Status EraseUpTo(int64_t last_step, TableState& table, std::span<const Key> keys,
+                         Placement placement);
   absl::StatusOr<size_t> ListStored(gpu::Batch& batch, int64_t last_step, Key* listed);
   absl::StatusOr<size_t> Vacate(gpu::Batch& batch, int64_t last_step, Key* listed);
 

@@ -78,6 +78,15 @@ class SharedGpu final : public GpuBudget {
     return picked;
   }
 
+  absl::StatusOr<std::vector<Key>> ReadKeys(std::span<const Key> keys,
+                                            Placement placement) override {
+    std::vector<Key> copy(keys.size());
+    ASSIGN_OR_RETURN(const Lease work, commons_.Borrow(keys.size(), placement));
+    work->Download(copy.data(), work->Input(keys, "keys"), keys.size());
+    RETURN_IF_ERROR(work->Finish());
+    return copy;
+  }
+
   absl::StatusOr<std::shared_ptr<void>> CopyKeys(Batch& batch) override {
     struct Kept {
       std::shared_ptr<KeyShelf> shelf;

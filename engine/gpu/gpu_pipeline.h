@@ -41,6 +41,8 @@ class GpuBudget {
   // InvalidArgument if any of them falls, so that no size class has to find that out late.
   virtual absl::StatusOr<std::vector<int64_t>> ReadOffsets(std::span<const int64_t> offsets,
                                                            size_t stride, Placement placement) = 0;
+  virtual absl::StatusOr<std::vector<Key>> ReadKeys(std::span<const Key> keys,
+                                                    Placement placement) = 0;
   // Points a batch in device memory to a copy of its keys, which lasts as long as the result. The
   // caller's stream waits for the copy, and the caller does not.
   virtual absl::StatusOr<std::shared_ptr<void>> CopyKeys(Batch& batch) = 0;

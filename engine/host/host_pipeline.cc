@@ -164,6 +164,27 @@ class HostPipeline final : public Pipeline {
     });
   }
 
+  // Few of the keys are old, and a read finds those far faster than an erase would.
+  absl::Status Expire(TableState& table, std::span<const Key> keys, Placement,
+                      int64_t oldest_kept) override {
+    return tiers_.spread().BySlice(keys.size(), [&](Slice slice) {
+      const auto [begin, end] = slice.Of(keys.size());
+      const Recycled<ShareMemory> memory(WorthKeeping(end - begin, 0));
+      std::vector<Key>& old = memory->keys.keys;
+      old.clear();
+      old.reserve(end - begin);
+      const Recycled<WriteMemory> lists(WorthKeeping(end - begin, 0));
+      ExpiryVisitor visitor(context_, table, &keys[begin], oldest_kept, old);
+      RETURN_IF_ERROR(tiers_.Run({lists->joined.Whole(table, keys.subspan(begin, end - begin)),
+                                  Access::kRead, Use::kNone, &visitor, sizeof(RowMeta)}));
+      if (old.empty()) return absl::OkStatus();
+      return tiers_.Run({.keys = lists->joined.Whole(table, old),
+                         .access = Access::kErase,
+                         .visitor = &visitor,
+                         .last_step = oldest_kept - 1});
+    });
+  }
+
  private:
   using Outlook = PrefetchBudget::Outlook;
 

@@ -72,6 +72,30 @@ class SizeKeepingVisitor : public RowVisitor {
   uint64_t uncounted_ = 0;
 };
 
+// Lists the rows that were last written before a step, and then counts those that are erased.
+class ExpiryVisitor final : public SizeKeepingVisitor {
+ public:
+  // `old` has room for all of `keys`.
+  ExpiryVisitor(const VisitorContext& context, TableState& table, const Key* keys,
+                int64_t oldest_kept, std::vector<Key>& old)
+      : SizeKeepingVisitor(context, table), keys_(keys), oldest_kept_(oldest_kept), old_(old) {}
+
+  void Present(RowRefs rows) override {
+    for (const RowRef ref : rows) {
+      if (RowLayout::Meta(ref.row).step < oldest_kept_) old_.push_back(keys_[ref.at]);
+    }
+  }
+  void Erased(KeySpan keys) override {
+    SizeKeepingVisitor::Erased(keys);
+    table().keys_expired += keys.size();
+  }
+
+ private:
+  const Key* keys_;
+  int64_t oldest_kept_;
+  std::vector<Key>& old_;
+};
+
 // `options.found` starts as all ones.
 class LookupVisitor final : public SizeKeepingVisitor {
  public:

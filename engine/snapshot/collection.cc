@@ -128,8 +128,12 @@ absl::Status Writers::Append(KeySpan keys, const std::byte* rows, size_t row_byt
 absl::StatusOr<std::map<TableId, Identity>> Writers::Finish() {
   for (const auto& [table, writer] : writers_) RETURN_IF_ERROR(writer->FinishRows());
   std::map<TableId, Identity> identities;
-  for (const auto& [table, writer] : writers_) {
-    ASSIGN_OR_RETURN(identities[table], writer->Finish());
+  // A manifest that names waiting keys comes after theirs.
+  for (const bool last : {false, true}) {
+    for (const auto& [table, writer] : writers_) {
+      if (writer->has_waiting() != last) continue;
+      ASSIGN_OR_RETURN(identities[table], writer->Finish());
+    }
   }
   return identities;
 }

@@ -71,6 +71,8 @@ absl::Status Merge(const Manifest& record, Manifest& whole) {
     return conflict(" saved another dim, dtype or optimizer; give each table a folder of its own");
   }
   if (record.shard_by != whole.shard_by) return conflict(" has another [shard] by than this one");
+  if (record.has_waiting != whole.has_waiting)
+    return conflict(" has another [admission] than this one");
   bool same_parent = record.parent.size() == whole.parent.size();
   for (size_t i = 0; same_parent && i < record.parent.size(); ++i) {
     if (whole.parent[i] == 0) whole.parent[i] = record.parent[i];

@@ -319,6 +319,7 @@ std::string FormatManifest(const Manifest& manifest) {
   root["erased"] = manifest.erased();
   for (const uint64_t id : manifest.parent) root["parent"].push_back(Hex(id));
   if (manifest.incomplete) root["incomplete"] = true;
+  if (manifest.has_waiting) root["waiting"] = true;
   root["shard_count"] = manifest.shard_count;
   if (manifest.placed_by_caller()) root["shard_by"] = NameOf(manifest.shard_by);
   const std::vector<std::string> tensors = TensorNames(manifest.schema);
@@ -381,6 +382,7 @@ absl::StatusOr<Manifest> ParseManifest(std::string_view text) {
     fields.Require(!manifest.parent.empty(), "parent");
   }
   manifest.incomplete = Fields::Member(root, "incomplete") == true;
+  manifest.has_waiting = Fields::Member(root, "waiting") == true;
   manifest.shard_count = fields.Count(root, "shard_count", 1, kMaxShards);
   if (root.contains("shard_by"))
     manifest.shard_by = fields.Named<ShardBy>(root["shard_by"], "shard_by");

@@ -20,6 +20,8 @@ namespace embertier::snapshot {
 // Only a snapshot whose keys a caller placed needs this one. All others are written as version 1.
 inline constexpr int kVersion = 2;
 inline constexpr const char* kManifestFile = "manifest.json";
+// Inside a snapshot, that of its waiting keys. No table of a collection gets a folder of this name.
+inline constexpr const char* kWaitingFolder = "%waiting";
 inline constexpr uint64_t kMaxManifestBytes = uint64_t{64} << 20;
 inline constexpr size_t kMaxDim = 65536;
 inline constexpr size_t kMaxSlots = 1024;
@@ -88,6 +90,7 @@ struct Manifest {
   ShardBy shard_by = ShardBy::kKey;
   std::vector<Share> shares;  // By rank. A shard's record of an unfinished save has only its own.
   bool incomplete = false;    // It was saved past damage, so rows may be missing or wrong.
+  bool has_waiting = false;   // In kWaitingFolder.
 
   // Whether any share may have any key.
   bool placed_by_caller() const { return shard_by == ShardBy::kCaller && shard_count > 1; }

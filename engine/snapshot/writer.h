@@ -46,6 +46,7 @@ class Writer {
 
   // `rows` are as the schema's RowLayout says. The keys are distinct, and this shard's.
   absl::Status Append(std::span<const Key> keys, const std::byte* rows);
+  bool has_waiting() const { return manifest_.has_waiting; }
   void MarkIncomplete() { manifest_.incomplete = true; }
   // Makes the rows durable, if that is to come before Finish.
   absl::Status FinishRows();

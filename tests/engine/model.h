@@ -5,6 +5,7 @@
 #include <bit>
 #include <map>
 #include <random>
+#include <set>
 #include <vector>
 
 #include "tests/support/layouts.h"
@@ -28,11 +29,27 @@ class Model {
   Model(Key first, int seed, size_t span = 80) : first_(first), span_(span), random_(seed) {}
 
   const std::map<Key, std::vector<float>>& rows() const { return rows_; }
-  void Reset(std::map<Key, std::vector<float>> rows) { rows_ = std::move(rows); }
+  size_t keys_waiting() const { return counts_.size(); }
+  // Takes the rows and counts of `other`, and goes on with its own random numbers.
+  void Reset(const Model& other) {
+    rows_ = other.rows_;
+    counts_ = other.counts_;
+    steps_ = other.steps_;
+  }
+  void Clear() { Reset(Model(0, 0)); }
+  // Counts the rows.
+  size_t EraseOlderThan(int64_t step) {
+    const size_t before = rows_.size();
+    std::erase_if(steps_, [&](const auto& each) {
+      return each.second < step && rows_.erase(each.first) + counts_.erase(each.first) > 0;
+    });
+    return before - rows_.size();
+  }
   size_t Draw(size_t below) { return random_() % below; }
 
   void Step(Table& table) {
     dim_ = table.dim();
+    step_ = table.step();
     std::vector<Key> keys(Draw(4) == 0 ? Draw(60) : Draw(6));
     for (Key& key : keys) key = first_ + static_cast<Key>(Draw(Draw(2) == 0 ? span_ / 10 : span_));
     std::vector<float> values(keys.size() * dim_);
@@ -41,7 +58,7 @@ class Model {
       case 0:
         ASSERT_OK(table.Upsert(keys, values));
         for (size_t i = 0; i < keys.size(); ++i) {
-          rows_[keys[i]].assign(&values[i * dim_], &values[i * dim_] + dim_);
+          Store(keys[i], {&values[i * dim_], &values[i * dim_] + dim_});
         }
         return;
       case 1:
@@ -49,10 +66,14 @@ class Model {
         return Add(keys, values, 1);
       case 2:
         ASSERT_OK(table.ApplyGradients(keys, values));
-        return Add(keys, values, -1);
+        return Train(table.config(), keys, values);
       case 3:
         ASSERT_OK(table.Erase(keys));
-        for (const Key key : keys) rows_.erase(key);
+        for (const Key key : keys) {
+          rows_.erase(key);
+          counts_.erase(key);
+          steps_.erase(key);
+        }
         return;
       case 4:
         ASSERT_OK(table.Prefetch(keys));
@@ -71,11 +92,32 @@ class Model {
     return rows_.contains(key) ? rows_.at(key) : std::vector<float>(dim_, kInitial);
   }
 
+  void Store(Key key, std::vector<float> row) {
+    rows_[key] = std::move(row);
+    steps_[key] = step_;
+    counts_.erase(key);
+  }
+
+  // With [expiry], this model must be the table's only user.
+  void Train(const Config& config, const std::vector<Key>& keys, const std::vector<float>& grads) {
+    ++step_;
+    for (const Key key : std::set<Key>(keys.begin(), keys.end())) {
+      if (rows_.contains(key)) continue;
+      steps_[key] = step_;
+      if (++counts_[key] >= config.admission.min_count) Store(key, RowOf(key));
+    }
+    for (size_t i = 0; i < keys.size(); ++i) {
+      if (rows_.contains(keys[i])) Add({keys[i]}, {&grads[i * dim_], &grads[i * dim_] + dim_}, -1);
+    }
+    if (config.expiry.after_steps > 0 && step_ % config.expiry.every_steps == 0)
+      EraseOlderThan(step_ - config.expiry.after_steps);
+  }
+
   void Add(const std::vector<Key>& keys, const std::vector<float>& values, float sign) {
     for (size_t i = 0; i < keys.size(); ++i) {
       std::vector<float> row = RowOf(keys[i]);
       for (size_t c = 0; c < dim_; ++c) row[c] += sign * values[i * dim_ + c];
-      rows_[keys[i]] = row;
+      Store(keys[i], row);
     }
   }
 
@@ -88,7 +130,9 @@ class Model {
       ASSERT_EQ(std::vector<float>(&rows[i * dim_], &rows[i * dim_] + dim_), RowOf(keys[i]))
           << "key " << keys[i];
     }
-    if (insert) Add(keys, rows, 0);
+    for (const Key key : keys) {
+      if (insert && !rows_.contains(key)) Store(key, RowOf(key));
+    }
   }
 
   void CheckContains(Table& table, const std::vector<Key>& keys) {
@@ -113,7 +157,10 @@ class Model {
   size_t span_;
   size_t dim_ = 0;
   std::mt19937 random_;
+  int64_t step_ = 0;
   std::map<Key, std::vector<float>> rows_;
+  std::map<Key, int> counts_;
+  std::map<Key, int64_t> steps_;  // Of the last write of a row or a count.
 };
 
 inline std::map<Key, std::vector<float>> WeightsOf(Table& table) {

@@ -12,34 +12,53 @@ namespace {
 class ModelTest : public LayoutTest {};
 INSTANTIATE_LAYOUTS(ModelTest, AllLayouts());
 
+void CheckAgainstAMap(const Config& config, int seed) {
+  SCOPED_TRACE("seed " + std::to_string(seed));
+  std::unique_ptr<Table> table = Open(config);
+  Model model(-40, seed);
+  std::optional<std::pair<uint64_t, Model>> commit;
+  for (int round = 0; round < 8; ++round) {
+    for (int step = 0; step < 40; ++step) ASSERT_NO_FATAL_FAILURE(model.Step(*table));
+    ASSERT_EQ(Value(table->Size()), model.rows().size());
+    const size_t event = (round + seed) % 8;
+    if (event == 1 && config.ssd) {
+      commit = {Value(table->Commit()), model};
+    } else if (event == 2 && commit) {
+      ASSERT_OK(table->Rollback(commit->first));
+      model.Reset(commit->second);
+    } else if (event == 3) {
+      const int64_t step = table->step() - 3;
+      ASSERT_EQ(Value(table->EraseOlderThan(step)), model.EraseOlderThan(step));
+    } else if (event == 4 && (config.ssd || config.redis)) {
+      ASSERT_OK(table->Close());
+      table = Open(config);
+    } else if (event == 6) {
+      ASSERT_OK(table->Clear());
+      model.Clear();
+    } else {
+      ASSERT_EQ(WeightsOf(*table), model.rows());
+      ASSERT_EQ(Value(table->GetStats()).keys_waiting, model.keys_waiting());
+    }
+  }
+  ASSERT_EQ(WeightsOf(*table), model.rows());
+  ASSERT_OK(table->Close());
+}
+
 TEST_P(ModelTest, OneThreadAgreesWithAMap) {
   for (int seed = 0; seed < 4; ++seed) {
-    SCOPED_TRACE("seed " + std::to_string(seed));
-    const Config config = ModelConfig(MakeConfig(kDim, 1 + seed * 6, std::to_string(seed)), seed);
-    std::unique_ptr<Table> table = Open(config);
-    Model model(-40, seed);
-    std::optional<std::pair<uint64_t, std::map<Key, std::vector<float>>>> commit;
-    for (int round = 0; round < 8; ++round) {
-      for (int step = 0; step < 40; ++step) ASSERT_NO_FATAL_FAILURE(model.Step(*table));
-      ASSERT_EQ(Value(table->Size()), model.rows().size());
-      const size_t event = (round + seed) % 8;
-      if (event == 1 && has("ssd")) {
-        commit = {Value(table->Commit()), model.rows()};
-      } else if (event == 2 && commit) {
-        ASSERT_OK(table->Rollback(commit->first));
-        model.Reset(commit->second);
-      } else if (event == 4 && (has("ssd") || has("redis"))) {
-        ASSERT_OK(table->Close());
-        table = Open(config);
-      } else if (event == 6) {
-        ASSERT_OK(table->Clear());
-        model.Reset({});
-      } else {
-        ASSERT_EQ(WeightsOf(*table), model.rows());
-      }
-    }
-    ASSERT_EQ(WeightsOf(*table), model.rows());
-    ASSERT_OK(table->Close());
+    ASSERT_NO_FATAL_FAILURE(CheckAgainstAMap(
+        ModelConfig(MakeConfig(kDim, 1 + seed * 6, std::to_string(seed)), seed), seed));
+  }
+}
+
+TEST_P(ModelTest, AdmissionAndExpiryAgreeWithAMap) {
+  for (int seed = 0; seed < 4; ++seed) {
+    // With dim 3 the counts share the rows' size class.
+    Config config =
+        ModelConfig(MakeConfig(kDim + seed % 2 * 5, 2 + seed * 6, std::to_string(seed)), seed);
+    config.admission.min_count = seed == 0 ? 1 : 2 + seed % 2;
+    if (seed != 3) config.expiry = {.after_steps = 2 + seed, .every_steps = 1 + seed};
+    ASSERT_NO_FATAL_FAILURE(CheckAgainstAMap(config, seed));
   }
 }
 

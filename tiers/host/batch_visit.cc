@@ -280,6 +280,7 @@ void BatchVisit::Apply(Stripe& stripe, uint32_t slot, uint32_t at) {
   if (reads())
     return live ? lists_->present.push_back({header.row(), at}) : lists_->absent.push_back(at);
   if (erases()) {
+    if (live && RowLayout::Meta(header.row()).step > request_.last_step) return;
     if (live) lists_->erased.push_back(header.key, header.table);
     turnover_ += home_ ? 1 : 0;
     if (home_) return stripe.Free(slot);

@@ -70,6 +70,7 @@ struct Request {
   CallerRows caller_rows = {};
   PrefetchBudget::Outlook outlook = {};  // For a lookup.
   bool pins_hot_rows = false;  // For a prefetch into a tier so small that not even they are safe.
+  int64_t last_step = INT64_MAX;  // An erase spares the rows that were written later.
 };
 
 // One call's visit, in as many rounds as it takes.

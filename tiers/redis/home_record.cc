@@ -175,10 +175,11 @@ absl::Status HomeRecord::Check(const Stored& stored) const {
                      "\"; open it with the collection's config, or use another name"));
   }
   if (stored.format == kPlainFormat && spec_.collection) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        "it holds one table of \"", stored.layout,
-        "\", but the config asks for a collection; use another name, and to keep the rows, save "
-        "that table and load its snapshot"));
+    return absl::FailedPreconditionError(
+        absl::StrCat("it holds one table of \"", stored.layout,
+                     "\", but the config asks for a collection, as a table with [admission] does; "
+                     "use another name, and to keep the rows, save "
+                     "that table and load its snapshot"));
   }
   if (stored.shards != spec_.shard.count) {
     return absl::FailedPreconditionError(absl::StrCat(

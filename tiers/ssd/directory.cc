@@ -98,7 +98,8 @@ absl::Status CheckMatch(const fs::path& folder, const Manifest& manifest, const 
     };
     return refuse(" holds ", kind(manifest.collection, manifest.layout),
                   ", but the config is that of ", kind(spec.collection, spec.layout),
-                  "; use another [ssd] path. To move rows over, save a snapshot with the old "
+                  "; a table with [admission] is stored as a collection; use another [ssd] path. "
+                  "To move rows over, save a snapshot with the old "
                   "config, and load it");
   }
   if (manifest.collection) return absl::OkStatus();  // Its notes have the tables' layouts.

@@ -5,6 +5,7 @@
 #include "tests/api/cli/run.h"
 #include "tests/support/faulty_files.h"
 #include "tests/support/snapshots.h"
+#include "tests/support/streams.h"
 #include "tiers/ssd/directory.h"
 #include "tiers/ssd/ssd.h"
 
@@ -75,6 +76,30 @@ class SaveCommand : public LayoutTest {
   std::vector<std::unique_ptr<Table>> workers_;
 };
 INSTANTIATE_LAYOUTS(SaveCommand, (Layouts{"host_ssd", "host_rocksdb"}));
+
+TEST_P(SaveCommand, CountsOfWaitingKeysAreSavedVerifiedAndRescued) {
+  const Config config = WithRules(MakeConfig(/*dim=*/8));
+  WriteText(file_, FormatConfig(config));
+  const auto table = Open(config);
+  for (int step = 0; step < 9; ++step) StreamStep(*table);
+  const uint64_t waiting = KeysWaiting(*table);
+  const std::string rows = absl::StrCat(" ", Value(table->Size()), " rows");
+  ASSERT_OK(table->Close());
+  EXPECT_TRUE(Gives({"verify", file_}, 0, {rows}));
+  EXPECT_TRUE(Gives({"save", file_, snap_}, 0, {rows}));
+  EXPECT_TRUE(Gives({"verify", snap_}, 0, {rows}));
+  const auto waiting_in = [&](const fs::path& snapshot) {
+    const auto loaded = Open(InMemory(config));
+    EXPECT_OK(loaded->Load(snapshot));
+    return KeysWaiting(*loaded);
+  };
+  EXPECT_TRUE(Gives({"save", snap_, folder() / "copy"}, 0));
+  EXPECT_EQ(waiting_in(folder() / "copy"), waiting);
+  FlipLastBit(LastPart(snap_ / snapshot::kWaitingFolder));
+  EXPECT_TRUE(Gives({"verify", snap_}, 1, {"%waiting"}));
+  EXPECT_TRUE(Gives({"save", snap_, folder() / "rescued", "--skip-damaged"}, 0, {rows}));
+  EXPECT_EQ(waiting_in(folder() / "rescued"), 0);
+}
 
 TEST_P(SaveCommand, KeepsAndFindsEveryKeyThatTheCallerPlaced) {
   Contents all;

@@ -110,7 +110,7 @@ TEST_P(CollectionModelTest, ThreadsOnTablesWithTheSameKeysAgreeWithTheirMaps) {
           EXPECT_OK(has("ssd") ? group->Commit().status() : group->Flush());
         } else if (step == 120 && i == 2) {
           EXPECT_OK(group->table(i).Clear());
-          models[i].Reset({});
+          models[i].Clear();
         }
       }
     });

@@ -33,6 +33,15 @@ TEST(ConfigTest, OnlyDimIsRequired) {
   EXPECT_TRUE(Fails(ParseConfig(""), Code::kInvalidArgument, "config: dim is required"));
 }
 
+TEST(ConfigTest, RulesThatCannotWorkAreRefused) {
+  EXPECT_TRUE(Refused("[admission]\nmin_count = 0", "min_count = 0"));
+  EXPECT_TRUE(Refused("[expiry]\nevery_steps = 5", "needs after_steps"));
+  EXPECT_TRUE(Refused("[tables.a]\nexpiry = {every_steps = 5}", "needs after_steps"));
+  EXPECT_TRUE(Refused("[tables.'a (waiting keys)']", "kept for [admission]"));
+  EXPECT_TRUE(Refused("optimizer.kind = 'sgd'\nadmission.min_count = 2\nhost.when_full = 'drop'",
+                      "would lose the counts"));
+}
+
 TEST(ConfigTest, EachKeyReachesItsMember) {
   const Config config = Value(ParseConfig(EveryKey()));
   EXPECT_EQ(config.name, "items");
@@ -49,6 +58,8 @@ TEST(ConfigTest, EachKeyReachesItsMember) {
                                                .weight_decay = 0.125,
                                                .beta1 = 0.8,
                                                .beta2 = 0.7}));
+  EXPECT_EQ(config.admission.min_count, 3);
+  EXPECT_EQ(config.expiry, (ExpiryConfig{100'000, 500}));
   EXPECT_EQ(config.eviction.policy, EvictionPolicy::kLfu);
   EXPECT_EQ(config.eviction.threads, 3);
   EXPECT_EQ(config.shard, (ShardConfig{2, 5, ShardBy::kCaller}));

@@ -11,6 +11,7 @@
 #include "tests/engine/gpu/devices.h"
 #include "tests/engine/gpu/watched_device.h"
 #include "tests/support/collections.h"
+#include "tests/support/streams.h"
 
 namespace embertier::test {
 namespace {
@@ -22,10 +23,11 @@ constexpr size_t kLargeCopy = 256 << 10;
 // Pooled steps in device memory, with one key in each bag, on a collection and on its twin.
 class GpuStreamingTest : public LayoutTest {
  protected:
-  void Start(size_t tables, size_t batch, uint64_t gpu_rows, int threads = 16) {
+  void Start(size_t tables, size_t batch, uint64_t gpu_rows, int threads = 16, bool ruled = false) {
     group_.reset();
     Config config = MakeConfig(kDim, gpu_rows);
     config.optimizer.kind = OptimizerKind::kAdagrad;
+    if (ruled) config = WithRules(config);
     config.threads = threads;
     config.eviction.threads = 0;  // So that all of a call's work is done when it is counted.
     for (size_t i = 0; i < tables; ++i) config.tables.push_back({absl::StrCat("t", i)});
@@ -232,6 +234,16 @@ TEST_P(GpuStreamingTest, FirstPieceIsQueuedBeforeTheLastIsGathered) {
   ASSERT_GE(gathered.size(), 4);
   EXPECT_LE(gathered.front(), kBatch / 4);
   EXPECT_GE(gathered.back(), kBatch - 64);
+}
+
+TEST_P(GpuStreamingTest, AdmissionAndExpiryTakeBatchesInDeviceMemory) {
+  for (const size_t tables : {1, 3}) {
+    Start(tables, 300, 256, /*threads=*/2, /*ruled=*/true);
+    KeySampler sampler(2000, 0.9, 1);
+    for (int step = 0; step < 17; ++step) Step(Draw(sampler));
+    EXPECT_TRUE(EqualsTheTwin());
+    EXPECT_GT(Value(group_->GetStats()).keys_expired, 0);
+  }
 }
 
 TEST_P(GpuStreamingTest, ScratchShrinksAfterALargeBatch) {

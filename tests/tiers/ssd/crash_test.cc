@@ -15,6 +15,7 @@
 #include "tests/support/collections.h"
 #include "tests/support/faulty_files.h"
 #include "tests/support/process.h"
+#include "tests/support/streams.h"
 #include "tests/tiers/ssd/ssd_place.h"
 
 namespace embertier::test {
@@ -89,6 +90,10 @@ struct OneTable {
   static std::unique_ptr<Table> Reference(const Config& config) { return Open(InMemory(config)); }
   static std::vector<Table*> Tables(Table& table) { return {&table}; }
   static void Train(Table& table) { Step(table); }
+};
+
+struct Stream : OneTable {
+  static void Train(Table& table) { StreamStep(table); }
 };
 
 struct ManyTables {
@@ -227,6 +232,12 @@ TEST_P(CrashTest, TrainingResumesAtExactlyTheLastCommit) {
   Config config = MakeConfig(/*dim=*/4);
   config.optimizer.kind = OptimizerKind::kAdam;
   KillAndResume<OneTable>(config, GetParam());
+}
+
+TEST_P(CrashTest, AdmissionAndExpiryResumeAtExactlyTheLastCommit) {
+  if (const auto orders = VictimsOrders())
+    TrainUntilKilled<Stream>(orders->configs[0], orders->round);
+  KillAndResume<Stream>(WithRules(MakeConfig(/*dim=*/8)), GetParam());
 }
 
 TEST_P(CrashTest, AllTablesOfACollectionResumeAtOneCommit) {

@@ -45,6 +45,11 @@ class TableSettings:
         return self.optimizer["kind"] != "none"
 
     @property
+    def has_stream_rules(self) -> bool:
+        admission, expiry = (self.opened.get(each, {}) for each in ("admission", "expiry"))
+        return admission.get("min_count", 1) > 1 or expiry.get("after_steps", 0) > 0
+
+    @property
     def initial_rows(self) -> dict[str, Any]:
         """What decides the row of an absent key."""
         rule = self.opened["initializer"]

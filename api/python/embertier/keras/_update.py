@@ -50,6 +50,12 @@ class _Target:
                 '{"optimizer": embertier.keras.optimizer_config(optimizer)}, or set trainable=False'
             )
         if kind == "external":
+            if table._settings.has_stream_rules:
+                raise ValueError(
+                    f"{self.label} has [admission] or [expiry], which go by the steps of a fused "
+                    '[optimizer], and its kind is "external"; choose a fused one, or remove them '
+                    "and call layer.table.erase_older_than"
+                )
             self.rule = external()
             self.rule.check(table)
         self.decay = inner.weight_decay and _decays(inner, anchor) and inner.weight_decay
