@@ -4,8 +4,9 @@
     python dlrm.py train.txt.gz --memory 2GiB
     torchrun --standalone --nproc-per-node 2 dlrm.py train.txt --folder dlrm-sharded
 
-The tables share one budget of memory, and the other rows live on SSD. It makes one pass over the
-file, and scores each row before it trains on it, so the loss and AUC are those of unseen data.
+The tables share one budget of memory, and the other rows live on SSD. An id gets a row when it
+comes again, and loses it when it stays away, so the log may be endless. It makes one pass, and
+scores each row before it trains on it, so the loss and AUC are those of unseen data.
 Each report follows a commit: kill the job, start it again, and it goes on from the last one.
 """
 
@@ -25,12 +26,14 @@ import embertier.torch
 DIM = 64
 
 
-def tables_config(folder: Path, memory: str) -> dict:
+def tables_config(folder: Path, memory: str, min_count: int = 2, lifetime: int = 100_000) -> dict:
     return {
         "name": "dlrm",
         "dim": DIM,
         "initializer": {"kind": "normal", "stddev": 0.05},
         "optimizer": {"kind": "rowwise_adagrad", "lr": 0.05},
+        "admission": {"min_count": min_count},
+        "expiry": {"after_steps": lifetime},
         "host": {"capacity": memory},
         "ssd": {"path": folder / "tables"},
         "tables": {feature: {} for feature in criteo.FEATURES},
@@ -87,9 +90,8 @@ class Scores:
 
 def train(options: argparse.Namespace, rank: int, ranks: int) -> None:
     torch.manual_seed(0)
-    embeddings = embertier.torch.EmbeddingBagCollection(
-        tables_config(options.folder, options.memory)  # Each rank opens its own shard.
-    )
+    config = tables_config(options.folder, options.memory, options.min_count, options.expire_after)
+    embeddings = embertier.torch.EmbeddingBagCollection(config)  # Each rank opens its own shard.
     model = DLRM(embeddings)
     if ranks > 1:
         model = torch.nn.parallel.DistributedDataParallel(model)
@@ -141,6 +143,8 @@ def main() -> None:
     parser.add_argument("--memory", default="64MiB", help="for all the tables of a rank")
     parser.add_argument("--batch-size", type=positive, default=2048, help="over all ranks")
     parser.add_argument("--commit-every", type=positive, default=20, metavar="STEPS")
+    parser.add_argument("--min-count", type=positive, default=2, help="steps until an id has a row")
+    parser.add_argument("--expire-after", type=positive, default=100_000, metavar="STEPS")
     parser.add_argument("--generate", type=positive, default=300_000, metavar="ROWS")
     parser.add_argument("--init-method", default="env://", help="for torch.distributed")
     options = parser.parse_args()
@@ -156,7 +160,7 @@ def main() -> None:
         dist.init_process_group("gloo", options.init_method, rank=rank, world_size=ranks)
     try:
         train(options, rank, ranks)
-    except criteo.BadFile as error:
+    except (criteo.BadFile, embertier.Error) as error:
         sys.exit(str(error))
     if ranks > 1:
         dist.destroy_process_group()
