@@ -26,6 +26,7 @@ class GpuStreamingTest : public LayoutTest {
   void Start(size_t tables, size_t batch, uint64_t gpu_rows, int threads = 16, bool ruled = false) {
     group_.reset();
     Config config = MakeConfig(kDim, gpu_rows);
+    config.seed.reset();
     config.optimizer.kind = OptimizerKind::kAdagrad;
     if (ruled) config = WithRules(config);
     config.threads = threads;
