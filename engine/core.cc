@@ -47,7 +47,7 @@ size_t SizeClassIn(const HostPlan& plan, const TableState& table) {
 
 Core::Core(const Config& valid_config) : config(Completed(valid_config)) {
   named_.resize(is_collection() ? kMostTables : 1);
-  tables_.resize(2 * named_.size());
+  tables_.resize(is_collection() ? kMostTables : 2);
   for (Config& own : ConfigsOfTables(config))
     Adopt(MakeTable(std::move(own), config.tables.size()));
   roster_ = std::make_unique<Roster>(config, tables(), NeedsCatalog(config));
@@ -190,15 +190,14 @@ absl::StatusOr<Core::NewTable> Core::Prepare(const TableConfig& table) const {
     return absl::AlreadyExistsError(
         absl::StrCat(title(), " already has a table \"", table.name, "\""));
   }
-  if (count == kMostTables) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("a collection has at most ", kMostTables, " tables"));
-  }
   // The first table stands for the rest, in the rules between tables.
   Config pair = config;
   pair.tables = {config.tables[0], table};
   RETURN_IF_ERROR(ValidateConfig(pair));
-  return MakeTable(ConfigsOfTables(pair)[1], count + 1);
+  NewTable made = MakeTable(ConfigsOfTables(pair)[1], count + 1);
+  if (made.back()->number < kMostTables) return made;
+  return absl::ResourceExhaustedError(absl::StrCat(
+      "a collection has at most ", kMostTables, " tables, and one with [admission] counts twice"));
 }
 
 absl::Status Core::CheckFitsAtHome(const HostPlan& plan) const {

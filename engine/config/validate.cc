@@ -185,6 +185,11 @@ MaybeFault CheckCollection(const Config& config) {
     }
     if (fault) return Fault{fault->section, fault->key, InTable(table.name, fault->message), i};
   }
+  if (const size_t stored = ConfigsOfStoredTables(config).size(); stored > kMostTables) {
+    return At("admission", "min_count",
+              "counts each table that has it twice, so this collection has ", stored,
+              " of at most ", kMostTables);
+  }
   return config.host.when_full == WhenFull::kDrop ? CheckRowsCanBeDropped(config) : std::nullopt;
 }
 

@@ -2,10 +2,12 @@
 #include <future>
 #include <thread>
 
+#include "engine/sizing.h"
 #include "tests/engine/valves.h"
 #include "tests/support/collections.h"
 #include "tests/support/snapshots.h"
 #include "tests/support/streams.h"
+#include "tiers/gpu/hash_tier.h"
 
 namespace embertier::test {
 namespace {
@@ -76,13 +78,29 @@ TEST(AdmissionConcurrencyTest, CallsOfManyThreadsAllCount) {
   EXPECT_EQ(Rows(*table, Range(0, 30)), Floats(30, 31));
 }
 
-TEST(AdmissionTest, WaitingKeyTakesAtMost64BytesOfTheHost) {
-  constexpr size_t kKeys = 100'000;
-  Config config = Counting(HostOnly(64), 2);
-  config.host.capacity = 64 * kKeys;
+TEST(AdmissionTest, HiddenTablesCountTowardsTheMostTables) {
+  Config config = Counting({.dim = 1}, 2);
+  for (int i = 0; i <= 4096; ++i) config.tables.push_back({std::to_string(i)});
+  EXPECT_TRUE(Fails(ValidateConfig(config), Code::kInvalidArgument, "twice"));
+}
+
+class WaitingKeysTest : public LayoutTest {};
+INSTANTIATE_LAYOUTS(WaitingKeysTest, (Layouts{"host", "gpu_host_ssd", "host_rocksdb"}));
+
+TEST_P(WaitingKeysTest, EachTakesAtMost64BytesOfMemoryOrDisk) {
+  constexpr size_t kKeys = 20'000;
+  Config config = Counting(MakeConfig(64), 2);
+  config.host = {.capacity = 64 * kKeys};
   const auto table = Open(config);
   ASSERT_OK(Train(*table, Range(0, kKeys)));
-  EXPECT_EQ(Value(table->GetStats()).keys_waiting, kKeys);
+  ASSERT_EQ(KeysWaiting(*table), kKeys);
+  EXPECT_LE(Value(table->GetStats()).tiers.back().bytes, 64 * kKeys);
+  // A cache's rows of that size, with their share of its index.
+  config.dim = 1;
+  config.seed.reset();
+  config.tables = {{"counts"}, {"wide", 64}};
+  EXPECT_LE(HostCache::BytesPerRow(Value(HostPlanOf(config)).size_classes[0]), 64);
+  EXPECT_GE(gpu::Budget::Within(64 * kKeys, {32, /*has_owner=*/true}).rows, kKeys);
 }
 
 TEST(ExpiryTest, StepThatJumpsPastAMultipleExpiresRowsAndCounts) {

@@ -64,7 +64,9 @@ double HostCache::BytesPerRow(const Options& options) {
   constexpr double kDirtyBit = 0.25;
   const double bytes = static_cast<double>(sizeof(SlotHeader) + options.row_bytes) + kDirtyBit +
                        (options.role == Role::kHome ? 0 : Policy::kBytesPerSlot);
-  return options.elastic ? std::ceil(bytes + kIndex * SlotIndex::kMostElastic) : bytes + kIndex;
+  if (!options.elastic) return bytes + kIndex;
+  return std::ceil(bytes +
+                   kIndex * SlotIndex::Growth::For(/*elastic=*/true, options.row_bytes).most);
 }
 
 uint64_t HostCache::MostBytes(std::span<const Options> all) {

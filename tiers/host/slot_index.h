@@ -28,7 +28,7 @@ inline constexpr uint32_t kNoSlot = UINT32_MAX;
 class SlotIndex {
  public:
   static constexpr uint32_t kWays = 12;
-  static constexpr uint32_t kMeanWays = 9;  // In use, at the fullest.
+  static constexpr uint32_t kMeanWays = 9;  // In use, at its capacity.
 
   struct alignas(64) Bucket {
     static constexpr uint32_t kStuck = 15;  // A counter that gets here stays.
@@ -86,28 +86,44 @@ class SlotIndex {
 
   static size_t BucketsFor(size_t slots) { return slots / kMeanWays + 1; }
 
-  // `memory` has BucketsFor(capacity) buckets, and is touched only as the index grows. An `elastic`
-  // index, whose slots may never come near `capacity`, stays within kMostElastic times its need.
-  static constexpr double kMostElastic = 2.5;
-  SlotIndex(Bucket* memory, uint32_t capacity, bool elastic)
-      : memory_(memory), limit_(BucketsFor(capacity)), elastic_(elastic) {
+  // How an index keeps up with its slots.
+  struct Growth {
+    // An elastic index, whose slots may never come near its capacity, is paid for by the row.
+    // Beside the narrowest rows, such as those of waiting keys, its slack would be a large part.
+    static Growth For(bool elastic, size_t row_bytes) {
+      if (!elastic) return {3, 2.5, kMeanWays - 1};
+      return row_bytes <= 32 ? Growth{1.3, 1.3, kMeanWays + 1} : Growth{2, 2.5, kMeanWays - 1};
+    }
+
+    // These two are times BucketsFor(slots).
+    double after_reset;
+    double most;
+    uint32_t most_ways;
+  };
+
+  // `memory` has BucketsFor(capacity) buckets, and is touched only as the index grows.
+  SlotIndex(Bucket* memory, uint32_t capacity, bool elastic, size_t row_bytes)
+      : memory_(memory),
+        limit_(BucketsFor(capacity)),
+        elastic_(elastic),
+        growth_(Growth::For(elastic, row_bytes)) {
     Reset(0);
   }
 
   bool Oversized(uint32_t slots) const {
     return view_.size > kFewestBuckets &&
-           view_.size > kMostElastic * static_cast<double>(BucketsFor(slots));
+           view_.size > growth_.most * static_cast<double>(BucketsFor(slots));
   }
   // Whether `slots` would be too many for the present size.
   bool Crowded(uint32_t slots) const {
-    return view_.size < limit_ && slots > view_.size * (kMeanWays - 1);
+    return view_.size < limit_ && slots > view_.size * growth_.most_ways;
   }
 
   // Empties it, with room for `slots` and to grow.
   void Reset(uint32_t slots) {
     constexpr size_t kMostOnHeap = 2048;
-    view_.size =
-        std::min<size_t>(limit_, std::max(BucketsFor(slots) * (elastic_ ? 2 : 3), kFewestBuckets));
+    const double wanted = growth_.after_reset * static_cast<double>(BucketsFor(slots));
+    view_.size = std::min<size_t>(limit_, std::max(static_cast<size_t>(wanted), kFewestBuckets));
     const bool on_heap = elastic_ || (view_.size <= kMostOnHeap && view_.size < limit_);
     heap_.reset(on_heap ? new (std::nothrow) Bucket[view_.size] : nullptr);
     view_.buckets = heap_ ? heap_.get() : memory_;
@@ -165,6 +181,7 @@ class SlotIndex {
   Bucket* memory_;
   uint32_t limit_;
   bool elastic_;
+  Growth growth_;
   View view_;
   std::unique_ptr<Bucket[]> heap_;  // A small index stays off `memory_` and its huge pages.
 };

@@ -26,7 +26,7 @@ Stripe::Stripe(const Options& options, Pages slots, SlotIndex::Bucket* buckets)
       slots_(std::move(slots)),
       stride_(sizeof(SlotHeader) + options.row_bytes),
       small_page_bytes_(std::min(slots_.size(), (options.elastic ? 16 : 1) * kHugePage)),
-      index_(buckets, options.capacity, options.elastic),
+      index_(buckets, options.capacity, options.elastic, options.row_bytes),
       has_policy_(options.policy.has_value()),
       policy_(options.policy.value_or(EvictionPolicy::kLru), has_policy_ ? options.capacity : 0,
               slots_.data() + RankOffset(options.policy), stride_),

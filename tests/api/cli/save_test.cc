@@ -95,7 +95,7 @@ TEST_P(SaveCommand, CountsOfWaitingKeysAreSavedVerifiedAndRescued) {
   };
   EXPECT_TRUE(Gives({"save", snap_, folder() / "copy"}, 0));
   EXPECT_EQ(waiting_in(folder() / "copy"), waiting);
-  FlipLastBit(LastPart(snap_ / snapshot::kWaitingFolder));
+  FlipLastBit(LastPart(fs::path(snap_) / snapshot::kWaitingFolder));
   EXPECT_TRUE(Gives({"verify", snap_}, 1, {"%waiting"}));
   EXPECT_TRUE(Gives({"save", snap_, folder() / "rescued", "--skip-damaged"}, 0, {rows}));
   EXPECT_EQ(waiting_in(folder() / "rescued"), 0);
