@@ -13,7 +13,6 @@ import criteo
 import numpy as np
 import torch
 
-
 import embertier.torch
 
 SCALE = float(os.environ.get("EMBERTIER_BENCH_SCALE", "1"))
@@ -33,7 +32,9 @@ def draw_batches() -> list[torch.Tensor]:
     return list(torch.from_numpy(np.concatenate(features, axis=1)).to(DEVICE))
 
 
-def stepping(layer: Callable[[torch.Tensor], torch.Tensor], optimizer: torch.optim.Optimizer) -> Step:
+def stepping(
+    layer: Callable[[torch.Tensor], torch.Tensor], optimizer: torch.optim.Optimizer
+) -> Step:
     gradient = torch.randn(SAMPLES, len(SIZES) * DIM, device=DEVICE) / SAMPLES
 
     def step(ids: torch.Tensor) -> None:
@@ -45,7 +46,9 @@ def stepping(layer: Callable[[torch.Tensor], torch.Tensor], optimizer: torch.opt
 
 
 def plain_step() -> Step:
-    bags = [torch.nn.EmbeddingBag(rows, DIM, mode="sum", sparse=True, device=DEVICE) for rows in SIZES]
+    bags = [
+        torch.nn.EmbeddingBag(rows, DIM, mode="sum", sparse=True, device=DEVICE) for rows in SIZES
+    ]
 
     def pool(ids: torch.Tensor) -> torch.Tensor:
         parts = zip(bags, ids.view(len(SIZES), SAMPLES, 1), strict=True)

@@ -14,8 +14,10 @@ template <typename Features>
 inline constexpr int kResidentBlocks<Optimize<Features>> = 3;
 template <>
 inline constexpr int kResidentBlocks<Install<ManyFeatures>> = 5;
-template <>
-inline constexpr int kResidentBlocks<SumRuns<ManyFeatures>> = 5;
+template <typename Features>
+inline constexpr int kResidentBlocks<SumRuns<Features>> = 3;
+template <typename Features>
+inline constexpr int kResidentBlocks<Pool<Features>> = 5;
 
 template <typename Body>
 __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<Body>)

@@ -52,21 +52,22 @@ struct Terms {
     return term;
   }
 
-  template <int N, typename Features>
+  template <int N, int kInFlight, typename Features>
   EMBERTIER_DEVICE Floats<N> SumOfRun(const Features& features, uint32_t begin, uint32_t end,
                                       uint32_t column) const {
-    return AddInOrder<kTermsInFlight>(Term<N>(features, begin, column), begin + 1, end,
-                                      [&](uint32_t j) { return Term<N>(features, j, column); });
+    return AddInOrder<kInFlight>(Term<N>(features, begin, column), begin + 1, end,
+                                 [&](uint32_t j) { return Term<N>(features, j, column); });
   }
 
   template <int N, typename Features>
   EMBERTIER_DEVICE Floats<N> Gradient(const Features& features, uint32_t begin, uint32_t end,
                                       uint32_t column) const {
-    if (end - begin <= kSumRun) return SumOfRun<N>(features, begin, end, column);
+    // Most keys have few terms, and gain more from registers left for other tiles.
+    if (end - begin <= kSumRun) return SumOfRun<N, kRowsInFlight>(features, begin, end, column);
     const auto run = [&](uint32_t number) {
       return LoadPack<N>(RunSum(begin + number * kSumRun, begin) + column);
     };
-    return AddInOrder<kTermsInFlight>(run(0), 1, DivideRoundingUp(end - begin, kSumRun), run);
+    return AddInOrder<kRowsInFlight>(run(0), 1, DivideRoundingUp(end - begin, kSumRun), run);
   }
 
   const float* values;
@@ -113,7 +114,7 @@ struct SumRuns {
     const Feature& own = features.OfPosition(terms.order[begin]);
     ForColumns(tile, own.layout.dim, Features::Wide(own, terms.wide), [&]<int N>(uint32_t column) {
       StorePack(terms.RunSum(run, begin) + column,
-                terms.SumOfRun<N>(features, run, run_end, column));
+                terms.SumOfRun<N, kTermsInFlight>(features, run, run_end, column));
     });
   }
 

@@ -85,10 +85,10 @@ TEST(AdmissionTest, HiddenTablesCountTowardsTheMostTables) {
 }
 
 class WaitingKeysTest : public LayoutTest {};
-INSTANTIATE_LAYOUTS(WaitingKeysTest, (Layouts{"host", "gpu_host_ssd", "host_rocksdb"}));
+INSTANTIATE_LAYOUTS(WaitingKeysTest, (Layouts{"host", "host_ssd", "host_rocksdb"}));
 
 TEST_P(WaitingKeysTest, EachTakesAtMost64BytesOfMemoryOrDisk) {
-  constexpr size_t kKeys = 20'000;
+  constexpr size_t kKeys = 200'000;  // The log grows by whole segments.
   Config config = Counting(MakeConfig(64), 2);
   config.host = {.capacity = 64 * kKeys};
   const auto table = Open(config);

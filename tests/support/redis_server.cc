@@ -19,6 +19,7 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_split.h"
+#include "tests/support/checks.h"
 
 namespace embertier::test {
 namespace {
@@ -150,6 +151,12 @@ void RedisServer::Start() {
   Kill();
   throw std::runtime_error(std::string(binary) + " did not start; is it installed?\n" +
                            ReadText(log));
+}
+
+void RedisServer::Dump() const {
+  // The save for a replica's first sync counts as running for a while after that.
+  Eventually([&] { return Info("rdb_bgsave_in_progress") == "0"; });
+  Command({"SAVE"});
 }
 
 void RedisServer::Kill() {

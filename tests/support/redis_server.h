@@ -50,7 +50,7 @@ class RedisServer {
   std::string url() const { return "redis://127.0.0.1:" + port_.text(); }
 
   // Writes the dump that Restart(Data::kLastDump) starts from.
-  void Dump() const { Command({"SAVE"}); }
+  void Dump() const;
   // As in a crash. Returns once the server is gone.
   void Kill();
   // Kills the server if it runs, and starts it on the same port.

@@ -340,6 +340,7 @@ TEST(ConfigTest, ReleasedKeysStay) {
             "[initializer] kind value low high mean stddev "
             "[optimizer] kind lr momentum weight_decay eps eps_inside_sqrt initial_accumulator "
             "beta1 beta2 l1 l2 beta slots slot_values "
+            "[admission] min_count [expiry] after_steps every_steps "
             "[eviction] policy threads [shard] rank count by [gpu] capacity rows device optional "
             "[host] capacity rows when_full "
             "[redis] url capacity rows timeout tls_ca tls_cert tls_key "

@@ -115,3 +115,21 @@ def test_prometheus_text_takes_tables_of_both_kinds():
     assert 'embertier_table_rows{collection="shop",table="a",shard="0"} 2' in lines
     assert 'embertier_rows{table="ids",shard="0",duplicate="1"} 0' in lines
     assert 'embertier_rows{table="a",shard="0"} 2' in embertier.to_prometheus(group["a"])
+
+
+def test_a_fused_table_admits_and_expires():
+    rules = {"admission": {"min_count": 2}, "expiry": {"after_steps": 1, "every_steps": 1}}
+    layer, optimizer = Embedding(config(**rules)), sgd()
+    for keys in ([1, 1, 2], [1, 3], [3]):
+        push(optimizer, layer, ids(keys))
+    assert layer(ids([1, 2, 3]))[:, 0].numpy().tolist() == [-1, 0, -1]
+    push(optimizer, layer, ids([2]))
+    assert layer(ids([1, 2, 3]))[:, 0].numpy().tolist() == [0, 0, -1]
+
+
+def test_an_external_optimizer_would_bypass_the_rules_and_is_refused():
+    layer = Embedding(
+        config(embertier.keras.optimizer_config("rmsprop"), admission={"min_count": 2})
+    )
+    with pytest.raises(ValueError, match="fused"):
+        push(embertier.keras.Optimizer("rmsprop"), layer, ids([1]))

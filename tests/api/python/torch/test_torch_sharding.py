@@ -61,6 +61,28 @@ def test_three_ranks_agree_with_one_process_and_go_on_as_two(tmp_path, alone):
     assert_agree(together(2, go_on_from_the_checkpoint, tmp_path), [alone] * 2)
 
 
+def keys_of_a_stream():
+    rules = {"admission": {"min_count": 3}, "expiry": {"after_steps": 4, "every_steps": 2}}
+    layer = Embedding(SCALAR | rules)
+    optimizer = Optimizer(layer)
+    rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    for step in range(12):
+        ids = 4 * step + torch.randint(40, (30,), generator=torch.Generator().manual_seed(step))
+        layer(ids[rank::ranks]).sum().backward()
+        optimizer.step()
+    keys = list(contents(layer.table))
+    stats = layer.table.stats()
+    return keys, [stats[f"keys_{name}"] for name in ("waiting", "admitted", "expired")]
+
+
+def test_three_ranks_admit_and_expire_the_keys_that_one_process_does():
+    keys, counts = keys_of_a_stream()
+    assert keys and all(counts)
+    each_keys, each_counts = zip(*together(3, keys_of_a_stream), strict=True)
+    assert sorted(np.concatenate(each_keys)) == sorted(keys)
+    assert np.sum(each_counts, axis=0).tolist() == counts
+
+
 def resume_after_one_rank_failed_to_commit(folder):
     job = Job(folder)
     job.checkpoints.resume(folder / "dense")
