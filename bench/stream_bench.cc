@@ -32,19 +32,21 @@ class Stepper {
   const std::vector<float> grads_ = std::vector<float>(kBatch * kDim, 0.01F);
 };
 
-// Zipf 1.05 over 20M ids, of which a run of this length sees about three quarters once.
-Figures Admission(State& state) {
+// Zipf 1.05 over 100M ids, of which a run of this length sees about three quarters once.
+Figures Admission(State& state, int earlier_steps) {
   Config config = Trained();
   config.host.capacity = uint64_t{8} << 30;
   const auto plain = Must(Table::Open(config));
   config.admission.min_count = 2;
   const auto ruled = Must(Table::Open(config));
-  KeySampler sampler(20'000'000, 1.05, 1);
+  KeySampler sampler(100'000'000, 1.05, 1);
   std::vector<Key> keys(kBatch);
   Stepper stepper;
   const Timings timings =
-      Interleave(state, {{[&] { stepper.Step(*ruled, keys); }, [&] { sampler.Fill(keys); }},
-                         {[&] { stepper.Step(*plain, keys); }}});
+      Interleave(state, {{[&] { stepper.Step(*ruled, keys); }, [&] { sampler.Fill(keys); }}, {[&] {
+                           stepper.Step(*plain, keys);
+                         }}},
+                 earlier_steps);
   const Stats all = Must(plain->GetStats());
   const Stats kept = Must(ruled->GetStats());
   const auto share = [](uint64_t part, uint64_t whole) {
@@ -112,7 +114,10 @@ Figures ExpiryOnSsd(State& state) {
 }  // namespace
 
 void AddCases() {
-  AddCase("stream/admission", 100, Admission);
+  for (const int steps : {0, 400}) {
+    AddCase(absl::StrCat("stream/admission/after", steps), 100,
+            [=](State& state) { return Admission(state, steps); });
+  }
   AddCase("stream/expiry/ssd", 101, ExpiryOnSsd);
 }
 

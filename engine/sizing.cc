@@ -36,7 +36,8 @@ absl::StatusOr<HostPlan> HostPlanOf(const Config& config) {
                              .row_bytes = sizes.back(),
                              .policy = config.eviction.policy,
                              .threads = ThreadsOf(config),
-                             .elastic = sizes.size() > 1};
+                             .elastic = sizes.size() > 1,
+                             .size_classes = sizes.size()};
   if (!config.redis && !config.ssd) {
     options.role = config.host.when_full == WhenFull::kDrop ? Role::kDroppingHome : Role::kHome;
   }

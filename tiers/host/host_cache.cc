@@ -85,7 +85,9 @@ uint64_t HostCache::MostBytes(std::span<const Options> all) {
 
 absl::StatusOr<std::unique_ptr<HostCache>> HostCache::Create(const Options& options) {
   const size_t count = StripesFor(options);
-  Stripe::Options each{.row_bytes = options.row_bytes, .elastic = options.elastic};
+  Stripe::Options each{.row_bytes = options.row_bytes,
+                       .elastic = options.elastic,
+                       .size_classes = options.size_classes};
   uint64_t most = DivideRoundingUp<uint64_t>(options.rows, count);
   if (options.role != Role::kHome) {
     each.policy = options.policy;

@@ -44,6 +44,7 @@ class HostCache : public DirtySource {
     bool elastic = false;
     uint64_t least_rows = 0;
     std::atomic<uint64_t>* spare = nullptr;
+    size_t size_classes = 1;
   };
 
   // While there is one, no row moves to another slot.

@@ -13,6 +13,11 @@ namespace {
 constexpr int kCollapseToHugePage = 25;  // MADV_COLLAPSE, from Linux 6.1; harmless before.
 constexpr uint32_t kAhead = 8;
 
+// The part-filled huge pages of all size classes must stay within a sixteenth of the budget.
+size_t SmallPageBytes(const Stripe::Options& options, size_t bytes) {
+  return (options.elastic && bytes < 16 * options.size_classes * kHugePage ? 16 : 1) * kHugePage;
+}
+
 // Scores are never negative, so their bits order as they do.
 size_t RankOffset(std::optional<EvictionPolicy> policy) {
   return policy == EvictionPolicy::kScore ? sizeof(SlotHeader) + offsetof(RowMeta, score)
@@ -25,7 +30,7 @@ Stripe::Stripe(const Options& options, Pages slots, SlotIndex::Bucket* buckets)
     : options_(options),
       slots_(std::move(slots)),
       stride_(sizeof(SlotHeader) + options.row_bytes),
-      small_page_bytes_(std::min(slots_.size(), (options.elastic ? 16 : 1) * kHugePage)),
+      small_page_bytes_(std::min(slots_.size(), SmallPageBytes(options, slots_.size()))),
       index_(buckets, options.capacity, options.elastic, options.row_bytes),
       has_policy_(options.policy.has_value()),
       policy_(options.policy.value_or(EvictionPolicy::kLru), has_policy_ ? options.capacity : 0,

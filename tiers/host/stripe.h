@@ -73,6 +73,7 @@ class alignas(64) Stripe {
     std::atomic<uint64_t>* spare = nullptr;
     uint64_t slot_cost = 0;
     uint64_t shadow_slots = 0;
+    size_t size_classes = 1;
   };
 
   struct Slots {
