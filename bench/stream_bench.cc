@@ -91,7 +91,8 @@ Figures ExpiryOnSsd(State& state) {
   };
   const Contender step{[&] { stepper.Step(*table, keys); }, draw};
   Must(table->SetStep(kExpiring / 2));
-  const double usual = Interleave(state, {step}, /*warm_ups=*/100).Median(0);
+  const Timings before = Interleave(state, {step}, /*warm_ups=*/100);
+  const double usual = before.Median(0);
   Must(table->SetStep(kExpiring - 1));
   const double expiring = Interleave(/*rounds=*/1, {step}, /*warm_ups=*/0).Median(0);
   Timings sweeping{{{}}};
@@ -107,6 +108,7 @@ Figures ExpiryOnSsd(State& state) {
           {"expiring_step", expiring / usual},
           {"median_in_sweep", sweeping.Median(0) / usual},
           {"worst_in_sweep", std::ranges::max(sweeping.seconds[0]) / usual},
+          {"worst_before", std::ranges::max(before.seconds[0]) / usual},
           {"sweep_s", sweep},
           {"expired", expired / static_cast<double>(rows)}};
 }

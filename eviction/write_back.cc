@@ -47,7 +47,9 @@ void WriteBack::Wake() {
 
 absl::StatusOr<size_t> WriteBack::WriteBatch(Outlet& outlet,
                                              const std::function<void(Outgoing&)>& take) {
+  std::unique_lock next(outlet.turnstile);
   const std::lock_guard lock(outlet.mutex);
+  next.unlock();
   Outgoing& batch = outlet.batch;
   if (batch.rows == nullptr) {
     batch.limit = BatchRows(row_bytes_);

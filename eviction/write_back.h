@@ -77,6 +77,8 @@ class WriteBack {
 
  private:
   struct Outlet {
+    // Held while waiting for the next, so that a long flush lets those who need room in between.
+    std::mutex turnstile;
     std::mutex mutex;
     Pages memory;
     Outgoing batch;
