@@ -1,6 +1,6 @@
 """Embedding tables spread over GPU memory, host memory, Redis and SSD.
 
-`embertier.torch` and `embertier.keras` import their frameworks on first use.
+The bindings, such as `embertier.torch`, import their frameworks on first use.
 """
 
 import importlib
@@ -29,6 +29,6 @@ __version__ = _native.version()
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("keras", "torch"):
+    if name in ("keras", "torch", "torchrec"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

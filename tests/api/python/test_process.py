@@ -21,7 +21,9 @@ def test_importing_needs_no_framework():
     """)
 
 
-@pytest.mark.parametrize(("binding", "extra"), [("torch", "torch"), ("keras", "tensorflow")])
+@pytest.mark.parametrize(
+    ("binding", "extra"), [("torch", "torch"), ("torchrec", "torchrec"), ("keras", "tensorflow")]
+)
 def test_a_missing_framework_is_named(binding, extra):
     code = """
         import sys, embertier

@@ -14,9 +14,9 @@ from tensorflow.python.saved_model import save_context
 from tensorflow.python.trackable.resource import RestoredResource
 
 import embertier
-from embertier import _arrays, _config
+from embertier import _arrays, _config, _saved_configs
 from embertier._errors import check_version
-from embertier.keras import _configs, _ops, _saving, _strategies
+from embertier.keras import _ops, _saving, _strategies
 from embertier.keras._framework import Tensor, plain_python, tf
 from embertier.keras._ops import ops
 from embertier.keras._placement import CPU, Local, Shard
@@ -148,15 +148,15 @@ class Resource(Stored, RestoredResource):
         super().__init__(device=CPU)
         if isinstance(source, embertier.Table | embertier.Collection):
             opened, chosen = source.config, {}
-            written = _configs.as_written(_config.to_toml(opened))
+            written = _saved_configs.as_written(_config.to_toml(opened))
             # Held, so that `_for` never meets another object at its address.
             self._source: embertier.Table | embertier.Collection | None = source
         else:
-            opened, written = _config.to_dict(source), _configs.as_written(source)
+            opened, written = _config.to_dict(source), _saved_configs.as_written(source)
             chosen = written
             self._source = None
         self._check_kind(opened)
-        own, said = _configs.of_each_table(opened), _configs.of_each_table(chosen)
+        own, said = _saved_configs.of_each_table(opened), _saved_configs.of_each_table(chosen)
         tables = {}
         for index, (name, config) in enumerate(own.items()):
             sections = {key for key, value in said.get(name, chosen).items() if value}
@@ -183,11 +183,11 @@ class Resource(Stored, RestoredResource):
         self._shared.serving = (
             None
             if config is None
-            else _configs.for_serving(self._shared.opened, _configs.as_written(config))
+            else _saved_configs.for_serving(self._shared.opened, _saved_configs.as_written(config))
         )
 
     def get_config(self) -> dict[str, Any]:
-        written = _configs.without_password(self._shared.written)
+        written = _saved_configs.without_password(self._shared.written)
         return {"version": _ops.FORMAT_VERSION, self._kind: written}
 
     @classmethod
@@ -233,7 +233,7 @@ class Resource(Stored, RestoredResource):
         if self._shared.serving is not None:
             return self._shared.serving
         if self._shared.read_only:
-            return _configs.without_password(self._shared.written)
+            return _saved_configs.without_password(self._shared.written)
         # A tier counts in its widest rows, so a narrower one takes a part of one.
         widths = [_row_bytes(table.opened) for table in self._shared.tables.values()]
         placement = self._opened_at
@@ -246,13 +246,13 @@ class Resource(Stored, RestoredResource):
             rows = math.ceil(int(placement.total([tf.constant(own, tf.int64)])) / max(widths))
         # Training may go on between this count and the snapshot.
         tiers = {"host": {"rows": rows + rows // 4 + 4096}}
-        return _configs.for_serving(self._shared.opened, tiers)
+        return _saved_configs.for_serving(self._shared.opened, tiers)
 
     # TensorFlow calls the methods below.
 
     def _create_resource(self) -> Tensor:
         # It was opened at the start, so this only ever makes the op of a SavedModel.
-        text = _configs.to_text(self._serving_config())
+        text = _saved_configs.to_text(self._serving_config())
         name = f"embertier_served_{id(self._shared):x}"
         return _ops.resource(self._kind, name, text)
 
@@ -292,4 +292,4 @@ def _row_bytes(table: dict[str, Any]) -> int:
 def _absolute(folder: str | os.PathLike[str]) -> bytes:
     path = _config.encode_path(folder)
     # The library refuses a URL, which abspath would disguise.
-    return path if _configs.is_url(os.fsdecode(path)) else os.path.abspath(path)
+    return path if _saved_configs.is_url(os.fsdecode(path)) else os.path.abspath(path)

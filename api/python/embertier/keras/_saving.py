@@ -12,7 +12,7 @@ from urllib.parse import quote
 import numpy as np
 from tensorflow.python.saved_model import registration
 
-from embertier.keras import _configs
+from embertier import _saved_configs
 from embertier.keras._framework import Tensor, tf
 from embertier.keras._ops import ops
 from embertier.keras._placement import Local, Shard
@@ -51,7 +51,7 @@ def _folder(tables: Tensor, name: str) -> Tensor:
 def _save(trackables: Mapping[str, Rows], file_prefix: Tensor) -> list[Tensor]:
     if (prefix := tf.get_static_value(file_prefix)) is not None:
         path = os.fsdecode(np.asarray(prefix).item())
-        if not _configs.is_url(path):
+        if not _saved_configs.is_url(path):
             _sweep(Path(path))
     for name, rows in trackables.items():
         placement = rows.placement()

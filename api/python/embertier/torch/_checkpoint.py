@@ -7,7 +7,7 @@ import re
 import shutil
 import uuid
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,9 +16,10 @@ import torch.distributed as dist
 
 from embertier._collection import Collection
 from embertier._errors import Error, check_version
-from embertier.torch import _notices
+from embertier.torch import _notices, _sharded_state
 from embertier.torch._layers import bridges_of, tables_of
 from embertier.torch._matching import Match, describe, snapshot_of
+from embertier.torch._sharded_state import Outline, Place
 from embertier.torch._shards import position, reaching_peers
 from embertier.torch._state_dict import dense_only
 from embertier.torch._tables import Tables
@@ -36,11 +37,12 @@ class Checkpointer:
 
     `save` and `load` use snapshots, which any number of ranks and any tiers can load. `commit` and
     `resume` use the tables' SSD tiers, and cost only what has changed. Every rank must be able to
-    read the folders. Dense state is taken from rank 0, and read-only tables are left out. A
-    collection has one snapshot or commit for all its tables, even those that no layer reads.
+    read the folders. Dense state is taken from rank 0, unless an object has sharded tensors.
+    Read-only tables are left out. A collection has one snapshot or commit for all its tables, even
+    those that no layer reads.
 
     Args:
-        model: The model, wrapped in DistributedDataParallel or compiled, or not.
+        model: The model, plain or compiled, in DistributedDataParallel or DistributedModelParallel.
         process_group: The ranks that train it; all of them by default.
         objects: Anything else with `state_dict` and `load_state_dict`, under names of your choice:
             optimizers, schedulers, a GradScaler.
@@ -95,19 +97,23 @@ class Checkpointer:
             for layer, tables in self._tables.items()
         }
 
+        sharded, outlines = self._outline_sharded()
+
         def prepare() -> Path:
             if (path / _DENSE).exists():
                 raise Error(f"{path} already holds a checkpoint", "ALREADY_EXISTS")
             for snapshot in snapshots.values():
                 if snapshot.exists():  # Left by a save that did not finish.
                     shutil.rmtree(snapshot)
-            return self._write_dense(path / f"{_DENSE}.partial", extra)
+            _sharded_state.remove(path / _DENSE)
+            return self._write_dense(path / f"{_DENSE}.partial", extra, outlines)
 
         def save_tables() -> None:
             for source, snapshot in snapshots.items():
                 source.save(snapshot, delta)
 
         partial = self._on_first(prepare)
+        self._save_sharded(sharded, outlines, path / _DENSE)
         self._has_parent = False
         self._on_all(save_tables)
         self._on_first(lambda: _publish(partial, path / _DENSE))
@@ -160,18 +166,22 @@ class Checkpointer:
 
     def _commit(self, folder: Path, prefix: str, extra: Any) -> None:
         self._on_all(self._tags)  # Fails before anything is written if a table cannot commit.
+        sharded, outlines = self._outline_sharded()
 
         def write_dense() -> str:
             step = max(table.step for tables in self._tables.values() for table in tables.each)
             tag = f"{prefix}{step}-{uuid.uuid4().hex[:12]}"
-            _publish(self._write_dense(folder / "commit.partial", extra), folder / f"{tag}.pt")
+            partial = self._write_dense(folder / "commit.partial", extra, outlines)
+            _publish(partial, folder / f"{tag}.pt")
             return tag
 
         def prune() -> None:
             for old in set(_dense_files(folder)).difference(*self._tags().values()):
+                _sharded_state.remove(folder / f"{old}.pt")
                 (folder / f"{old}.pt").unlink()
 
         tag = self._on_first(write_dense)
+        self._save_sharded(sharded, outlines, folder / f"{tag}.pt")
         self._on_all(lambda: [tables.source.commit(tag) for tables in self._tables.values()])
         self._on_first(prune)
 
@@ -197,10 +207,36 @@ class Checkpointer:
                 return tag, layers
         return None
 
-    def _write_dense(self, path: Path, extra: Any) -> Path:
+    def _states(self, names: Iterable[str]) -> dict[str, Any]:
         with dense_only():
-            objects = {name: each.state_dict() for name, each in self._objects.items()}
-        tables = describe(self._tables)
+            return {name: self._objects[name].state_dict() for name in names}
+
+    def _outline_sharded(self) -> tuple[dict[str, Any], list[Outline]]:
+        """This rank's states of the objects that have sharded tensors, and every rank's outline."""
+        states: dict[str, Any] = {}
+
+        def find() -> set[str]:
+            states.update(self._states(self._objects))
+            return _sharded_state.names_with_shards(states)
+
+        # Some objects give their state on rank 0 alone, so the others are asked only if need be.
+        if not self._on_first(lambda: _sharded_state.names_with_shards(self._states(["model"]))):
+            return {}, []
+        names = set().union(*self._on_all(find))
+        sharded = {name: state for name, state in states.items() if name in names}
+        return sharded, self._on_all(lambda: _sharded_state.outline(sharded))
+
+    def _save_sharded(self, states: dict[str, Any], outlines: list[Outline], dense: Path) -> None:
+        if outlines:
+            entries = dict(_sharded_state.entries(states))
+            _sharded_state.transfer("save", entries, dense, self._group)
+            self._on_first(lambda: _sync(_sharded_state.folder_of(dense)))
+            self._on_first(lambda: _sync(dense.parent))
+
+    def _write_dense(self, path: Path, extra: Any, outlines: list[Outline]) -> Path:
+        sharded = {place[0] for each in outlines for place in each}
+        objects = self._states(name for name in self._objects if name not in sharded)
+        tables = describe(self._tables) | ({"sharded": outlines} if outlines else {})
         header = {"format": _FORMAT, "version": _VERSION}
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as file:
@@ -225,13 +261,23 @@ class Checkpointer:
         restore_tables: Callable[[Match], object],
     ) -> Any:
         saved: dict[str, Any] = {}
+        places: set[Place] = set()  # Of sharded objects' entries, on any rank that saved.
+        entries: dict[Place, Any] = {}  # What this rank has of those objects now.
 
-        def read() -> None:
+        def read() -> list[Place]:
             saved.update(_read_dense(dense_file, "cpu"))
+            if outlines := saved.get("sharded"):
+                places.update(at for each in outlines for at in each if at[0] in self._objects)
+                states = self._states({str(at[0]) for at in places})
+                entries.update(_sharded_state.entries(states))
+                own = outlines[self._rank if len(outlines) == self._ranks else 0]
+                values = {at: value for each in (*outlines, own) for at, value in each.items()}
+                saved["objects"] |= _sharded_state.with_values(states, values)
             saved["match"] = match = Match(saved, self._tables, snapshots)
             names = [name for name in self._objects if name in saved["objects"]]
             saved["states"] = {name: match.fit(name, self._objects) for name in names}
             self._check(dense_file, match, saved["states"], strict)
+            return list(entries)
 
         def restore_dense() -> None:
             with dense_only():
@@ -244,7 +290,17 @@ class Checkpointer:
             for bridge in bridges_of(self._model):
                 bridge.collector.reset()
 
-        self._on_all(read)
+        present = set().union(*self._on_all(read))
+        if strict and (odd := places ^ present):
+            raise Error(
+                f"only one of {dense_file} and the model has "
+                f"{_listed(sorted('.'.join(map(str, at)) for at in odd))}; call init_state() on an "
+                "optimizer that has no state yet, or pass strict=False to restore the rest",
+                "FAILED_PRECONDITION",
+            )
+        if places:
+            chosen = {at: entry for at, entry in entries.items() if at in places}
+            _sharded_state.transfer("load", chosen, dense_file, self._group)
         self._on_all(lambda: restore_tables(saved["match"]))
         self._on_all(restore_dense)
         self._has_parent = True
@@ -301,7 +357,10 @@ def _unwrap(model: torch.nn.Module) -> torch.nn.Module:
     """Wrappers change the names in a state dict."""
     if isinstance(model, torch.nn.parallel.DistributedDataParallel):
         return _unwrap(model.module)
-    return _unwrap(model._orig_mod) if hasattr(model, "_orig_mod") else model
+    for inner in ("_orig_mod", "_dmp_wrapped_module"):  # Of torch.compile, and of TorchRec.
+        if hasattr(model, inner):
+            return _unwrap(getattr(model, inner))
+    return model
 
 
 def _local(folder: str | os.PathLike[str]) -> Path:

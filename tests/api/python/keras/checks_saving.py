@@ -33,12 +33,12 @@ from keras_support import (
 )
 
 import embertier
+from embertier import _saved_configs
 from embertier.keras import (
     Collection,
     Embedding,
     Optimizer,
     PooledEmbedding,
-    _configs,
     _ops,
     _weight_files,
     optimizer_config,
@@ -203,7 +203,7 @@ def test_a_url_is_not_taken_for_a_folder(tmp_path, monkeypatch):
             call(path)
     assert not list(tmp_path.iterdir())
     Path("serving.toml").write_text(f'[ssd]\npath = "{url}"')
-    assert _configs.as_written("serving.toml")["ssd"]["path"] == url
+    assert _saved_configs.as_written("serving.toml")["ssd"]["path"] == url
 
 
 def test_two_exports_of_one_table_keep_their_own_rows(tmp_path):
@@ -260,7 +260,7 @@ def test_a_session_loads_an_export_as_a_cpp_server_would(tmp_path):
     ],
 )
 def test_a_saved_config_holds_no_password(url, has_password):
-    saved = _configs.without_password({"redis": {"url": url}})["redis"]["url"]
+    saved = _saved_configs.without_password({"redis": {"url": url}})["redis"]["url"]
     assert saved == ("${EMBERTIER_REDIS_URL}" if has_password else url)
 
 
@@ -269,7 +269,7 @@ def test_a_saved_config_is_the_same_however_its_file_was_written(tmp_path):
         b'\xef\xbb\xbfDim = 2\r\nRead-Only = true\r\n[SSD]\r\nPath = "rows"\r\n[Redis]\r\n'
         b'URL = "redis://:secret@127.0.0.1"\r\nTLS-CA = "~/ca.pem"\r\n'
     )
-    assert _configs.without_password(_configs.as_written(tmp_path / "table.toml")) == {
+    assert _saved_configs.without_password(_saved_configs.as_written(tmp_path / "table.toml")) == {
         "dim": 2,
         "read_only": True,
         "ssd": {"path": str(tmp_path / "rows")},

@@ -101,13 +101,16 @@ class Job:
         return [module.users(ids), module.items(ids), module.head.weight.clone()]
 
 
-def in_processes(count, work, *arguments):
+def in_processes(count, work, *arguments, exit_code=0):
     """Runs `work` in new processes, as the ranks of a group if several. Gives what each returned.
 
     They fork from a server that has imported torch, which takes seconds.
     """
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["embertier.torch", "pytest", "torch._dynamo"])
+    # It skips those that are not installed.
+    context.set_forkserver_preload(
+        ["embertier.torch", "embertier.torchrec", "pytest", "torch._dynamo"]
+    )
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         processes = [
@@ -126,7 +129,7 @@ def in_processes(count, work, *arguments):
                     process.join()
         failures = [file.read_text() for file in sorted(folder.glob("*.failure"))]
         assert not failures, "\n".join(failures)
-        assert [process.exitcode for process in processes] == [0] * count
+        assert [process.exitcode for process in processes] == [exit_code] * count
         results = [folder / f"{rank}.pt" for rank in range(count)]
         return [torch.load(file) if file.exists() else None for file in results]
 
