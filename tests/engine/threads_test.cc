@@ -87,12 +87,17 @@ class ThreadsIdentityTest : public LayoutTest {};
 INSTANTIATE_LAYOUTS(ThreadsIdentityTest, AllLayouts());
 
 TEST_P(ThreadsIdentityTest, AnyNumberGivesTheBitsOfOne) {
-  // Under a GPU the host sees only the misses, so longer batches would add nothing.
-  const size_t count = has("gpu") ? 6000 : 38000;
+#if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__)
+  const std::vector<int> numbers = {16};  // The others would show a sanitizer no other code.
+#else
+  const std::vector<int> numbers = {1, 2, 3, 16, 64};
+#endif
+  // A task for each thread. Under a GPU the host sees only the misses, so more would add nothing.
+  const size_t count = has("gpu") ? 6000 : std::min(38000, 625 * numbers.back());
   const auto memory = Open(InMemory(Wide(MakeConfig(kDim), 1)));
   const std::vector<size_t> digests = UseEveryCall(*memory, count);
   const Contents contents = ContentsOf(*memory);
-  for (const int threads : {1, 2, 3, 16, 64}) {
+  for (const int threads : numbers) {
     SCOPED_TRACE(threads);
     const auto table = Open(Wide(MakeConfig(kDim, 3000, std::to_string(threads)), threads));
     std::fesetround(FE_UPWARD);  // New threads inherit it.

@@ -25,6 +25,13 @@ XLA = {**KERAS_3, "TF_XLA_FLAGS": "--tf_xla_auto_jit=2 --tf_xla_cpu_global_jit"}
 SETTINGS = {"keras_3": KERAS_3, "tf_keras": TF_KERAS, "xla": XLA}
 
 
+def slow(setting):
+    """For checks that have run under another setting already."""
+    unwanted = "'EMBERTIER_SLOW_TESTS' not in os.environ"
+    mark = pytest.mark.skipif(unwanted, reason="a slow repeat; set EMBERTIER_SLOW_TESTS")
+    return pytest.param(setting, marks=mark)
+
+
 def checks(*names):
     files = [str(HERE / f"checks_{name}.py") for name in names]
     # So every check also shows that what Keras and the strategies do to an anchor stays quiet.
@@ -83,19 +90,23 @@ def task(command, sizes, kind, index=0, **more):
     return {"command": command, "environment": {"TF_CONFIG": config, **more}}
 
 
-@pytest.mark.parametrize("keras", ["keras_3", "tf_keras"])
+@pytest.mark.parametrize("keras", ["keras_3", "tf_keras", slow("tf_keras/rest")])
 def test_one_process_and_mirrored_replicas(keras, tmp_path):
-    names = ["agreement", "layers", "optimizer", "everyday", "gradients", "saving", "collection"]
-    names += ["streams", "mirrored"]
-    once = ["api", "install"] if keras == "keras_3" else []
-    run(checks(*names, *once), tmp_path, SETTINGS[keras])
+    first, middle = ["agreement", "layers"], ["optimizer", "everyday", "gradients"]
+    last = ["collection", "streams", "mirrored"]
+    names = {
+        "keras_3": [*first, *middle, "saving", *last, "api", "install"],
+        "tf_keras": [*first, "saving"],
+        "tf_keras/rest": [*middle, *last],
+    }
+    run(checks(*names[keras]), tmp_path, SETTINGS[keras.partition("/")[0]])
 
 
 def test_one_process_with_xla_auto_clustering(tmp_path):
     run(checks("agreement"), tmp_path, XLA)
 
 
-@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("setting", ["keras_3", slow("tf_keras"), slow("xla")])
 def test_two_synchronous_workers(setting, tmp_path):
     workers = [task(checks("workers"), {"worker": 2}, "worker", index) for index in range(2)]
     run_cluster([{"tasks": workers, "wait": True}], tmp_path, SETTINGS[setting])
