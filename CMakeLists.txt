@@ -11,6 +11,7 @@ option(EMBERTIER_STRICT "Turn warnings on, as errors" OFF)
 set(EMBERTIER_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF or AUTO")
 set(EMBERTIER_SANITIZE "" CACHE STRING "A value for -fsanitize=")
 
+include(cmake/Batches.cmake)
 include(cmake/Compiler.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Precompiled.cmake)
@@ -18,12 +19,16 @@ include(cmake/Precompiled.cmake)
 # Tests, benchmarks and the command link this, to reach the inside.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS
   api/c/*.cc base/*.cc engine/*.cc eviction/*.cc kernels/*.cc tiers/*.cc)
+set_source_files_properties(engine/version.cc PROPERTIES
+  COMPILE_DEFINITIONS EMBERTIER_VERSION="${PROJECT_VERSION}")
+# A release compiles each source alone, as users do. Cuda.cmake gives one source flags of its own.
+if(EMBERTIER_SANITIZE AND NOT EMBERTIER_BUILD_FUZZERS AND NOT EMBERTIER_CUDA)
+  embertier_batch(sources)
+endif()
 add_library(embertier_core STATIC ${sources})
 target_include_directories(embertier_core PUBLIC ${PROJECT_SOURCE_DIR} include)
 target_link_libraries(embertier_core PUBLIC embertier_options embertier_dependencies)
 embertier_precompile(embertier_core)
-set_source_files_properties(engine/version.cc PROPERTIES
-  COMPILE_DEFINITIONS EMBERTIER_VERSION="${PROJECT_VERSION}")
 
 # The command's made-up traffic and its cache simulator, which tests and benchmarks use too.
 add_library(embertier_workloads STATIC EXCLUDE_FROM_ALL api/cli/simulator.cc api/cli/workload.cc)
@@ -41,7 +46,11 @@ if(EMBERTIER_BUILD_PYTHON)
 endif()
 if(EMBERTIER_BUILD_TESTS)
   enable_testing()
-  add_subdirectory(examples)
+  if(EMBERTIER_SANITIZE)  # No suite of theirs runs an example.
+    add_subdirectory(examples EXCLUDE_FROM_ALL)
+  else()
+    add_subdirectory(examples)
+  endif()
   add_subdirectory(tests)
 endif()
 if(EMBERTIER_BUILD_BENCH)

@@ -11,7 +11,9 @@ add_library(embertier_consumers OBJECT
   ${PROJECT_SOURCE_DIR}/examples/cpp/collection.cc)
 target_link_libraries(embertier_consumers PRIVATE embertier::embertier embertier_options)
 set_target_properties(embertier_consumers PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
-if(EMBERTIER_STRICT)
+if(EMBERTIER_SANITIZE)
+  set_target_properties(embertier_consumers PROPERTIES EXCLUDE_FROM_ALL ON)
+elseif(EMBERTIER_STRICT)
   target_compile_options(embertier_consumers PRIVATE
     "$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra;-Wpedantic;-Wstrict-prototypes;-Werror>")
 endif()
