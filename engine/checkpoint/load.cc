@@ -421,6 +421,7 @@ class Loader {
           CheckRoom(/*full=*/true, [](const TableLoad& load) { return load.manifest().rows(); }));
     }
     std::vector<StoredChanges> before;
+    before.reserve(all_.size());
     for (const TableState* table : all_) before.push_back(table->changes.Store());
     absl::Status status = Guarded([this] { return Apply(/*full=*/true); });
     if (status.ok() || !ClearTables(core_, all_).ok()) return status;

@@ -279,7 +279,7 @@ TEST_P(CudaContextTest, ThreadThatHadNoContextHasNoneAfterACall) {
       reinterpret_cast<int (*)(void**)>(dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuCtxGetCurrent"));
   std::thread([&] {
     TrainStep(*table);
-    void* context = &context;
+    void* context = table.get();
     EXPECT_EQ(current(&context), 0);
     EXPECT_EQ(context, nullptr);
   }).join();
