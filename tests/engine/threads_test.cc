@@ -6,11 +6,14 @@
 #include <cfenv>
 #include <cstring>
 #include <latch>
+#include <mutex>
+#include <set>
 #include <thread>
 
 #include "api/cli/workload.h"
 #include "base/cores.h"
 #include "base/parallel.h"
+#include "base/recycled.h"
 #include "tests/engine/valves.h"
 #include "tests/support/collections.h"
 
@@ -229,6 +232,25 @@ TEST(ParallelConcurrencyTest, UsesThatManyThreadsAndGivesTheFirstError) {
   });
   EXPECT_EQ(helped, 15);
   EXPECT_TRUE(Fails(status, Code::kInternal, "69"));
+}
+
+TEST(ParallelConcurrencyTest, HelpersKeepOnlyAsMuchScratchAsTheyUseAtOnce) {
+  static std::atomic<int> made = 0;
+  struct Scratch {
+    int number = ++made;
+  };
+  std::mutex mutex;
+  std::set<std::thread::id> users;
+  std::latch all_here(8);
+  // Eight threads are there, and use scratch one at a time.
+  EXPECT_OK(Parallel(8, 8, [&](size_t) {
+    all_here.arrive_and_wait();
+    const std::lock_guard lock(mutex);
+    users.insert(std::this_thread::get_id());
+    EXPECT_LE(Recycled<Scratch>()->number, 2);
+    return absl::OkStatus();
+  }));
+  EXPECT_EQ(users.size(), 8);
 }
 
 TEST(ThreadsTest, AChildForkedAmidCallsOpensItsOwnTable) {
