@@ -14,7 +14,7 @@ namespace embertier {
 template <typename Enum>
 inline constexpr std::array<const char*, 0> kNames{};
 template <>
-inline constexpr std::array kNames<DType> = {"float32", "float16", "bfloat16"};
+inline constexpr std::array kNames<DType> = {"float32", "float16", "bfloat16", "int8"};
 template <>
 inline constexpr std::array kNames<Combiner> = {"sum", "mean", "sqrtn"};
 template <>

@@ -11,6 +11,8 @@
 
 namespace embertier {
 
+class Outage;
+
 // One size class of a cache tier, together with all that lies below it. Safe to call from many
 // threads. Keys and rows are in host memory; rows are whole, [n, row_bytes], and aligned to 16
 // bytes. A table is named by its TableState::number.
@@ -48,6 +50,8 @@ class LowerTiers : public CacheStack {
   // After an error each key holds its old or its new row, and the call may be repeated.
   virtual absl::Status WriteRows(KeySpan keys, const std::byte* rows) = 0;
   virtual absl::Status EraseRows(KeySpan keys) = 0;
+  // Null if there is no store.
+  virtual const Outage* outage() const { return nullptr; }
 };
 
 }  // namespace embertier

@@ -33,6 +33,15 @@ bool HasKeys(const Batch& batch) {
   return std::ranges::any_of(batch.parts, [](const Part& part) { return part.keys != 0; });
 }
 
+// The read that finds Redis gone gets a second try, in which stale rows will do.
+template <typename Read>
+absl::Status DespiteOutage(Stores* stores, Read read) {
+  if (stores == nullptr) return read();
+  const uint64_t changes = stores->outage().changes();
+  absl::Status status = read();
+  return status.ok() || stores->outage().changes() == changes ? status : read();
+}
+
 // Made of a sample of the keys, which are in host memory.
 uint64_t MarkOf(const Batch& batch) {
   const std::span<const Key> keys = batch.bags.keys;
@@ -212,11 +221,10 @@ absl::Status Calls::Lookup(Batch batch, std::span<float> rows, const LookupOptio
     while (!batch.parts.empty()) {
       const Batch some = TakeSizeClass(batch);
       Pipeline& pipeline = core.pipeline(some.parts[0].table->size_class);
-      if (some.pooled()) {
-        RETURN_IF_ERROR(pipeline.LookupPooled(some, rows));
-      } else if (HasKeys(some)) {
-        RETURN_IF_ERROR(pipeline.Lookup(some, rows, options));
-      }
+      RETURN_IF_ERROR(DespiteOutage(core.stores(), [&] {
+        if (some.pooled()) return pipeline.LookupPooled(some, rows);
+        return HasKeys(some) ? pipeline.Lookup(some, rows, options) : absl::OkStatus();
+      }));
       for (const Part& part : some.parts) {
         if (!rows.empty())
           part.table->keys_looked_up.fetch_add(part.keys, std::memory_order_relaxed);

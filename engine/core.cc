@@ -117,7 +117,9 @@ absl::Status Core::OpenStores(const HomeWrapper& wrap) {
     ASSIGN_OR_RETURN(copies, OpenRedisCopies(*config.redis, store_spec));
   }
   if (wrap) last = wrap(std::move(last));
-  stores_ = std::make_unique<Stores>(std::move(copies), std::move(last), tables());
+  stores_ = std::make_unique<Stores>(
+      std::move(copies), std::move(last), tables(),
+      FollowsHome(config) ? config.stale_if_error : std::chrono::milliseconds(0), title());
   room_.limit = home()->capacity_rows() * CostAtHome(store_spec.row_bytes);
   room_.section = config.ssd ? "ssd" : "redis";
   return absl::OkStatus();
@@ -355,7 +357,10 @@ Stats Core::Describe(Tables some) {
   }
   if (gpu_) stats.tiers.push_back(gpu_->Describe());
   stats.tiers.push_back(host_->Describe());
-  if (stores_) stores_->Describe(stats.tiers);
+  if (stores_) {
+    stores_->Describe(stats.tiers);
+    stats.outage_seconds = stores_->outage().seconds();
+  }
   // Redis counts its rows, and only the tables know how wide those are.
   if (roster_->has_catalog() && stores_ && !versioned()) {
     uint64_t& bytes = stats.tiers.back().bytes = room_of_others_;
@@ -488,6 +493,7 @@ absl::Status Core::Rollback(uint64_t commit_id) {
 }
 
 absl::Status Core::Close(bool commit) {
+  if (stores_) stores_->outage().Forget();
   const bool pending = stores_ && !config.read_only && uncommitted;
   if (versioned() && !Check(tables(), Wholeness::kWhole).ok()) {
     LogWarning(absl::StrCat(title(),

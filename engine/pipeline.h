@@ -9,6 +9,7 @@
 #include "absl/status/status.h"
 #include "embertier/table.h"
 #include "engine/table_state.h"
+#include "kernels/cpu_rows.h"
 #include "kernels/optimizer.h"
 
 namespace embertier {
@@ -63,8 +64,9 @@ class Pipeline {
   virtual absl::Status Update(const Batch& batch, std::span<const float> terms,
                               std::span<const uint8_t> skip) = 0;
 
+  // A row that the table cannot store fails this, or a Lookup that inserts, before any change.
   virtual absl::Status Upsert(TableState& table, std::span<const Key> keys,
-                              std::span<const float> rows, const UpsertOptions& options,
+                              const GivenWeights& rows, const UpsertOptions& options,
                               int64_t step) = 0;
   virtual absl::Status Erase(TableState& table, std::span<const Key> keys, Placement placement) = 0;
   // The same for those that were last written before `oldest_kept`. It adds to `keys_expired`.

@@ -158,9 +158,9 @@ absl::Status Rules::Count(std::span<const Part> parts) {
     still.push_back(keys[i]);
   }
   if (still.empty()) return absl::OkStatus();
-  absl::Status status =
-      core_.pipeline(waiting.size_class)
-          .Upsert(waiting, still, std::span(counts).first(still.size()), {}, parts[0].params.step);
+  absl::Status status = core_.pipeline(waiting.size_class)
+                            .Upsert(waiting, still, {std::span(counts).first(still.size())}, {},
+                                    parts[0].params.step);
   const std::optional<std::vector<uint8_t>> written = AppliedMask(status);
   if (!status.ok() && !written) return status;
   counted_ = true;

@@ -200,7 +200,8 @@ std::string ToJson(const Stats& stats) {
                {"nonfinite_gradients", stats.nonfinite_gradients},
                {"keys_waiting", stats.keys_waiting},
                {"keys_admitted", stats.keys_admitted},
-               {"keys_expired", stats.keys_expired}};
+               {"keys_expired", stats.keys_expired},
+               {"outage_seconds", stats.outage_seconds}};
   if (!stats.tables.empty()) json["tables"] = JsonOf(stats.tables);
   return Dump(json);
 }
@@ -224,6 +225,8 @@ std::string ToPrometheus(std::span<const Stats> tables) {
   out.Totals("keys_waiting", "gauge", kWaitingHelp, &Stats::keys_waiting);
   out.Totals("keys_admitted_total", "counter", kAdmittedHelp, &Stats::keys_admitted);
   out.Totals("keys_expired_total", "counter", kExpiredHelp, &Stats::keys_expired);
+  out.Totals("outage_seconds", "gauge",
+             "How long a reader has gone without Redis; 0 if it answers.", &Stats::outage_seconds);
   for (const TierField& field : kTierFields) {
     out.ForTiers(
         absl::StrCat(field.name, field.counter ? "_total" : ""),

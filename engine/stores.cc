@@ -71,8 +71,12 @@ TierStats Stores::Meter::Describe(const char* name) {
   return stats;
 }
 
-Stores::Stores(std::unique_ptr<CopyStore> copies, std::unique_ptr<Home> home, Tables tables)
-    : copies_(std::move(copies)), home_(std::move(home)), tables_(tables) {}
+Stores::Stores(std::unique_ptr<CopyStore> copies, std::unique_ptr<Home> home, Tables tables,
+               std::chrono::nanoseconds grace, std::string title)
+    : copies_(std::move(copies)),
+      home_(std::move(home)),
+      tables_(tables),
+      outage_(*home_, grace, std::move(title)) {}
 
 absl::Status Stores::SetTables(Tables tables, std::span<const StoredTable> stored) {
   std::vector<TableId> ids(tables.size());
@@ -81,6 +85,7 @@ absl::Status Stores::SetTables(Tables tables, std::span<const StoredTable> store
     ids[number] = stored[number].id;
     numbers[ids[number]] = number;
   }
+  outage_.Forget();
   if (copies_) RETURN_IF_ERROR(copies_->SetTables(stored));
   RETURN_IF_ERROR(home_->SetTables(stored));
   tables_ = tables;
@@ -111,7 +116,9 @@ absl::Status Stores::Read(KeySpan keys, std::byte* rows, uint8_t* found, bool pr
   std::vector<TableId> ids;
   keys = ByIds(keys, ids);
   if (!copies_ || !metered_copies_.Read(keys, rows, row_bytes, found).ok()) {
-    return metered_home_.Read(keys, rows, row_bytes, found);
+    absl::Status status = metered_home_.Read(keys, rows, row_bytes, found);
+    if (!status.ok()) outage_.NoteFailure(status, keys, row_bytes);
+    return status;
   }
   KeyList rest;
   for (size_t i = 0; i < keys.size(); ++i) {

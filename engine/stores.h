@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/timing.h"
+#include "engine/outage.h"
 #include "engine/table_state.h"
 #include "eviction/write_back.h"
 #include "tiers/store.h"
@@ -17,10 +18,12 @@ namespace embertier {
 
 class Stores {
  public:
-  // `copies` may be null. `tables` are all, and outlive this.
-  Stores(std::unique_ptr<CopyStore> copies, std::unique_ptr<Home> home, Tables tables);
+  // `copies` may be null. `tables` are all, and outlive this. The rest is as in Outage.
+  Stores(std::unique_ptr<CopyStore> copies, std::unique_ptr<Home> home, Tables tables,
+         std::chrono::nanoseconds grace, std::string title);
 
   Home& home() { return *home_; }
+  Outage& outage() { return outage_; }
 
   // For a collection, as Store::SetTables. `stored` has `tables` first, in their order.
   // They outlive this, unless it fails.
@@ -84,6 +87,7 @@ class Stores {
   bool has_others_ = false;       // Stored tables that the config lacks.
   Meter metered_copies_{copies_.get()};
   Meter metered_home_{home_.get()};
+  Outage outage_;
 };
 
 }  // namespace embertier

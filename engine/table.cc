@@ -142,7 +142,7 @@ absl::Status Table::Upsert(std::span<const Key> keys, std::span<const float> row
   Core& core = impl_->core;
   const auto upsert = [&] {
     return impl_->Store(keys, options.placement, options.steps, [&] {
-      return impl_->pipeline().Upsert(impl_->table, keys, rows, options, impl_->table.step);
+      return impl_->pipeline().Upsert(impl_->table, keys, {rows}, options, impl_->table.step);
     });
   };
   absl::Status status = impl_->Run(Mode::kWrite, n, options.placement, upsert);
@@ -158,6 +158,10 @@ absl::Status Table::Accumulate(std::span<const Key> keys, std::span<const float>
                                Placement placement) {
   RETURN_IF_ERROR(CheckLength("deltas", deltas.size(), keys.size(), dim()));
   TableState& table = impl_->table;
+  if (table.config.dtype == DType::kInt8) {
+    return table.Named(absl::FailedPreconditionError(
+        "int8 rows would lose small deltas; upsert whole rows, or use another dtype"));
+  }
   return impl_->Run(Mode::kWrite, keys.size(), placement, [&] {
     Part part;
     const Batch batch = impl_->BatchOf({keys}, placement, part);

@@ -48,39 +48,96 @@ void Vectorized(Body body) {
   WithBaseline(body);
 }
 
-// Calls each(column), in blocks of a fixed length that the compiler turns into whole vectors.
-template <typename Each>
-void ForColumns(size_t dim, Each each) {
-  size_t column = 0;
-  for (; column + kBlock <= dim; column += kBlock) {
+// Calls each(column), in blocks of a fixed length that the compiler turns into whole vectors. A
+// vector of bytes needs a longer one.
+template <size_t kLength = kBlock, typename Each>
+void ForColumns(size_t dim, Each each, size_t column = 0) {
+  for (; column + kLength <= dim; column += kLength) {
 #ifdef __clang__
 #pragma clang loop vectorize(assume_safety)
 #else
 #pragma GCC ivdep
 #endif
-    for (size_t lane = 0; lane < kBlock; ++lane) each(column + lane);
+    for (size_t lane = 0; lane < kLength; ++lane) each(column + lane);
   }
-  for (; column < dim; ++column) each(column);
+  if constexpr (kLength > kBlock) {
+    ForColumns<kLength / 2>(dim, each, column);
+  } else {
+    for (; column < dim; ++column) each(column);
+  }
+}
+
+template <size_t kBytes>
+void CopyPiece(const void* from, void* to) {
+  std::memcpy(to, from, kBytes);
+  asm("");  // Keeps a loop of these from becoming a call of memcpy, which is slower on short rows.
 }
 
 void CopyFloats(const float* from, size_t dim, float* to) {
   size_t column = 0;
-  for (; column + kBlock <= dim; column += kBlock) {
-    std::memcpy(to + column, from + column, kLine);
-    asm("");  // Keeps the loop from becoming a call of memcpy, which is slower on short rows.
-  }
+  for (; column + kBlock <= dim; column += kBlock) CopyPiece<kLine>(from + column, to + column);
   if (column < dim) std::memcpy(to + column, from + column, (dim - column) * sizeof(float));
 }
 
 float* Floats(std::byte* row) { return reinterpret_cast<float*>(RowLayout::Weights(row)); }
 uint16_t* Halves(std::byte* row) { return reinterpret_cast<uint16_t*>(RowLayout::Weights(row)); }
 
-void WidenRow(DType dtype, const uint16_t* halves, size_t dim, float* weights) {
-  if (dtype == DType::kBFloat16) {
-    ForColumns(dim, [=](size_t c) { weights[c] = Widen(DType::kBFloat16, halves[c]); });
-  } else {
-    for (size_t c = 0; c < dim; ++c) weights[c] = Widen(DType::kFloat16, halves[c]);
+// Calls body<kDType>().
+template <typename Body>
+void VisitDType(DType dtype, Body body) {
+  switch (dtype) {
+    case DType::kFloat32:
+      return body.template operator()<DType::kFloat32>();
+    case DType::kFloat16:
+      return body.template operator()<DType::kFloat16>();
+    case DType::kBFloat16:
+      return body.template operator()<DType::kBFloat16>();
+    case DType::kInt8:
+      return body.template operator()<DType::kInt8>();
   }
+}
+
+// Calls each(column, weight) for one row's stored weights.
+template <DType kDType, typename Each>
+void ForWeights(const std::byte* stored, size_t dim, Each each) {
+  if constexpr (kDType == DType::kInt8) {
+    Int8Scale scale;
+    std::memcpy(&scale, stored + dim, sizeof(scale));
+    const auto* const codes = reinterpret_cast<const uint8_t*>(stored);
+    ForColumns<kLine>(dim, [=](size_t c) { each(c, scale.Value(codes[c])); });
+  } else if constexpr (kDType == DType::kFloat32) {
+    ForColumns(dim, [=](size_t c) { each(c, reinterpret_cast<const float*>(stored)[c]); });
+  } else {
+    const auto* const halves = reinterpret_cast<const uint16_t*>(stored);
+    ForColumns(dim, [=](size_t c) { each(c, Widen(kDType, halves[c])); });
+  }
+}
+
+void Decode(DType dtype, const std::byte* stored, size_t dim, float* weights) {
+  if (dtype == DType::kFloat32)
+    return CopyFloats(reinterpret_cast<const float*>(stored), dim, weights);
+  VisitDType(dtype, [=]<DType kDType>() {
+    ForWeights<kDType>(stored, dim, [=](size_t c, float weight) { weights[c] = weight; });
+  });
+}
+
+Int8Coder CoderOf(const float* weights, size_t dim) {
+  Int8Range range;
+  ForColumns<kLine>(dim, [&](size_t c) { range.Add(weights[c]); });
+  return Int8Coder(range);
+}
+
+void Encode(DType dtype, const float* weights, size_t dim, std::byte* stored) {
+  if (dtype == DType::kFloat32) return CopyFloats(weights, dim, reinterpret_cast<float*>(stored));
+  if (dtype == DType::kInt8) {
+    const Int8Coder coder = CoderOf(weights, dim);
+    ForColumns<kLine>(dim, [=](size_t c) { stored[c] = std::byte{coder.Code(weights[c])}; });
+    const Int8Scale scale = coder.scale();
+    std::memcpy(stored + dim, &scale, sizeof(scale));
+    return;
+  }
+  auto* const halves = reinterpret_cast<uint16_t*>(stored);
+  for (size_t c = 0; c < dim; ++c) halves[c] = NarrowNearest(dtype, weights[c]);
 }
 
 // The lanes are vectors by name, or they would go through memory.
@@ -169,7 +226,21 @@ InstructionSet BestInstructionSet() {
 
 void LimitInstructionSet(InstructionSet limit) { instruction_limit = limit; }
 
-void InitialWeights(const RowSpec& spec, Key key, float* weights) {
+void DecodeWeights(const RowLayout& layout, const std::byte* stored, float* weights) {
+  Vectorized([=] { Decode(layout.dtype, stored, layout.dim, weights); });
+}
+
+void EncodeWeights(const RowLayout& layout, const float* weights, std::byte* stored) {
+  Vectorized([=] { Encode(layout.dtype, weights, layout.dim, stored); });
+}
+
+bool FitsInt8(std::span<const float> weights) {
+  bool fits = false;
+  Vectorized([&] { fits = CoderOf(weights.data(), weights.size()).fits(); });
+  return fits;
+}
+
+void DrawWeights(const RowSpec& spec, Key key, float* weights) {
   using Shape = Initializer::Shape;
   const size_t dim = spec.layout.dim;
   const uint64_t row_seed = RowSeed(spec.initializer, key);
@@ -190,7 +261,15 @@ void InitialWeights(const RowSpec& spec, Key key, float* weights) {
         return fill(Shape::kTruncatedNormal);
     }
   });
-  if (const DType dtype = spec.layout.dtype; dtype != DType::kFloat32) {
+}
+
+void InitialWeights(const RowSpec& spec, Key key, float* weights) {
+  DrawWeights(spec, key, weights);
+  const size_t dim = spec.layout.dim;
+  if (const DType dtype = spec.layout.dtype; dtype == DType::kInt8) {
+    const Int8Coder coder = CoderOf(weights, dim);
+    for (size_t c = 0; c < dim; ++c) weights[c] = coder.scale().Value(coder.Code(weights[c]));
+  } else if (dtype != DType::kFloat32) {
     for (size_t c = 0; c < dim; ++c) weights[c] = Widen(dtype, NarrowNearest(dtype, weights[c]));
   }
 }
@@ -208,27 +287,33 @@ void StartRows(const RowSpec& spec, RowRefs rows, int64_t step) {
 }
 
 void GatherWeights(const RowLayout& layout, RowRefs rows, float* weights) {
-  Vectorized([&] {
-    const size_t dim = layout.dim;
-    float* const out = weights;
-    if (const DType dtype = layout.dtype; dtype != DType::kFloat32) {
-      for (const RowRef ref : rows) WidenRow(dtype, Halves(ref.row), dim, out + ref.at * dim);
-    } else {
-      for (const RowRef ref : rows) CopyFloats(Floats(ref.row), dim, out + ref.at * dim);
+  Vectorized([=, dim = size_t{layout.dim}, dtype = layout.dtype] {
+    for (const RowRef ref : rows)
+      Decode(dtype, RowLayout::Weights(ref.row), dim, weights + ref.at * dim);
+  });
+}
+
+void GatherStored(RowRefs rows, size_t stride, std::byte* stored) {
+  Vectorized([=] {
+    for (const RowRef ref : rows) {
+      const std::byte* const from = RowLayout::Weights(ref.row);
+      std::byte* const to = stored + ref.at * stride;
+      size_t at = 0;
+      for (; at + kLine <= stride; at += kLine) CopyPiece<kLine>(from + at, to + at);
+      for (; at < stride; at += 16) CopyPiece<16>(from + at, to + at);
     }
   });
 }
 
-void ScatterWeights(const RowLayout& layout, RowRefs rows, const float* weights,
+void ScatterWeights(const RowLayout& layout, RowRefs rows, const GivenWeights& weights,
                     const int64_t* steps, int64_t step) {
-  Vectorized([=, dim = size_t{layout.dim}, dtype = layout.dtype] {
+  Vectorized([=, dim = size_t{layout.dim}, dtype = layout.dtype, bytes = layout.weight_bytes()] {
     for (const RowRef ref : rows) {
-      const float* const given = weights + ref.at * dim;
       RowLayout::Meta(ref.row).step = steps != nullptr ? steps[ref.at] : step;
-      if (dtype == DType::kFloat32) {
-        CopyFloats(given, dim, Floats(ref.row));
+      if (weights.stored.empty()) {
+        Encode(dtype, &weights.floats[ref.at * dim], dim, RowLayout::Weights(ref.row));
       } else {
-        for (size_t c = 0; c < dim; ++c) Halves(ref.row)[c] = NarrowNearest(dtype, given[c]);
+        std::memcpy(RowLayout::Weights(ref.row), &weights.stored[ref.at * bytes], bytes);
       }
     }
   });
@@ -246,7 +331,7 @@ void UpdateRows(const RowLayout& layout, const UpdateParams& params, RowRefs row
 
   for (const RowRef& ref : rows) {
     uint16_t* const halves = Halves(ref.row);
-    Vectorized([&] { WidenRow(dtype, halves, dim, wide); });
+    DecodeWeights(layout, RowLayout::Weights(ref.row), wide);
     update({&ref, 1}, wide);
     Vectorized([&, key = keys[ref.at], noise = params.noise, weights = wide] {
       const auto narrow = [&](DType to) {
@@ -300,41 +385,45 @@ bool AnyFalls(std::span<const int64_t> offsets) {
   return any;
 }
 
-void Pooling::Add(size_t first_bag, size_t bags, size_t first, size_t count, const float* rows,
-                  size_t dim, float* pooled, size_t stride) {
+void Pooling::Add(size_t first_bag, size_t bags, size_t first, size_t count, Rows rows,
+                  float* pooled, size_t stride) {
   const int64_t* const offsets = &bags_.offsets[first_bag];
   const float* const weights = bags_.weights.empty() ? nullptr : bags_.weights.data();
-  Vectorized([=, combiner = bags_.combiner, &carried = divisor_] {
-    constexpr size_t kAhead = 12;
-    const bool plain = combiner == Combiner::kSum && weights == nullptr;
-    const auto begin = static_cast<int64_t>(first);
-    const auto end = static_cast<int64_t>(first + count);
-    float divisor = carried;
-    const float* row = rows;
-    for (size_t bag = 0; bag < bags; ++bag) {
-      float* const sum = pooled + bag * stride;
-      // The hardware does not foresee a stride that leaves the page.
-      if (stride != dim && bag + kAhead < bags)
-        PrefetchRange(sum + kAhead * stride, dim * sizeof(float));
-      const int64_t last = std::min(offsets[bag + 1], end);
-      int64_t at = std::max(offsets[bag], begin);
-      if (at == offsets[bag]) {
-        divisor = BagDivisor(combiner, weights, at, offsets[bag + 1]);
-        if (at == last) {
-          ForColumns(dim, [=](size_t c) { sum[c] = 0.0F; });
-          continue;
+  VisitDType(rows.layout.dtype, [&]<DType kDType>() {
+    Vectorized([=, combiner = bags_.combiner, &carried = divisor_] {
+      constexpr size_t kAhead = 12;
+      const size_t dim = rows.layout.dim;
+      const bool plain = combiner == Combiner::kSum && weights == nullptr;
+      const auto begin = static_cast<int64_t>(first);
+      const auto end = static_cast<int64_t>(first + count);
+      float divisor = carried;
+      const std::byte* row = rows.first;
+      for (size_t bag = 0; bag < bags; ++bag) {
+        float* const sum = pooled + bag * stride;
+        // The hardware does not foresee a stride that leaves the page.
+        if (stride != dim && bag + kAhead < bags)
+          PrefetchRange(sum + kAhead * stride, dim * sizeof(float));
+        const int64_t last = std::min(offsets[bag + 1], end);
+        int64_t at = std::max(offsets[bag], begin);
+        if (at == offsets[bag]) {
+          divisor = BagDivisor(combiner, weights, at, offsets[bag + 1]);
+          if (at == last) {
+            ForColumns(dim, [=](size_t c) { sum[c] = 0.0F; });
+            continue;
+          }
+          const float scale = plain ? 1.0F : TermScale(weights, at, divisor);
+          ForWeights<kDType>(row, dim,
+                             [=](size_t c, float weight) { sum[c] = 0.0F + scale * weight; });
+          ++at;
+          row += rows.stride;
         }
-        const float scale = plain ? 1.0F : TermScale(weights, at, divisor);
-        ForColumns(dim, [=](size_t c) { sum[c] = 0.0F + scale * row[c]; });
-        ++at;
-        row += dim;
+        for (; at < last; ++at, row += rows.stride) {
+          const float scale = plain ? 1.0F : TermScale(weights, at, divisor);
+          ForWeights<kDType>(row, dim, [=](size_t c, float weight) { sum[c] += scale * weight; });
+        }
       }
-      for (; at < last; ++at, row += dim) {
-        const float scale = plain ? 1.0F : TermScale(weights, at, divisor);
-        ForColumns(dim, [=](size_t c) { sum[c] += scale * row[c]; });
-      }
-    }
-    carried = divisor;
+      carried = divisor;
+    });
   });
 }
 

@@ -29,21 +29,36 @@ struct RowRef {
 inline constexpr size_t kMostRowsAtOnce = 32;
 using RowRefs = std::span<const RowRef>;
 
+// The weights of some rows: as float32, or else as their table stores them.
+struct GivenWeights {
+  std::span<const float> floats = {};
+  std::span<const std::byte> stored = {};
+};
+
 // A key's summed gradient is `scale` times `values`.
 struct Gradient {
   const float* values;
   float scale;
 };
 
-// `dim` weights of an absent key, as a lookup gives them.
+// One row's weights, between float32 and the layout's dtype. Encoding rounds to nearest.
+void DecodeWeights(const RowLayout& layout, const std::byte* stored, float* weights);
+void EncodeWeights(const RowLayout& layout, const float* weights, std::byte* stored);
+bool FitsInt8(std::span<const float> weights);
+
+// `dim` weights of an absent key: before any rounding, and as a lookup gives them.
+void DrawWeights(const RowSpec& spec, Key key, float* weights);
 void InitialWeights(const RowSpec& spec, Key key, float* weights);
 
 // Gives new rows their first metadata (the epoch aside), state and padding, but no weights.
 void StartRows(const RowSpec& spec, RowRefs rows, int64_t step);
 
 void GatherWeights(const RowLayout& layout, RowRefs rows, float* weights);
-// Rounds to nearest. Later rows win. `steps` may be null.
-void ScatterWeights(const RowLayout& layout, RowRefs rows, const float* weights,
+// Copies the weights as they are stored, and what follows them, to `stride` bytes for each row.
+// That is a multiple of 16.
+void GatherStored(RowRefs rows, size_t stride, std::byte* stored);
+// Later rows win. `steps` may be null.
+void ScatterWeights(const RowLayout& layout, RowRefs rows, const GivenWeights& weights,
                     const int64_t* steps, int64_t step);
 
 // `wide` is room for `dim` floats.
@@ -60,10 +75,17 @@ class Pooling {
  public:
   explicit Pooling(const Bags& bags) : bags_(bags) {}
 
+  // As GatherStored leaves them.
+  struct Rows {
+    RowLayout layout;
+    const std::byte* first;
+    size_t stride;
+  };
+
   // `rows` are those of `count` positions from `first`, which lie in `bags` bags from `first_bag`.
   // Those lie `stride` apart from `pooled` on. A bag that begins here replaces what was there.
-  void Add(size_t first_bag, size_t bags, size_t first, size_t count, const float* rows, size_t dim,
-           float* pooled, size_t stride);
+  void Add(size_t first_bag, size_t bags, size_t first, size_t count, Rows rows, float* pooled,
+           size_t stride);
 
  private:
   const Bags& bags_;

@@ -53,7 +53,7 @@ EMBERTIER_HD uint64_t RowSeed(const Initializer& init, int64_t key) {
   return Mix64(Mix64(init.seed + kGoldenRatio) ^ static_cast<uint64_t>(key));
 }
 
-// As float32; a 16-bit table rounds it with NarrowNearest, also for a key that it does not store.
+// As float32; a table of another dtype rounds it to nearest, also for a key that it does not store.
 EMBERTIER_HD float InitialWeight(const Initializer& init, uint64_t row_seed, uint32_t column) {
   if (init.shape == Initializer::Shape::kConstant) return init.offset;
   uint64_t bits = Mix64(row_seed + (column + uint64_t{1}) * kGoldenRatio);

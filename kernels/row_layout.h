@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "embertier/types.h"
+#include "kernels/int8.h"
 #include "kernels/portable.h"
 
 namespace embertier {
@@ -23,6 +24,7 @@ struct RowLayout {
   DType dtype = DType::kFloat32;
 
   EMBERTIER_HD constexpr size_t weight_bytes() const {
+    if (dtype == DType::kInt8) return dim + sizeof(Int8Scale);
     return size_t{dim} * (dtype == DType::kFloat32 ? 4 : 2);
   }
   EMBERTIER_HD constexpr size_t state_offset() const {

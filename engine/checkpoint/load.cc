@@ -119,7 +119,7 @@ class TableLoad {
   absl::Status WriteRows() {
     return ForEachChunk({table_.config.shard, slots_}, [&](const Chunk& chunk) {
       if (chunk.keys.empty()) return absl::OkStatus();
-      return pipeline().Upsert(table_, chunk.keys, chunk.weights,
+      return pipeline().Upsert(table_, chunk.keys, {chunk.weights, chunk.stored},
                                {.state = chunk.state, .steps = chunk.steps}, manifest_.step);
     });
   }
@@ -200,6 +200,7 @@ class TableLoad {
 
   absl::Status ForEachChunk(snapshot::ReadOptions options,
                             const std::function<absl::Status(const Chunk&)>& use) const {
+    options.for_int8 = table_.config.dtype == DType::kInt8;
     Reader reader(folder_, manifest_, std::move(options));
     for (;;) {
       RETURN_IF_ERROR(CheckInterrupt(table_.config));

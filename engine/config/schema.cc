@@ -227,6 +227,7 @@ std::vector<Field> FieldsOf(Config& config) {
   AddRowKeys(keys, config);
   keys.Add("read_only", config.read_only, Flag{});
   keys.Add("max_staleness", config.max_staleness, Duration{});
+  keys.Add("stale_if_error", config.stale_if_error, Duration{});
   keys.Add("threads", config.threads, Integer{0, 1024});
   AddInitializer(keys, config.initializer);
   AddOptimizer(keys, config.optimizer);

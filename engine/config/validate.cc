@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "absl/container/flat_hash_set.h"
@@ -76,6 +77,21 @@ MaybeFault CheckRows(const Config& config) {
   return std::nullopt;
 }
 
+// For a table with all that it inherits.
+MaybeFault CheckInt8(DType dtype, const OptimizerConfig& optimizer,
+                     const InitializerConfig& initializer) {
+  if (dtype != DType::kInt8) return std::nullopt;
+  if (optimizer.kind != OptimizerKind::kNone) {
+    return Fault{"", "dtype",
+                 "dtype = \"int8\" is for a table with no [optimizer]; remove that, and train in "
+                 "a table of another dtype"};
+  }
+  // No draw is as far as 6 deviations from the mean.
+  if (std::abs(initializer.mean) + 12 * initializer.stddev > std::numeric_limits<float>::max())
+    return At("initializer", "stddev", "stddev is too large for int8 rows");
+  return std::nullopt;
+}
+
 MaybeFault CheckTiers(const Config& config) {
   const auto both = [](const auto& tier) { return tier.capacity != 0 && tier.rows != 0; };
   const std::pair<const char*, bool> bounds[] = {{"gpu", config.gpu && both(*config.gpu)},
@@ -148,7 +164,9 @@ MaybeFault CheckTable(const Config& config, const TableConfig& table) {
                    .admission = table.admission.value_or(AdmissionConfig()),
                    .expiry = table.expiry.value_or(ExpiryConfig())};
   if (MaybeFault fault = CheckFields(own)) return fault;
-  return CheckRows(own);
+  if (MaybeFault fault = CheckRows(own)) return fault;
+  return CheckInt8(table.dtype.value_or(config.dtype), table.optimizer.value_or(config.optimizer),
+                   table.initializer.value_or(config.initializer));
 }
 
 MaybeFault CheckRowsCanBeDropped(const Config& config) {
@@ -206,7 +224,8 @@ std::optional<Fault> FindFault(const Config& config) {
               " must be less than count = ", config.shard.count);
   }
   if (MaybeFault fault = CheckTiers(config)) return fault;
-  return config.tables.empty() ? std::nullopt : CheckCollection(config);
+  return config.tables.empty() ? CheckInt8(config.dtype, config.optimizer, config.initializer)
+                               : CheckCollection(config);
 }
 
 }  // namespace embertier::settings

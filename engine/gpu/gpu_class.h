@@ -57,7 +57,7 @@ class GpuClass final : public GpuTiers, public GpuBalancer::Member {
   absl::Status LookupPooled(const Batch& request, std::span<float> pooled) override;
   absl::Status Update(const Batch& request, std::span<const float> given,
                       std::span<const uint8_t> skip) override;
-  absl::Status Upsert(TableState& table, std::span<const Key> keys, std::span<const float> rows,
+  absl::Status Upsert(TableState& table, std::span<const Key> keys, const GivenWeights& rows,
                       const UpsertOptions& options, int64_t step) override;
   absl::Status Erase(TableState& table, std::span<const Key> keys, Placement placement) override;
   absl::Status Expire(TableState& table, std::span<const Key> keys, Placement placement,

@@ -4,12 +4,36 @@
 
 #include "base/status.h"
 #include "engine/gpu/gpu_class.h"
+#include "kernels/convert_rows.h"
 
 namespace embertier {
 
 using gpu::Columns;
 using gpu::Touch;
 using Lease = gpu::WorkspacePool::Lease;
+
+namespace {
+
+// For an int8 table, `floats` floats from `rows` as it stores them. Otherwise null.
+absl::StatusOr<const std::byte*> Quantized(gpu::Batch& batch, const TableState& table,
+                                           const float* rows, size_t floats) {
+  const RowLayout& layout = table.spec.layout;
+  if (layout.dtype != DType::kInt8 || floats == 0) return nullptr;
+  gpu::Workspace& work = batch.work;
+  const size_t count = floats / layout.dim;
+  const gpu::Quantize quantize{layout, rows, work.Take<std::byte>(count * layout.weight_bytes()),
+                               work.Take<uint32_t>(1)};
+  work.Fill(quantize.first_unfit, 0xff, sizeof(uint32_t));
+  work.Launch(quantize, count);
+  const uint32_t* const unfit = work.Fetched(quantize.first_unfit, 1);
+  RETURN_IF_ERROR(work.Finish());
+  if (*unfit >= count) return quantize.stored;
+  const Key* const key = work.Fetched(batch.view.keys + *unfit, 1);
+  RETURN_IF_ERROR(work.Finish());
+  return table.Named(Unstorable(*key, layout.dtype));
+}
+
+}  // namespace
 
 absl::Status GpuClass::Lookup(const Batch& request, std::span<float> rows,
                               const LookupOptions& options) {
@@ -26,6 +50,8 @@ absl::Status GpuClass::Lookup(const Batch& request, std::span<float> rows,
   const float* defaults = work->Input(options.defaults, "defaults");
   const uint32_t stride = options.defaults.size() > layout.dim ? layout.dim : 0;
   const Columns columns = batch.ColumnsOf({out, defaults});
+  ASSIGN_OR_RETURN(const std::byte* const stored,
+                   Quantized(batch, table, defaults, options.insert ? options.defaults.size() : 0));
   batch.view.creates = options.insert;
   absl::Status status = Run(call, [&] {
     if (options.insert) {
@@ -34,6 +60,7 @@ absl::Status GpuClass::Lookup(const Batch& request, std::span<float> rows,
                                .batch = batch.view,
                                .layout = layout,
                                .rows = defaults,
+                               .stored = stored,
                                .step = step,
                                .row_stride = stride,
                                .only_absent = true,
@@ -72,7 +99,7 @@ absl::Status GpuClass::LookupPooled(const Batch& request, std::span<float> poole
 }
 
 absl::Status GpuClass::Upsert(TableState& table, std::span<const Key> keys,
-                              std::span<const float> rows, const UpsertOptions& options,
+                              const GivenWeights& rows, const UpsertOptions& options,
                               int64_t step) {
   const Timed timed(commons_.write_latency);
   Part part{.table = &table, .keys = keys.size()};
@@ -80,12 +107,16 @@ absl::Status GpuClass::Upsert(TableState& table, std::span<const Key> keys,
   ASSIGN_OR_RETURN(const Lease work, Borrow(request));
   GpuCall call(tier_, *work, commons_.features, request, Touch::kWrite);
   gpu::Assign assign{.layout = table.spec.layout,
-                     .rows = work->Input(rows, "rows"),
+                     .rows = work->Input(rows.floats, "rows"),
+                     .stored = work->Input(rows.stored, "rows"),
                      .state = work->Input(options.state, "state"),
                      .steps = work->Input(options.steps, "steps"),
                      .scores = work->Input(options.scores, "scores"),
                      .step = step,
                      .row_stride = table.spec.layout.dim};
+  if (rows.stored.empty()) {
+    ASSIGN_OR_RETURN(assign.stored, Quantized(call.batch, table, assign.rows, rows.floats.size()));
+  }
   const Columns columns = call.batch.ColumnsOf({assign.rows});
   assign.wide = columns.wide;
   call.batch.view.creates = true;

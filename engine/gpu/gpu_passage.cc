@@ -17,6 +17,7 @@
 #include "base/guarded.h"
 #include "base/status.h"
 #include "engine/gpu/gpu_class.h"
+#include "engine/outage.h"
 
 namespace embertier {
 namespace {
@@ -196,6 +197,8 @@ absl::Status GpuClass::Passage::Fetch() {
     landed = outbox_.TryDeliver(earlier_parcels_);
   }
   read_at_ = Now();
+  const Outage* const outage = class_.lower_.outage();
+  const uint64_t changes = outage != nullptr ? outage->changes() : 0;
   if (const Timed timed(phases_.gather); landed) {
     RETURN_IF_ERROR(class_.lower_.ReadRows(keys_, rows_, present_, send_up));
   } else {
@@ -204,6 +207,9 @@ absl::Status GpuClass::Passage::Fetch() {
     RETURN_IF_ERROR(held.Overlay(keys_, rows_, present_));
     send_up(0, keys_.size());
   }
+  // These rows may have used up their grace in the host tier, so they serve this call alone.
+  if (outage != nullptr && (Outage::IsAway(changes) || outage->changes() != changes))
+    read_at_ = INT64_MIN;
   work_.Upload(batch_.staged_present, present_, keys_.size());
   batch_.misses.present = batch_.staged_present;
   // The cores are free now, and most of the rows that made way have arrived.
@@ -265,7 +271,10 @@ absl::StatusOr<Counters> GpuClass::Passage::Apply(absl::FunctionRef<void()> appl
 }
 
 absl::Status GpuClass::Run(GpuCall& call, absl::FunctionRef<void()> apply) {
-  if (lifetime_) call.batch.stale_until = Now() - *lifetime_;
+  if (lifetime_) {
+    const Outage* const outage = lower_.outage();
+    call.batch.stale_until = Now() - *lifetime_ - (outage != nullptr ? outage->grace().count() : 0);
+  }
   uint64_t owed = 0;
   absl::Status status = Guarded([&] {
     Passage passage(*this, call, apply);

@@ -8,6 +8,7 @@
 #include "base/recycled.h"
 #include "base/status.h"
 #include "engine/host/visitors.h"
+#include "kernels/convert_rows.h"
 
 namespace embertier {
 namespace {
@@ -15,10 +16,22 @@ namespace {
 bool WorthKeeping(size_t keys, size_t dim) { return keys * (dim + 16) <= (size_t{16} << 20); }
 
 struct SliceMemory {
+  // The keys of `pieces`, side by side.
+  KeySpan Join(std::span<const Key> keys) {
+    joined.Plan(keys, {}, pieces);
+    size_t count = 0;
+    for (Piece& piece : pieces) {
+      piece.joined = std::exchange(count, count + piece.keys);
+      joined.Put(piece);
+    }
+    return joined.keys();
+  }
+
   std::vector<Piece> pieces;
   std::vector<float*> outputs;
   Joined joined;
-  std::vector<float> rows;
+  std::vector<std::byte> stored;
+  std::vector<float> spare;
   PartsVisitor<LookupVisitor> readers;
 };
 
@@ -136,20 +149,21 @@ class HostPipeline final : public Pipeline {
     return status;
   }
 
-  absl::Status Upsert(TableState& table, std::span<const Key> keys, std::span<const float> rows,
+  absl::Status Upsert(TableState& table, std::span<const Key> keys, const GivenWeights& rows,
                       const UpsertOptions& options, int64_t step) override {
+    const RowLayout& layout = table.spec.layout;
+    RETURN_IF_ERROR(table.Named(CheckStorable(layout, keys, rows.floats)));
+    const CallerRows given = rows.stored.empty()
+                                 ? CallerRows{rows.floats.data(), layout.dim * sizeof(float)}
+                                 : CallerRows{rows.stored.data(), layout.weight_bytes()};
     tiers_.prefetches().NoteUpdate();
     const Timed timed = tiers_.Writing(keys.size());
     const Recycled<WriteMemory> memory(WorthKeeping(keys.size(), 0));
     const KeySpan all = memory->joined.Whole(table, keys);
     return tiers_.spread().ByShare(all, [&](Share& share) {
-      UpsertVisitor upserter(context_, table, rows.data(), options, step);
-      return tiers_.RunWrite({all,
-                              Access::kWrite,
-                              Use::kWrite,
-                              &upserter,
-                              BytesUsed({&table}, !options.state.empty()),
-                              {rows.data(), table.spec.layout.dim * sizeof(float)}},
+      UpsertVisitor upserter(context_, table, rows, options, step);
+      return tiers_.RunWrite({all, Access::kWrite, Use::kWrite, &upserter,
+                              BytesUsed({&table}, !options.state.empty()), given},
                              share);
     });
   }
@@ -191,45 +205,55 @@ class HostPipeline final : public Pipeline {
   // Reads `memory.pieces`.
   absl::Status Read(std::span<const Key> keys, std::span<float> rows, const LookupOptions& options,
                     Outlook outlook, SliceMemory& memory) {
-    memory.joined.Plan(keys, {}, memory.pieces);
+    const KeySpan joined = memory.Join(keys);
     memory.readers.Clear();
-    size_t joined = 0;
     size_t bytes = 0;
-    for (Piece& piece : memory.pieces) {
-      piece.joined = std::exchange(joined, joined + piece.keys);
-      memory.joined.Put(piece);
+    for (const Piece& piece : memory.pieces) {
       memory.readers.Add(piece.keys, context_, *piece.table, keys.data() + piece.first_key, nullptr,
                          rows.empty() ? rows : rows.subspan(piece.first_float), options);
       if (!rows.empty()) bytes = std::max(bytes, BytesUsed(piece, !options.state.empty()));
     }
-    return tiers_.Run({memory.joined.keys(), Access::kRead,
-                       rows.empty() ? Use::kNone : Use::kLookup, &memory.readers.Visitor(), bytes,
-                       RowsOf(memory.pieces, rows.data()), outlook});
+    return tiers_.Run({joined, Access::kRead, rows.empty() ? Use::kNone : Use::kLookup,
+                       &memory.readers.Visitor(), bytes, RowsOf(memory.pieces, rows.data()),
+                       outlook});
   }
 
-  // Gathers the rows of a chunk of keys at a time, and adds them to their bags.
+  // Gathers the stored weights of a chunk of keys at a time, and adds them to their bags.
   absl::Status Pool(const Batch& batch, const Slices& slices, Slice slice, std::span<float> pooled,
                     Outlook outlook) {
     const Recycled<SliceMemory> memory;
-    const size_t dim = WidestDim(batch.parts);
+    float* const spare = AtLeast(memory->spare, WidestDim(batch.parts));
+    size_t stride = 0;
+    for (const Part& part : batch.parts)
+      stride = std::max(stride, RoundUp<size_t>(part.table->spec.layout.weight_bytes(), 16));
     // The gathered rows should stay in the processor's cache, but the stores like long batches.
-    const size_t chunk = std::clamp<size_t>((context_.at_home ? 1 << 16 : 1 << 20) / dim, 1,
+    const size_t chunk = std::clamp<size_t>((context_.at_home ? 1 << 18 : 1 << 22) / stride, 1,
                                             std::max<size_t>(slices.keys(), 1));
-    const std::span rows(AtLeast(memory->rows, chunk * dim), chunk * dim);
-    // The `first_float` of these is in `rows`.
+    std::byte* stored = AtLeast(memory->stored, chunk * stride + 64);
+    stored += -reinterpret_cast<uintptr_t>(stored) % 64;
     std::vector<Piece>& pieces = memory->pieces;
     pieces.clear();
     memory->outputs.clear();
     Pooling pooling(batch.bags);
     size_t keys = 0;
     const auto pool = [&] {
-      if (std::exchange(keys, 0) != 0)
-        RETURN_IF_ERROR(Read(batch.bags.keys, rows, {}, outlook, *memory));
+      if (std::exchange(keys, 0) != 0) {
+        const KeySpan joined = memory->Join(batch.bags.keys);
+        StoredWeightsVisitor reader(context_.tables, joined, stride, stored, spare);
+        RETURN_IF_ERROR(tiers_.Run({joined,
+                                    Access::kRead,
+                                    Use::kLookup,
+                                    &reader,
+                                    sizeof(RowMeta) + stride,
+                                    {stored, stride},
+                                    outlook}));
+      }
+      const std::byte* rows = stored;
       for (size_t i = 0; i < pieces.size(); ++i) {
         const Piece& piece = pieces[i];
         pooling.Add(piece.first_bag, piece.bags, piece.first_key, piece.keys,
-                    rows.data() + piece.first_float, DimOf(piece), memory->outputs[i],
-                    batch.pooled_dim);
+                    {piece.table->spec.layout, rows, stride}, memory->outputs[i], batch.pooled_dim);
+        rows += piece.keys * stride;
       }
       pieces.clear();
       memory->outputs.clear();
@@ -239,9 +263,7 @@ class HostPipeline final : public Pipeline {
     slices.ForPieces(slice, [&](Piece rest) {
       while (status.ok() && rest.bags > 0) {
         memory->outputs.push_back(pooled.data() + rest.first_float);
-        Piece& piece = pieces.emplace_back(TakeKeys(batch, rest, chunk - keys));
-        piece.first_float = keys * dim;
-        keys += piece.keys;
+        keys += pieces.emplace_back(TakeKeys(batch, rest, chunk - keys)).keys;
         if (keys == chunk) status = pool();
       }
     });
@@ -283,9 +305,10 @@ class HostPipeline final : public Pipeline {
   // Duplicates copy the first one's answer, so that all say "not found" and read the same row.
   absl::Status LookupAndInsert(const Batch& batch, std::span<float> rows,
                                const LookupOptions& options, Outlook outlook) {
-    std::ranges::fill(options.found, 1);
     const Part& part = batch.parts[0];
     const RowLayout& layout = part.table->spec.layout;
+    RETURN_IF_ERROR(part.table->Named(CheckStorable(layout, batch.bags.keys, options.defaults)));
+    std::ranges::fill(options.found, 1);
     const Recycled<WriteMemory> call_memory(WorthKeeping(part.keys, 0));
     const KeySpan all = call_memory->joined.Whole(*part.table, batch.bags.keys);
     return tiers_.spread().ByShare(all, [&](Share& share) {

@@ -170,7 +170,7 @@ absl::Status HostTiers::Call::RunChunk() {
 
 absl::Status HostTiers::Call::RunRound() {
   found_.resize(pending_.size());
-  visit_.Probe(pending_);
+  visit_.Probe(pending_, tiers_.is_home() ? std::chrono::nanoseconds(0) : tiers_.outage()->grace());
   if (visit_.wants_write_back()) tiers_.write_back_->Wake();
 
   absl::Status status;

@@ -72,6 +72,7 @@ class HostTiers final : public LowerTiers {
   absl::Status ReadRows(KeySpan keys, std::byte* rows, uint8_t* found, OnPiece read) override;
   absl::Status WriteRows(KeySpan keys, const std::byte* rows) override;
   absl::Status EraseRows(KeySpan keys) override;
+  const Outage* outage() const override { return is_home() ? nullptr : &stores_->outage(); }
   absl::Status Flush() override;
   absl::Status Drop(std::span<const TableId> tables) override;
   absl::Status ListUnwritten(KeyList& keys) override;

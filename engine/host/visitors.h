@@ -59,9 +59,8 @@ class SizeKeepingVisitor : public RowVisitor {
     Start(rows, step);
     for (const RowRef ref : rows) {
       const float* weights = weights_of(ref.at);
-      if (weights == nullptr) InitialWeights(spec(), keys[ref.at], spare_);
-      const RowRef alone{ref.row, 0};
-      ScatterWeights(layout(), {&alone, 1}, weights != nullptr ? weights : spare_, nullptr, step);
+      if (weights == nullptr) DrawWeights(spec(), keys[ref.at], spare_);
+      EncodeWeights(layout(), weights != nullptr ? weights : spare_, RowLayout::Weights(ref.row));
     }
   }
 
@@ -158,9 +157,33 @@ class LookupVisitor final : public SizeKeepingVisitor {
   int64_t step_;
 };
 
+// Copies out the weights of any tables of a size class as they are stored, for pooling.
+class StoredWeightsVisitor final : public RowVisitor {
+ public:
+  // As in GatherStored. `spare` is room for the weights of any one row.
+  StoredWeightsVisitor(Tables tables, KeySpan keys, size_t stride, std::byte* stored, float* spare)
+      : tables_(tables), keys_(keys), stride_(stride), stored_(stored), spare_(spare) {}
+
+  void Present(RowRefs rows) override { GatherStored(rows, stride_, stored_); }
+  void Absent(std::span<const uint32_t> positions) override {
+    for (const size_t at : positions) {
+      const RowSpec& spec = tables_[keys_.table(at)]->spec;
+      DrawWeights(spec, keys_[at], spare_);
+      EncodeWeights(spec.layout, spare_, stored_ + at * stride_);
+    }
+  }
+
+ private:
+  Tables tables_;
+  KeySpan keys_;
+  size_t stride_;
+  std::byte* stored_;
+  float* spare_;
+};
+
 class UpsertVisitor final : public SizeKeepingVisitor {
  public:
-  UpsertVisitor(const VisitorContext& context, TableState& table, const float* rows,
+  UpsertVisitor(const VisitorContext& context, TableState& table, const GivenWeights& rows,
                 const UpsertOptions& options, int64_t step)
       : SizeKeepingVisitor(context, table), rows_(rows), options_(options), step_(step) {}
 
@@ -182,7 +205,7 @@ class UpsertVisitor final : public SizeKeepingVisitor {
   }
 
  private:
-  const float* rows_;
+  GivenWeights rows_;
   const UpsertOptions& options_;
   int64_t step_;
 };

@@ -294,7 +294,7 @@ std::string FormatManifest(const Manifest& manifest) {
   };
   Json root;
   root["format"] = kFormat;
-  root["version"] = manifest.placed_by_caller() ? 2 : 1;
+  root["version"] = manifest.placed_by_caller() || manifest.schema.dtype == DType::kInt8 ? 2 : 1;
   root["checksum"] = Hex(0);
   root["name"] = manifest.name;
   root["dim"] = manifest.schema.dim;

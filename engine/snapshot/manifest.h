@@ -17,7 +17,7 @@
 
 namespace embertier::snapshot {
 
-// Only a snapshot whose keys a caller placed needs this one. All others are written as version 1.
+// Only int8 rows, and keys that a caller placed, need this one. All else is written as version 1.
 inline constexpr int kVersion = 2;
 inline constexpr const char* kManifestFile = "manifest.json";
 // Inside a snapshot, that of its waiting keys. No table of a collection gets a folder of this name.

@@ -29,6 +29,7 @@ constexpr uint64_t kLargeFileBytes = uint64_t{16} << 20;
 
 const char* SafetensorsType(DType dtype) {
   if (dtype == DType::kFloat32) return "F32";
+  if (dtype == DType::kInt8) return "U8";
   return dtype == DType::kFloat16 ? "F16" : "BF16";
 }
 
@@ -56,7 +57,9 @@ PartLayout::PartLayout(const Schema& schema, uint64_t rows, uint64_t erased)
   add("I64", rows, 0, sizeof(Key));
   add("I64", rows, 0, sizeof(int64_t));
   for (const Slot& slot : schema.slots) add("F32", rows, slot.width, slot.width * sizeof(float));
-  add(SafetensorsType(schema.dtype), rows, schema.dim, schema.layout().weight_bytes());
+  const size_t weight_bytes = schema.layout().weight_bytes();
+  add(SafetensorsType(schema.dtype), rows, schema.dtype == DType::kInt8 ? weight_bytes : schema.dim,
+      weight_bytes);
 
   header_bytes = RoundUp<size_t>(header_bytes, 64);
   const uint64_t json_bytes = header_bytes - sizeof(uint64_t);

@@ -5,7 +5,9 @@
 #include <utility>
 
 #include "base/status.h"
-#include "kernels/half.h"
+#include "kernels/convert_rows.h"
+#include "kernels/cpu_rows.h"
+#include "kernels/float_mode.h"
 
 namespace embertier::snapshot {
 namespace {
@@ -107,11 +109,37 @@ absl::Status Reader::Fill(Buffer& buffer) {
     ASSIGN_OR_RETURN(part_, PartReader::Open(folder_, schema_, *parts_[next_part_++]));
   }
   RETURN_IF_ERROR(part_->Next(buffer.block));
-  Decode(buffer);
-  return absl::OkStatus();
+  return Decode(buffer);
 }
 
-void Reader::Decode(Buffer& buffer) const {
+absl::Status Reader::DecodeWeightsOf(Buffer& buffer) const {
+  const RowLayout layout = schema_.layout();
+  const std::byte* const column = buffer.block.columns.back();
+  const size_t rows = buffer.block.rows;
+  Chunk& batch = buffer.batch;
+  if (options_.keys_only && (!options_.for_int8 || layout.dtype == DType::kInt8))
+    return absl::OkStatus();
+  if (options_.for_int8 && layout.dtype == DType::kInt8) {
+    batch.stored = Pick(column, rows, layout.weight_bytes(), buffer.picked, buffer.stored);
+    return absl::OkStatus();
+  }
+  const DefaultFloatMode float_mode;
+  if (layout.dtype == DType::kFloat32) {
+    batch.weights = Pick(As<float>(column), rows, layout.dim, buffer.picked, buffer.weights);
+  } else {
+    buffer.weights.resize(buffer.picked.size() * layout.dim);
+    for (size_t i = 0; i < buffer.picked.size(); ++i) {
+      DecodeWeights(layout, column + buffer.picked[i] * layout.weight_bytes(),
+                    &buffer.weights[i * layout.dim]);
+    }
+    batch.weights = buffer.weights;
+  }
+  if (!options_.for_int8) return absl::OkStatus();
+  return Within(folder_.native(),
+                CheckStorable({layout.dim, 0, DType::kInt8}, batch.keys, batch.weights));
+}
+
+absl::Status Reader::Decode(Buffer& buffer) const {
   const Block& block = buffer.block;
   const std::span keys =
       block.rows == 0 ? block.erased : std::span(As<Key>(block.columns[0]), block.rows);
@@ -120,25 +148,14 @@ void Reader::Decode(Buffer& buffer) const {
   for (size_t i = 0; i < keys.size(); ++i) {
     if (Owns(options_.shard, keys[i])) picked.push_back(i);
   }
-  if (picked.empty()) return;
+  if (picked.empty()) return absl::OkStatus();
   Chunk& batch = buffer.batch;
   (block.rows == 0 ? batch.erased : batch.keys) =
       Pick(keys.data(), keys.size(), 1, picked, buffer.keys);
-  if (block.rows == 0 || options_.keys_only) return;
+  if (block.rows == 0) return absl::OkStatus();
+  RETURN_IF_ERROR(DecodeWeightsOf(buffer));
+  if (options_.keys_only) return absl::OkStatus();
   batch.steps = Pick(As<int64_t>(block.columns[1]), block.rows, 1, picked, buffer.steps);
-
-  const size_t dim = schema_.dim;
-  if (const DType dtype = schema_.dtype; dtype == DType::kFloat32) {
-    batch.weights = Pick(As<float>(block.columns.back()), block.rows, dim, picked, buffer.weights);
-  } else {
-    buffer.weights.resize(picked.size() * dim);
-    float* to = buffer.weights.data();
-    for (const uint32_t row : picked) {
-      const uint16_t* from = As<uint16_t>(block.columns.back()) + row * dim;
-      to = std::transform(from, from + dim, to, [dtype](auto half) { return Widen(dtype, half); });
-    }
-    batch.weights = buffer.weights;
-  }
 
   const std::vector<Slot>& slots = options_.slots;
   const auto column = [&](size_t slot) { return As<float>(block.columns[slot_columns_[slot]]); };
@@ -152,6 +169,7 @@ void Reader::Decode(Buffer& buffer) const {
     }
     batch.state = buffer.state;
   }
+  return absl::OkStatus();
 }
 
 }  // namespace embertier::snapshot

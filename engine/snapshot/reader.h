@@ -22,6 +22,8 @@ struct ReadOptions {
   ShardConfig shard = {};
   std::vector<Slot> slots = {};  // The state to give. The snapshot has each, by name and width.
   bool keys_only = false;        // Still reads and checks everything.
+  // For an int8 table: gives int8 weights as they are, and refuses others that it cannot store.
+  bool for_int8 = false;
 };
 
 // Any of these may be empty. A key's erasure never comes after its row.
@@ -29,8 +31,9 @@ struct Chunk {
   std::span<const Key> erased;
   std::span<const Key> keys;
   std::span<const int64_t> steps;
-  std::span<const float> weights;  // [n, dim]
-  std::span<const float> state;    // [n, state_dim]
+  std::span<const float> weights;     // [n, dim]
+  std::span<const float> state;       // [n, state_dim]
+  std::span<const std::byte> stored;  // In place of `weights`, by ReadOptions::for_int8.
 };
 
 // Checks that every part is there, with the right size and header.
@@ -60,10 +63,12 @@ class Reader {
     std::vector<int64_t> steps;
     std::vector<float> weights;
     std::vector<float> state;
+    std::vector<std::byte> stored;
   };
 
   absl::Status Fill(Buffer& buffer);
-  void Decode(Buffer& buffer) const;
+  absl::Status Decode(Buffer& buffer) const;
+  absl::Status DecodeWeightsOf(Buffer& buffer) const;
 
   const std::filesystem::path folder_;
   const Schema& schema_;

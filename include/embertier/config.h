@@ -177,6 +177,9 @@ struct Config {
 
   AdmissionConfig admission;
   ExpiryConfig expiry;
+
+  // While Redis is away, a cached row serves for this long past `max_staleness`.
+  std::chrono::milliseconds stale_if_error{0};
 };
 
 // Reads a TOML file. Relative paths in it start at the file's folder.

@@ -77,6 +77,7 @@ struct Stats {
   uint64_t keys_waiting = 0;       // For admission: they have a count, and no row yet.
   uint64_t keys_admitted = 0;
   uint64_t keys_expired = 0;  // Rows, by [expiry] or EraseOlderThan.
+  double outage_seconds = 0;  // How long `stale_if_error` has been in use; 0 while Redis answers.
 
   // Null if the table has no such tier.
   const TierStats* tier(std::string_view tier_name) const {

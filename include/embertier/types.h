@@ -14,7 +14,8 @@ namespace embertier {
 using Key = int64_t;
 
 // How weights are stored. Calls always take and give float32, and optimizer state is float32.
-enum class DType { kFloat32, kFloat16, kBFloat16 };
+// kInt8 is a byte for each weight and a scale and an offset for each row, and takes no optimizer.
+enum class DType { kFloat32, kFloat16, kBFloat16, kInt8 };
 
 // How a bag's rows become one. With weights, kMean divides by their sum and kSqrtn by the root of
 // the sum of their squares. A bag that is empty, or whose divisor is 0, gives zeros.

@@ -16,8 +16,8 @@ using Kernel =
     std::variant<CollectKeys, CollectBags, PickOffsets, Find, Reserve, Locate, ElectWriters, Vacate,
                  VacateTables, Census, Claim, TakeSlots, Install<OneFeature>, Install<ManyFeatures>,
                  Abandon, ListDirty, CopyOut, CopyFound, Gather<OneFeature>, Gather<ManyFeatures>,
-                 Assign, CheckBags, ScaleTerms, Pool<OneFeature>, Pool<ManyFeatures>, ListSpans,
-                 SumRuns<OneFeature>, SumRuns<ManyFeatures>, Optimize<OneFeature>,
+                 Quantize, Assign, CheckBags, ScaleTerms, Pool<OneFeature>, Pool<ManyFeatures>,
+                 ListSpans, SumRuns<OneFeature>, SumRuns<ManyFeatures>, Optimize<OneFeature>,
                  Optimize<ManyFeatures>, DenseGather>;
 
 // A stable sort of (key, value) pairs by the low `bits` of the keys.

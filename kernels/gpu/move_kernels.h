@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "kernels/gpu/features.h"
+#include "kernels/gpu/store_int8.h"
 #include "kernels/gpu/views.h"
 #include "kernels/half.h"
 #include "kernels/initializer.h"
@@ -172,6 +173,25 @@ struct Install {
     return InitialHalf(own, seed, 2 * word) | InitialHalf(own, seed, 2 * word + 1) << 16;
   }
 
+  EMBERTIER_DEVICE void Start(Tile tile, const Feature& own, Key key, std::byte* weights) const {
+    const uint64_t seed = RowSeed(own.initializer, key);
+    const auto weight_bytes = static_cast<uint32_t>(own.layout.weight_bytes());
+    const auto bytes = static_cast<uint32_t>(table.row_bytes - sizeof(RowMeta));
+    if (own.layout.dtype == DType::kInt8) {
+      tile.ForEach(bytes - weight_bytes,
+                   [&](uint32_t i) { weights[weight_bytes + i] = std::byte{0}; });
+      if (weights_follow) return;
+      return tile.Once([&] {
+        StoreInt8(own.layout.dim, weights,
+                  [&](uint32_t c) { return InitialWeight(own.initializer, seed, c); });
+      });
+    }
+    const uint32_t first = weights_follow ? weight_bytes / 4 : 0;
+    auto* words = reinterpret_cast<uint32_t*>(weights) + first;
+    tile.ForEach(bytes / 4 - first,
+                 [&](uint32_t word) { words[word] = InitialWord(own, seed, first + word); });
+  }
+
   EMBERTIER_DEVICE void operator()(Tile tile, uint32_t miss) const {
     const Key key = misses.keys[miss];
     const uint32_t place = misses.places[miss];
@@ -179,12 +199,7 @@ struct Install {
     std::byte* row = table.Row(place);
     const std::byte* staged = table.Row(table.capacity + miss);
     if (!present) {
-      const Feature& own = features.OfMiss(misses, miss);
-      const uint64_t seed = RowSeed(own.initializer, key);
-      const auto first = static_cast<uint32_t>(weights_follow ? own.layout.weight_bytes() / 4 : 0);
-      auto* words = reinterpret_cast<uint32_t*>(RowLayout::Weights(row)) + first;
-      tile.ForEach((table.row_bytes - sizeof(RowMeta)) / 4 - first,
-                   [&](uint32_t word) { words[word] = InitialWord(own, seed, first + word); });
+      Start(tile, features.OfMiss(misses, miss), key, RowLayout::Weights(row));
     } else if (place < table.capacity) {
       CopyRow(tile, RowLayout::Weights(row), RowLayout::Weights(staged),
               table.row_bytes - sizeof(RowMeta));

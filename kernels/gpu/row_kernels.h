@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "kernels/gpu/features.h"
+#include "kernels/gpu/store_int8.h"
 #include "kernels/gpu/views.h"
 #include "kernels/half.h"
 #include "kernels/pooling.h"
@@ -33,6 +34,25 @@ EMBERTIER_DEVICE Floats<N> LoadWeights(DType dtype, const std::byte* row, uint32
   const Pack<uint16_t, N> halves = LoadPack<N>(reinterpret_cast<const uint16_t*>(weights) + column);
   Floats<N> values;
   for (int i = 0; i < N; ++i) values.at[i] = Widen(dtype, halves.at[i]);
+  return values;
+}
+
+// The same for any dtype. Only rows that are never updated can be int8.
+template <int N>
+EMBERTIER_DEVICE Floats<N> ReadWeights(const RowLayout& layout, const std::byte* row,
+                                       uint32_t column) {
+  if (layout.dtype != DType::kInt8) return LoadWeights<N>(layout.dtype, row, column);
+  const auto* const bytes = reinterpret_cast<const uint8_t*>(RowLayout::Weights(row));
+  // The scale is aligned only as well as the columns are.
+  Pack<uint8_t, N> pieces[sizeof(Int8Scale) / N];
+  EMBERTIER_UNROLL
+  for (uint32_t i = 0; i < sizeof(Int8Scale) / N; ++i)
+    pieces[i] = LoadPack<N>(bytes + layout.dim + i * N);
+  Int8Scale scale;
+  memcpy(&scale, pieces, sizeof(scale));
+  const Pack<uint8_t, N> codes = LoadPack<N>(bytes + column);
+  Floats<N> values;
+  for (int i = 0; i < N; ++i) values.at[i] = scale.Value(codes.at[i]);
   return values;
 }
 
@@ -73,13 +93,13 @@ template <typename Features>
 struct Gather {
   EMBERTIER_DEVICE void Together(Tile tile, const Feature& own, uint32_t first) const {
     const Pack<uint32_t, kRowsInFlight> places = LoadPack<kRowsInFlight>(batch.places + first);
-    const DType dtype = own.layout.dtype;
-    ForColumns(tile, own.layout.dim, Features::Wide(own, wide), [&]<int N>(uint32_t column) {
+    const RowLayout layout = own.layout;
+    ForColumns(tile, layout.dim, Features::Wide(own, wide), [&]<int N>(uint32_t column) {
       Floats<N> values[kRowsInFlight] = {};
       EMBERTIER_UNROLL
       for (int k = 0; k < kRowsInFlight; ++k) {
         if (places.at[k] != kMissing)
-          values[k] = LoadWeights<N>(dtype, table.Row(places.at[k]), column);
+          values[k] = ReadWeights<N>(layout, table.Row(places.at[k]), column);
       }
       EMBERTIER_UNROLL
       for (int k = 0; k < kRowsInFlight; ++k) {
@@ -100,7 +120,7 @@ struct Gather {
     ForColumns(tile, layout.dim, Features::Wide(own, wide), [&]<int N>(uint32_t column) {
       StorePack(out + column, use_default
                                   ? LoadPack<N>(defaults + size_t{i} * default_stride + column)
-                                  : LoadWeights<N>(layout.dtype, row, column));
+                                  : ReadWeights<N>(layout, row, column));
     });
     if (state == nullptr) return;
     tile.ForEach(layout.state_dim, [&](uint32_t j) {
@@ -130,13 +150,34 @@ struct Gather {
   bool wide;
 };
 
+// For each row: its int8 weights. Lowers `first_unfit` to a row that has none.
+struct Quantize {
+  EMBERTIER_DEVICE void operator()(Tile, uint32_t i) const {
+    const float* const row = rows + size_t{i} * layout.dim;
+    if (!StoreInt8(layout.dim, stored + i * layout.weight_bytes(),
+                   [&](uint32_t c) { return row[c]; }))
+      AtomicMin(*first_unfit, i);
+  }
+
+  RowLayout layout;
+  const float* rows;
+  std::byte* stored;
+  uint32_t* first_unfit;
+};
+
 // For each position: an upsert, or with `only_absent` the insert of a lookup.
 struct Assign {
   EMBERTIER_DEVICE void operator()(Tile tile, uint32_t i) const {
     const uint32_t place = batch.places[i];
     if (!batch.Writes(i) || (only_absent && batch.found[i] != 0)) return;
     std::byte* row = table.Row(place);
-    if (rows != nullptr) {
+    if (stored != nullptr) {
+      const std::byte* const from = stored + (row_stride != 0 ? i * layout.weight_bytes() : 0);
+      const auto bytes = static_cast<uint32_t>(layout.weight_bytes());
+      ForColumns(tile, bytes, bytes % 4 == 0, [&]<int N>(uint32_t at) {
+        StorePack(RowLayout::Weights(row) + at, LoadPack<N>(from + at));
+      });
+    } else if (rows != nullptr) {
       ForColumns(tile, layout.dim, wide, [&]<int N>(uint32_t column) {
         StoreWeights(layout.dtype, row, column, LoadPack<N>(rows + size_t{i} * row_stride + column),
                      [&](float value, uint32_t) { return NarrowNearest(layout.dtype, value); });
@@ -161,6 +202,7 @@ struct Assign {
   RowLayout layout;
   // Each of these may be null.
   const float* rows;
+  const std::byte* stored;  // In place of `rows`: the weights as the table stores them.
   const float* state;
   const int64_t* steps;
   const uint64_t* scores;
@@ -215,7 +257,7 @@ struct Pool {
     float* out = pooled + Features::Start(own, bag);
     ForColumns(tile, layout.dim, Features::Wide(own, wide), [&]<int N>(uint32_t column) {
       const auto term = [&](uint32_t i) {
-        Floats<N> row = LoadWeights<N>(layout.dtype, table.Row(batch.places[i]), column);
+        Floats<N> row = ReadWeights<N>(layout, table.Row(batch.places[i]), column);
         for (int c = 0; c < N; ++c) row.at[c] = scales[i] * row.at[c];
         return row;
       };

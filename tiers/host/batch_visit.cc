@@ -53,10 +53,10 @@ void BatchVisit::Group(std::span<const uint32_t> positions) {
     entries[next[stripe_of(hashes[i])]++] = {hashes[i], positions[i], 0};
 }
 
-void BatchVisit::Probe(std::span<const uint32_t> positions) {
+void BatchVisit::Probe(std::span<const uint32_t> positions, std::chrono::nanoseconds grace) {
   if (expires_) {
     now_ = std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
-    oldest_ = now_ - cache_.options().max_age->count();
+    oldest_ = now_ - (*cache_.options().max_age + grace).count();
   }
   lists_->fills.clear();
   lists_->waiters.clear();
@@ -251,7 +251,6 @@ void BatchVisit::VisitMiss(uint32_t number, Stripe& stripe, const Entry& entry) 
       NoteUse(stripe, slot, header);
       return lists_->waiters.push_back({number, slot, entry.at, stripe.compactions()});
     }
-    if (Expired(header)) stripe.SetState(header, SlotState::kUnknown);
     NoteUse(stripe, slot, header);
   } else if (home_ && (reads() || erases())) {
     if (reads()) lists_->absent.push_back(entry.at);
@@ -263,12 +262,13 @@ void BatchVisit::VisitMiss(uint32_t number, Stripe& stripe, const Entry& entry) 
   }
 
   SlotHeader& header = stripe.slot(slot);
-  if (header.state == SlotState::kUnknown && needs_read) {
+  if (const SlotState before = header.state;
+      (before == SlotState::kUnknown || Expired(header)) && needs_read) {
     if (!may_read) return lists_->deferred.push_back(entry.at);
     stripe.SetState(header, SlotState::kFilling);
     header.fill_index() = lists_->fills.size();
     lists_->fills.push_back(key, table);
-    return lists_->waiters.push_back({number, slot, entry.at, stripe.compactions()});
+    return lists_->waiters.push_back({number, slot, entry.at, stripe.compactions(), before});
   }
   if (header.state == SlotState::kUnknown) stripe.SetState(header, SlotState::kAbsent);
   Apply(stripe, slot, entry.at);
@@ -356,7 +356,8 @@ void BatchVisit::Install(const std::byte* rows, const uint8_t* found) {
 
 void BatchVisit::Abandon() {
   ForWaiters([&](Stripe& stripe, size_t i) {
-    stripe.SetState(stripe.slot(lists_->waiters[i].slot), SlotState::kUnknown);
+    SlotHeader& header = stripe.slot(lists_->waiters[i].slot);
+    if (header.state == SlotState::kFilling) stripe.SetState(header, lists_->waiters[i].before);
     lists_->deferred.push_back(lists_->waiters[i].at);
   });
 }

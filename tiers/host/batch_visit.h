@@ -6,6 +6,7 @@
 #ifndef EMBERTIER_TIERS_HOST_BATCH_VISIT_H_
 #define EMBERTIER_TIERS_HOST_BATCH_VISIT_H_
 
+#include <chrono>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -80,8 +81,8 @@ class BatchVisit {
   BatchVisit(HostCache& cache, const Request& request, size_t keys, size_t most_fills);
 
   // Handles the keys at `positions` (rising, for any one key) that the tier can answer, and
-  // reserves slots for up to `most_fills` others.
-  void Probe(std::span<const uint32_t> positions);
+  // reserves slots for up to `most_fills` others. Rows that go stale last longer by `grace`.
+  void Probe(std::span<const uint32_t> positions, std::chrono::nanoseconds grace);
 
   // Distinct keys to read. Unless there are none, one of the next two must follow.
   KeySpan fills() const { return lists_->fills; }
@@ -108,7 +109,8 @@ class BatchVisit {
     uint32_t stripe;
     uint32_t slot;
     uint32_t at;
-    uint32_t compactions;  // Of its stripe, when `slot` was right.
+    uint32_t compactions;                    // Of its stripe, when `slot` was right.
+    SlotState before = SlotState::kUnknown;  // The fill. A stale row stays until that succeeds.
   };
   struct Lists {
     std::vector<uint64_t> hashes;

@@ -12,7 +12,7 @@ constexpr void Use(const Values&...) {}
 
 // Designated initializers need the fields' order, as well as their names.
 [[maybe_unused]] void Settings(const std::filesystem::path& path) {
-  Use(DType::kFloat32, DType::kFloat16, DType::kBFloat16);
+  Use(DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kInt8);
   Use(InitializerKind::kZeros, InitializerKind::kConstant, InitializerKind::kUniform,
       InitializerKind::kNormal, InitializerKind::kTruncatedNormal);
   Use(OptimizerKind::kNone, OptimizerKind::kSgd, OptimizerKind::kAdagrad,

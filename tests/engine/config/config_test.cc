@@ -336,7 +336,7 @@ TEST(ConfigTest, ReleasedKeysStay) {
     keys += std::string(field.key) + " ";
   }
   EXPECT_EQ(keys,
-            "name dim dtype seed read_only max_staleness threads "
+            "name dim dtype seed read_only max_staleness stale_if_error threads "
             "[initializer] kind value low high mean stddev "
             "[optimizer] kind lr momentum weight_decay eps eps_inside_sqrt initial_accumulator "
             "beta1 beta2 l1 l2 beta slots slot_values "
