@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from embertier import _config, _native
+from embertier import _config, _native, _registry
 from embertier._arrays import (
     HOST,
     Array,
@@ -50,6 +50,7 @@ class Collection(Tiered):
         self._list_tables()
         # Weak, since each holds on to the collection, and a cycle would keep the directory locked.
         self._tables: weakref.WeakValueDictionary[str, Table] = weakref.WeakValueDictionary()
+        _registry.note(self, is_open=True)
 
     def lookup(
         self, keys: Mapping[str, ArrayLike], *, out: Mapping[str, ArrayLike] | None = None

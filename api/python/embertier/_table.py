@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeAlias, ove
 import numpy as np
 from numpy.typing import NDArray
 
-from embertier import _config, _native
+from embertier import _config, _native, _registry
 from embertier._arrays import HOST, Array, ArrayLike, Host, integer, place_keys, real
 from embertier._tiered import Tiered
 
@@ -54,6 +54,7 @@ class Table(Tiered):
 
     def __init__(self, config: _config.Config) -> None:
         self._adopt(self._open(_native.open, config), None)
+        _registry.note(self, is_open=True)
 
     def _adopt(self, native: _native.Table, collection: "Collection | None") -> Self:
         self._native: _native.Table = native

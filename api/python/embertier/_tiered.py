@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, ClassVar, NamedTuple, NoReturn, Self, TypeVar
 
-from embertier import _config, _log, _native
+from embertier import _config, _log, _native, _registry
 from embertier._arrays import integer, optional_text
 
 Native = TypeVar("Native")
@@ -92,6 +92,7 @@ class Tiered:
     def close(self, commit: bool = True) -> None:
         """Closes it. After a failure it stays open. Closing twice does nothing."""
         self._native.close(bool(commit))
+        _registry.note(self, is_open=False)
 
     def __enter__(self) -> Self:
         return self

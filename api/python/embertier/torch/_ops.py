@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._library.effects import EffectType
 
 from embertier._table import Combiner
-from embertier.torch import _bridge, _notices, _tables
+from embertier.torch import _bridge, _handles, _notices, _programs, _tables
 from embertier.torch._bags import Bags, Gradient
 from embertier.torch._bridge import Bridge
 from embertier.torch._layout import Layout
@@ -36,9 +36,11 @@ def lookup(
     mode: str,
     padding: int | None,
 ) -> Tensor:
-    bridge, features = find(handle)
-    if dim != (features.widest if mode == UNPOOLED else features.width):
-        raise _not_open(handle, f"of dim {dim} ")
+    bridge, features = _find_anywhere(handle)
+    if dim != (own := features.widest if mode == UNPOOLED else features.width):
+        raise _notices.refusal(
+            _handles.label_in(handle), f"has dim {own} here, and this program reads dim {dim}"
+        )
     kept = None if padding is None else keys != padding
     try:
         if mode == UNPOOLED:
@@ -89,7 +91,7 @@ def lookup_each(
     anchor: Tensor, keys: list[Tensor], handle: str, chosen: list[int], dims: list[int]
 ) -> list[Tensor]:
     """The rows of some features, each in a tensor of its own, which may get no gradient."""
-    bridge, features = find(handle)
+    bridge, features = _find_anywhere(handle)
     bags, layout = batch_of_each(features, keys, chosen)
     rows = bridge.lookup(bags, layout).to(anchor.device).split(layout.floats.tolist())
     return [part.view(-1, dim).clone() for part, dim in zip(rows, dims, strict=True)]
@@ -116,9 +118,16 @@ push_each = torch.library.custom_op("embertier::push_each", _push_each, mutates_
 
 def find(handle: str) -> tuple[Bridge, Features]:
     """A layer's features, and the bridge that reads them."""
+    bridge, features = _find_anywhere(handle)
+    assert isinstance(bridge, Bridge)
+    return bridge, features
+
+
+def _find_anywhere(handle: str) -> tuple[Bridge | _programs.Served, Features]:
+    """The same for a graph, which may have come from another process."""
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise _notices.refusal(
-            _label_in(handle),
+            _handles.label_in(handle),
             "cannot be captured in a CUDA graph; call it before the captured part, or let "
             'torch.compile(mode="reduce-overhead") capture around it',
         )
@@ -126,7 +135,8 @@ def find(handle: str) -> tuple[Bridge, Features]:
         features = tables.features[handle]
         if bridge := tables.bridges.get(int(features.tables[0])):
             return bridge, features
-    raise _not_open(handle)
+    served = _programs.find(handle)
+    return served, served.features
 
 
 def batch_of(
@@ -173,18 +183,6 @@ def _filled(layout: Layout, like: Tensor) -> Tensor:
     return torch.arange(layout.dims.max(), device=like.device) < dims[:, None]
 
 
-def _label_in(handle: str) -> str:
-    return repr(handle.rpartition("#")[0])
-
-
-def _not_open(handle: str, detail: str = "") -> Exception:
-    return _notices.refusal(
-        _label_in(handle),
-        f"{detail}is not open here, and this graph reads it; give the table a name that no other "
-        "has before you export, and keep a layer with the same features while the graph runs",
-    )
-
-
 @lookup.register_fake
 def _lookup_shape(
     anchor: Tensor,
@@ -197,7 +195,7 @@ def _lookup_shape(
     padding: int | None,
 ) -> Tensor:
     count = (
-        keys.shape[0] if mode == UNPOOLED else (offsets.shape[0] - 1) // _tables.count_in(handle)
+        keys.shape[0] if mode == UNPOOLED else (offsets.shape[0] - 1) // _handles.count_in(handle)
     )
     return anchor.new_empty((count, dim), dtype=torch.float32)
 
@@ -224,7 +222,7 @@ def _note(ctx: Any, handle: str, *anchors: Tensor) -> None:
 def _trains(ctx: Any) -> bool:
     if ctx.is_copy:
         _notices.warn(
-            _label_in(ctx.handle),
+            _handles.label_in(ctx.handle),
             "does not train through a graph that was saved or copied; train the model itself",
         )
     return not ctx.is_copy

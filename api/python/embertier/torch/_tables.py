@@ -1,11 +1,9 @@
 """A collection as the layers call it. A plain table is a collection of one."""
 
 import dataclasses
-import hashlib
 import json
 import os
 import tomllib
-import uuid
 import weakref
 import zlib
 from collections.abc import Iterable, Mapping
@@ -21,7 +19,7 @@ from embertier import _config
 from embertier._collection import Collection
 from embertier._errors import Error
 from embertier._table import Table
-from embertier.torch import _notices
+from embertier.torch import _handles, _notices
 from embertier.torch._bags import Bags, Gradient
 from embertier.torch._layout import Ints, Layout, Mask
 from embertier.torch._memory import Blocks, for_reading
@@ -45,6 +43,36 @@ class Features(NamedTuple):
     dims: Ints
     width: int  # Of a pooled result.
     widest: int
+
+    @classmethod
+    def of(cls, names: list[str], tables: Ints, dims: Ints) -> "Features":
+        return cls(names, tables, dims, int(dims.sum()), int(dims.max()))
+
+
+class Reader:
+    """Looks up tensors in one table or collection, which it does not hold on to."""
+
+    def __init__(self, source: Table | Collection) -> None:
+        self.blocks = Blocks()
+        self._gpu = _gpu_of(source)
+
+    def read(self, source: Table | Collection, bags: Bags, layout: Layout) -> Tensor:
+        device = self.device_for(bags.keys)
+        keys, offsets, weights, mode = bags.to(device)
+        if isinstance(source, Table):
+            if offsets is None:
+                return torch.as_tensor(source.lookup(keys).reshape(-1))
+            return torch.as_tensor(source.lookup_pooled(keys, offsets, mode, weights))
+        tables, dims, counts = layout
+        shape = (int(counts @ dims),) if offsets is None else (int(counts[0]), int(dims.sum()))
+        out = self.blocks.empty(*shape) if device == _CPU else None
+        if offsets is None:
+            return source._lookup_flat(keys, tables, counts, out)
+        return source.lookup_pooled(keys, offsets, mode, weights, tables=tables, out=out)
+
+    def device_for(self, batch: Tensor) -> torch.device:
+        """Batches stay on the GPU that holds the GPU tier, and otherwise go to the host."""
+        return batch.device if batch.device == self._gpu else _CPU
 
 
 @dataclasses.dataclass
@@ -79,10 +107,10 @@ class Tables:
         self.bridges: weakref.WeakValueDictionary[int, Bridge] = weakref.WeakValueDictionary()
         self.leaders = np.arange(len(self.each))  # For each table, the first one of its bridge.
         self.edited: set[str] = set()  # Had a tensor of their state_dict() written to.
-        self.blocks = Blocks()
+        self._reader = Reader(source)
+        self.blocks = self._reader.blocks
         self._handles: dict[str, str] = {}
         self._default_rates = np.array([each.get("lr", np.nan) for each in self.optimizers])
-        self._gpu = _gpu_of(source, config)
 
     @classmethod
     def of(
@@ -116,41 +144,21 @@ class Tables:
     def handle_of(self, features: Mapping[str, int]) -> str:
         """The same names give the same handle in another process, unless it is taken there."""
         names = [self.names[index] for index in features.values()]
-        wanted = f"{names[0]}#"  # What follows has no "#".
-        if isinstance(self.source, Collection):
-            parts = [
-                self.source.name,
-                list(features),
-                names,
-                self.dims[[*features.values()]].tolist(),
-            ]
-            wanted += f"{len(names)}:{hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]}"
+        tables = np.array(list(features.values()), np.int64)
+        named = _handles.Named(self.source.name, list(features), names, self.dims[tables].tolist())
+        wanted = _handles.of(named, isinstance(self.source, Collection))
         if wanted not in self._handles:
             is_free = wanted != "#" and wanted not in by_handle
-            handle = self._handles[wanted] = wanted if is_free else wanted + uuid.uuid4().hex
-            tables = np.array(list(features.values()), np.int64)
-            dims = self.dims[tables]
-            width, widest = int(dims.sum()), int(dims.max())
-            self.features[handle] = Features(list(features), tables, dims, width, widest)
+            handle = self._handles[wanted] = wanted if is_free else _handles.made_unique(wanted)
+            self.features[handle] = Features.of(named.features, tables, self.dims[tables])
             by_handle[handle] = self
         return self._handles[wanted]
 
     def read(self, bags: Bags, layout: Layout) -> Tensor:
-        device, source = self._device_for(bags.keys), self.source
-        keys, offsets, weights, mode = bags.to(device)
-        if isinstance(source, Table):
-            if offsets is None:
-                return torch.as_tensor(source.lookup(keys).reshape(-1))
-            return torch.as_tensor(source.lookup_pooled(keys, offsets, mode, weights))
-        tables, dims, counts = layout
-        shape = (int(counts @ dims),) if offsets is None else (int(counts[0]), int(dims.sum()))
-        out = self.blocks.empty(*shape) if device == _CPU else None
-        if offsets is None:
-            return source._lookup_flat(keys, tables, counts, out)
-        return source.lookup_pooled(keys, offsets, mode, weights, tables=tables, out=out)
+        return self._reader.read(self.source, bags, layout)
 
     def prefetch(self, keys: Tensor, layout: Layout) -> None:
-        keys = keys.to(self._device_for(keys))
+        keys = keys.to(self._reader.device_for(keys))
         if isinstance(self.source, Table):
             self.source.prefetch(keys)
         else:
@@ -172,7 +180,7 @@ class Tables:
 
     def _apply(self, update: Update) -> None:
         bags, (tables, _, counts), values = update.gradient
-        device, source, skip = self._device_for(values), self.source, update.applied
+        device, source, skip = self._reader.device_for(values), self.source, update.applied
         keys, offsets, weights, mode = bags.to(device)
         values = values.detach().to(device)
         if isinstance(source, Table):
@@ -204,16 +212,6 @@ class Tables:
         names = map(self.names.__getitem__, members[listed].tolist())
         return dict(zip(names, rates[listed].tolist(), strict=True))
 
-    def _device_for(self, batch: Tensor) -> torch.device:
-        """Batches stay on the GPU that holds the GPU tier, and otherwise go to the host."""
-        return batch.device if batch.device == self._gpu else _CPU
-
-
-def count_in(handle: str) -> int:
-    """The number of features, which a graph needs for its shapes before any table is open."""
-    count, colon, _ = handle.rpartition("#")[2].partition(":")
-    return int(count) if colon else 1
-
 
 def _as_written(config: _config.Config) -> Mapping[str, Any]:
     if isinstance(config, Mapping):
@@ -227,8 +225,8 @@ def _as_written(config: _config.Config) -> Mapping[str, Any]:
         return {"initializer": {}}
 
 
-def _gpu_of(source: Table | Collection, config: dict[str, Any]) -> torch.device | None:
-    device = config.get("gpu", {}).get("device", "emulated")
+def _gpu_of(source: Table | Collection) -> torch.device | None:
+    device = source.config.get("gpu", {}).get("device", "emulated")
     if device == "emulated" or "gpu" not in source.stats()["tiers"]:
         return None
     index = int(os.environ.get("LOCAL_RANK", 0)) if device == "local_rank" else device
