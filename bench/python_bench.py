@@ -4,12 +4,15 @@ Arguments pick cases by a part of their name. EMBERTIER_BENCH_SCALE shrinks tabl
 """
 
 import ctypes
+import importlib
 import os
+import platform
 import statistics
 import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -142,12 +145,27 @@ def torch_step(layer: Callable, optimizer: Any, gradient: object, *inputs: objec
         optimizer.zero_grad()
 
 
-def fbgemm_layer(case: str, sizes: list[int], dim: int, optimizer: str) -> Any:
-    """FBGEMM's CPU kernel, which applies the update in backward. None if it does not load."""
+def fbgemm_ops(case: str, kind: str) -> Any:
+    """FBGEMM's module for "training" or "inference", or None if it does not load."""
+    import torch
+
+    # Torch has two copies of cpuinfo, and fills in only this one. FBGEMM would link to the other,
+    # see no AVX2, and run its reference loops.
+    ctypes.CDLL(str(Path(torch.__file__).parent / "lib/libtorch.so"), ctypes.RTLD_GLOBAL)
     try:
-        from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
+        ops = importlib.import_module(f"fbgemm_gpu.split_table_batched_embeddings_ops_{kind}")
     except (ImportError, OSError) as error:  # Each build of it loads with only some of torch.
         print(f"{case}: without FBGEMM: {error}", file=sys.stderr)
+        return None
+    library = ctypes.CDLL(str(Path(str(ops.__file__)).with_name("fbgemm.so")))
+    if platform.machine() == "x86_64" and library._ZN6fbgemm20fbgemmInstructionSetEv() == 0:
+        sys.exit(f"{case}: FBGEMM finds no vector instructions, so it would be no fair peer")
+    return ops
+
+
+def fbgemm_layer(case: str, sizes: list[int], dim: int, optimizer: str) -> Any:
+    """FBGEMM's CPU kernel, which applies the update in backward. None if it does not load."""
+    if (ops := fbgemm_ops(case, "training")) is None:
         return None
     return ops.SplitTableBatchedEmbeddingBagsCodegen(
         [(rows, dim, ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU) for rows in sizes],
