@@ -1,5 +1,6 @@
 """int8 rows beside PyTorch's, and what they cost a model."""
 
+import json
 import os
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from support import run_python
 
 import embertier
 
@@ -23,8 +25,7 @@ def awkward_rows(dim):
     return torch.cat([normal, (normal * scales).float(), normal * 1e-3 + 1e3, constants, ties])
 
 
-def saved_rows(table, folder):
-    table.save(folder)
+def rows_in(folder):
     (part,) = map(load_file, folder.glob("*.safetensors"))
     return part["weights"][part["keys"].argsort()]
 
@@ -35,8 +36,9 @@ def test_rows_are_those_of_byte_prepack(tmp_path, dim, tiers):
     rows = awkward_rows(dim)
     with embertier.Table({"dim": dim, "dtype": "int8"} | tiers) as table:
         table.upsert(torch.arange(len(rows)), rows)
-        ours = saved_rows(table, tmp_path)
+        table.save(tmp_path)
         read = torch.from_numpy(table.lookup(torch.arange(200)))
+    ours = rows_in(tmp_path)
     assert torch.equal(ours, torch.ops.quantized.embedding_bag_byte_prepack(rows))
     unpacked = torch.ops.quantized.embedding_bag_byte_unpack(ours[:200])
     torch.testing.assert_close(read, unpacked, rtol=0, atol=1e-6)  # It may fuse its multiply-add.
@@ -47,6 +49,25 @@ def test_a_saved_row_of_dim_64_takes_at_most_96_bytes(tmp_path):
         table.lookup(np.arange(1000), insert=True)
         table.save(tmp_path)
     assert sum(file.stat().st_size for file in tmp_path.iterdir()) <= 96 * 1000
+
+
+def test_the_commands_load_save_and_show_int8_rows(tmp_path):
+    def command(*words):
+        return json.loads(run_python("-m", "embertier", *words, "--json").stdout)
+
+    rows, config = awkward_rows(5), tmp_path / "small.toml"
+    with embertier.Table({"dim": 5}) as table:
+        table.upsert(torch.arange(len(rows)), rows)
+        table.save(tmp_path / "wide")
+    config.write_text('dim = 5\ndtype = "int8"\n[ssd]\npath = "ssd"')
+    command("load", config, tmp_path / "wide")
+    command("save", config, tmp_path / "small")
+    with embertier.Table(config) as table:
+        first = table.lookup([0])[0]
+    packed = torch.ops.quantized.embedding_bag_byte_prepack(rows)
+    assert torch.equal(rows_in(tmp_path / "small"), packed)
+    shown = command("inspect", tmp_path / "small", "--key", 0)["weights"]
+    np.testing.assert_array_equal(np.float32(shown), first)
 
 
 def test_the_movielens_rmse_moves_by_under_a_thousandth(tmp_path):
