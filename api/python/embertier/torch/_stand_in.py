@@ -50,6 +50,7 @@ _UPDATES = words("add add_ addcdiv_ addcmul_ conj lerp_ mul_")
 # Modules that only pass a call on.
 _DISPATCH = (
     "embertier.",
+    "torch._higher_order_ops.effects",
     *(f"torch.{name}" for name in words("_tensor _ops overrides _compile _dynamo.eval_frame")),
 )
 

@@ -383,14 +383,16 @@ def test_the_layers_compile_whole_for_any_batch_size(tmp_path):
 
 def run_exported_graph(path):
     graph, (ids, offsets, _) = torch.export.load(path).module(), batch(0)
-    other = collected(features=dict(reversed(FEATURES.items())))
     with pytest.raises(embertier.Error, match="not open"):
         graph(ids, offsets)
+    other = collected(features=dict(reversed(FEATURES.items())))
+    without_its_layer = graph(ids, offsets)
     layer = EmbeddingBagCollection(other.collection, FEATURES)
+    assert_same(without_its_layer, layer(ids, offsets))
     assert_same(graph(ids, offsets), layer(ids, offsets))
 
 
-def test_an_exported_graph_finds_a_layer_with_its_features(tmp_path):
+def test_an_exported_graph_keeps_its_features_beside_a_layer_with_others(tmp_path):
     in_processes(1, export_graph, tmp_path / "graph.pt2")
     in_processes(1, run_exported_graph, tmp_path / "graph.pt2")
 

@@ -74,7 +74,7 @@ def serve(folder, route):
         program = torch._inductor.aoti_load_package(str(folder / "model.pt2"))
     else:
         program = torch.export.load(folder / "model.pt2").module()
-    with pytest.raises((embertier.Error, RuntimeError)):
+    with pytest.raises(RuntimeError if route == "inductor" else embertier.Error, match="not open"):
         program(requests(3))
     tables = {"new": {"dim": 4}} | dict(reversed(TABLES.items()))
     sources = [opened(embertier.Table, PLAIN[name], folder / name) for name in reversed(PLAIN)]
