@@ -1,7 +1,7 @@
 """Finds the tables that an exported program names, in a process with no layer over them."""
 
 import weakref
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -16,22 +16,23 @@ from embertier.torch._tables import Features, Reader
 
 
 class Served(NamedTuple):
-    """Stands in for a layer's bridge. It keeps nothing open."""
+    """Stands in for a layer's bridge, during one call."""
 
-    source: "weakref.ref[Any]"
+    source: Table | Collection
     reader: Reader
     features: Features
     shards: None = None
 
     def lookup(self, bags: Bags, layout: Layout) -> Tensor:
-        return self.reader.read(self.source(), bags, layout)
+        return self.reader.read(self.source, bags, layout)
 
 
 def find(handle: str) -> Served:
     found = _registry.found
-    served: Served | None = found.get(handle)
-    if served is None or served.source() is None:
-        served = found[handle] = _search(handle)
+    if (known := found.get(handle)) and (source := known[0]()) is not None:
+        return Served(source, *known[1:])
+    served = _search(handle)
+    found[handle] = weakref.ref(served.source), *served[1:]  # A program keeps nothing open.
     return served
 
 
@@ -70,7 +71,7 @@ def _search(handle: str) -> Served:
         np.array([indexes[name] for name in wanted.tables], np.int64),
         np.array([table.dim for table in tables], np.int64),
     )
-    return Served(weakref.ref(source), Reader(source), features)
+    return Served(source, Reader(source), features)
 
 
 def _names_in(source: Table | Collection) -> list[str]:
