@@ -11,9 +11,13 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-import torchrec
 from collection_bench import Trainer, room_for, scaled
-from python_bench import interleave, ratio, report, run_chosen
+from python_bench import fbgemm_ops, interleave, ratio, report, run_chosen
+
+# ruff: noqa: E402
+fbgemm_ops("torchrec", "training")  # Before TorchRec loads it, with its vector code off.
+
+import torchrec
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec.datasets.utils import Batch
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist, embeddingbag
