@@ -12,6 +12,7 @@
 #include <system_error>
 
 #include "absl/functional/function_ref.h"
+#include "base/mirror.h"
 #include "base/process_lock.h"
 #include "base/status.h"
 
@@ -52,6 +53,11 @@ int ErrorOf(absl::FunctionRef<int()> call) {
 
 absl::Status Checked(int error, std::string_view action, const fs::path& path) {
   return error == 0 ? absl::OkStatus() : FileError(error, action, path);
+}
+
+absl::Status TellMirror(Mirror::Event event, const fs::path& path) {
+  const std::shared_ptr<Mirror> mirror = MirrorOf(path);
+  return mirror ? mirror->Handle(event, path) : absl::OkStatus();
 }
 
 fs::path FolderOf(const fs::path& path) {
@@ -98,6 +104,7 @@ absl::StatusOr<File> File::Open(const fs::path& path, Mode mode, bool direct) {
   // Without O_NONBLOCK, opening a named pipe would wait for its other end.
   const int flags = O_CLOEXEC | O_NONBLOCK | (mode == Mode::kRead ? O_RDONLY : O_RDWR) |
                     (create ? O_CREAT | O_TRUNC : 0);
+  RETURN_IF_ERROR(TellMirror(create ? Mirror::Event::kMade : Mirror::Event::kRead, path));
   File file;
   file.path_ = path;
   const int error = Hooked({create ? FileOp::kCreate : FileOp::kOpen, path.native()}, [&] {
@@ -200,16 +207,20 @@ absl::Status RenameFile(const fs::path& from, const fs::path& to) {
   const int error = Hooked({FileOp::kRename, from.native(), 0, 0, to.native()}, [&] {
     return ErrorOf([&] { return rename(from.c_str(), to.c_str()); });
   });
-  return Checked(error, absl::StrCat("rename ", from.native(), " to"), to);
+  RETURN_IF_ERROR(Checked(error, absl::StrCat("rename ", from.native(), " to"), to));
+  RETURN_IF_ERROR(TellMirror(Mirror::Event::kMoved, from));
+  return TellMirror(Mirror::Event::kMade, to);
 }
 
 absl::Status RemoveFile(const fs::path& path) {
+  RETURN_IF_ERROR(TellMirror(Mirror::Event::kRemoved, path));
   const int error = Hooked({FileOp::kRemove, path.native()},
                            [&] { return ErrorOf([&] { return std::remove(path.c_str()); }); });
   return Checked(error == ENOENT ? 0 : error, "remove", path);
 }
 
 absl::Status SyncDirectory(const fs::path& folder) {
+  if (const auto mirror = MirrorOf(folder)) return mirror->Handle(Mirror::Event::kSync, folder);
   const int error = Hooked({FileOp::kSyncDirectory, folder.native()}, [&] {
     const int fd = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (fd < 0) return errno;
@@ -235,6 +246,7 @@ absl::Status MakeDirectories(const fs::path& folder) {
 }
 
 absl::StatusOr<std::vector<std::string>> ListDirectory(const fs::path& folder) {
+  if (const auto mirror = MirrorOf(folder)) return mirror->List(folder);
   std::vector<std::string> names;
   const int error = Hooked({FileOp::kOpen, folder.native()}, [&] {
     DIR* stream = opendir(folder.c_str());

@@ -21,8 +21,9 @@ inline absl::Status CheckNotUrl(const std::filesystem::path& path) {
   // The rest of a URL may hold a password.
   const std::string scheme = text.substr(0, slash);
   return absl::InvalidArgumentError(absl::StrCat(
-      scheme, "//... is a URL, and only local paths work; mount the store, or copy to or from a ",
-      "local folder (for a folder that is named so, write ./", scheme, "/...)"));
+      scheme, "//... is a URL, and only local paths work here; mount the store, or pass a ",
+      "snapshot's URL to the Python package as a str (for a folder that is named so, write ./",
+      scheme, "/...)"));
 }
 
 }  // namespace embertier

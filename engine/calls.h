@@ -63,7 +63,7 @@ class Calls {
 
   // The same with no save either. `call` gets the lock on `maintenance`, and checks the tables.
   template <typename Call>
-  absl::Status MaintainAlone(Call call) {
+  auto MaintainAlone(Call call) -> std::invoke_result_t<Call, std::unique_lock<std::mutex>&> {
     RETURN_IF_ERROR(owner.Check());
     const std::lock_guard alone(core.snapshotting);
     std::unique_lock maintenance(core.maintenance);

@@ -233,6 +233,20 @@ absl::Status Collection::Load(const std::filesystem::path& folder, const LoadOpt
   });
 }
 
+absl::StatusOr<uint64_t> Collection::Publish(const std::filesystem::path& root,
+                                             const PublishOptions& options) {
+  return impl_->calls->MaintainAlone([&](std::unique_lock<std::mutex>& maintenance) {
+    return PublishVersion(impl_->calls->core, {impl_->tables(), root, /*folder_each=*/true},
+                          options, maintenance);
+  });
+}
+
+absl::StatusOr<uint64_t> Collection::LoadedVersion() {
+  Calls& calls = *impl_->calls;
+  return calls.Run(Gate::Mode::kRead, impl_->tables(), Wholeness::kAny, 0, {},
+                   [&] { return calls.core.LoadedVersion(impl_->tables()); });
+}
+
 absl::StatusOr<size_t> Collection::Add(const TableConfig& table) {
   Core& core = impl_->calls->core;
   size_t index = 0;

@@ -43,6 +43,28 @@ size_t SizeClassIn(const HostPlan& plan, const TableState& table) {
          plan.size_classes.begin();
 }
 
+// A collection is only as fresh as its oldest table.
+void DescribeVersions(Tables some, Stats& stats) {
+  VersionStamp loaded{UINT64_MAX};
+  VersionStamp published{UINT64_MAX};
+  for (const TableState* table : some) {
+    Versions::State own = table->versions.Get();
+    loaded = std::ranges::min(loaded, own.loaded, {}, &VersionStamp::number);
+    published = std::ranges::min(published, own.published, {}, &VersionStamp::number);
+    stats.load.failures = std::max(stats.load.failures, own.load.failures);
+    if (stats.load.error.empty()) stats.load.error = std::move(own.load.error);
+    stats.load.unfinished |= own.load.unfinished || table->unfinished != Unfinished::kNothing;
+  }
+  const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
+  const auto describe = [&](VersionStamp version) -> std::optional<VersionStats> {
+    if (version.number == 0) return std::nullopt;
+    return {
+        {version.number, std::max(now.count() - static_cast<double>(version.time_ms) / 1e3, 0.0)}};
+  };
+  stats.version = describe(loaded);
+  stats.published = describe(published);
+}
+
 }  // namespace
 
 Core::Core(const Config& valid_config) : config(Completed(valid_config)) {
@@ -318,11 +340,18 @@ absl::Status Core::RefreshNotes() {
   return roster_->Follow(state, /*notes=*/true);
 }
 
-absl::Status Core::Refresh() {
+absl::Status Core::Refresh(bool versions) {
   if (!FollowsHome(config)) return absl::OkStatus();
   ASSIGN_OR_RETURN(const HomeState state,
-                   roster_->has_catalog() ? home()->State() : home()->Poll());
+                   versions || roster_->has_catalog() ? home()->State() : home()->Poll());
   return roster_->Follow(state, /*notes=*/false);
+}
+
+absl::StatusOr<uint64_t> Core::LoadedVersion(Tables some) {
+  RETURN_IF_ERROR(Refresh(/*versions=*/true));
+  uint64_t oldest = UINT64_MAX;
+  for (const TableState* table : some) oldest = std::min(oldest, table->versions.loaded().number);
+  return oldest;
 }
 
 absl::Status Core::Check(Tables some, Wholeness needed) const {
@@ -332,7 +361,7 @@ absl::Status Core::Check(Tables some, Wholeness needed) const {
 }
 
 Stats Core::Describe(Tables some) {
-  Refresh().IgnoreError();  // Stats are wanted most when Redis is away.
+  Refresh(/*versions=*/true).IgnoreError();  // Stats are wanted most when Redis is away.
   Stats stats{.name = config.name,
               .shard = config.shard.rank,
               .stall_seconds = {{"read", stalls.read.seconds()},
@@ -355,6 +384,7 @@ Stats Core::Describe(Tables some) {
     stats.last_save = {std::max(stats.last_save->step, save->step),
                        std::max(stats.last_save->age_seconds, save->age_seconds)};
   }
+  DescribeVersions(some, stats);
   if (gpu_) stats.tiers.push_back(gpu_->Describe());
   stats.tiers.push_back(host_->Describe());
   if (stores_) {
@@ -405,7 +435,11 @@ absl::Status Core::DropCachedRows(Tables some) {
 }
 
 absl::Status Core::ClearTiers(Tables some) {
-  for (TableState* table : some) table->exports.EndAll("cleared or loaded");
+  for (TableState* table : some) {
+    table->exports.EndAll("cleared or loaded");
+    table->changes.ForgetRoots();
+    table->versions.SetLoaded({});
+  }
   uncommitted = true;
   RETURN_IF_ERROR(DropCachedRows(some));
   if (stores_) RETURN_IF_ERROR(host_->WhilePaused([&] { return stores_->Clear(some); }));

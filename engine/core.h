@@ -71,8 +71,10 @@ class Core {
   absl::Status Flush();
   // False if the home takes no rows but still gives them, as on a full disk.
   absl::StatusOr<bool> TryFlush();
-  // If FollowsHome, takes the steps and the sizes from the server.
-  absl::Status Refresh();
+  // If FollowsHome, takes the steps and the sizes from the server, and perhaps the versions.
+  absl::Status Refresh(bool versions = false);
+  // The oldest among `some`.
+  absl::StatusOr<uint64_t> LoadedVersion(Tables some);
   // The tiers, and the sums of `some`.
   Stats Describe(Tables some);
 

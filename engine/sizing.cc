@@ -88,7 +88,8 @@ absl::StatusOr<Footprint> EstimateFootprint(const Config& given) {
   }
   // The keys changed since a snapshot: the written ones in a hash set while it grows, above a store
   // only a sixteenth of them, and the erased ones.
-  uint64_t per_key = 0;
+  // A load in place remembers the keys that it brings, and has no such changes meanwhile.
+  uint64_t per_key = host.role == HostCache::Role::kCache ? 0 : ChangeLog::kBytesPerErasedKey / 2;
   if (!config.read_only) {
     per_key = (host.role == HostCache::Role::kCache ? 3 : 36) + ChangeLog::kBytesPerErasedKey / 2;
     bytes += ChangeLog::kFewestErasedKept * ChangeLog::kBytesPerErasedKey;

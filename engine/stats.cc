@@ -69,6 +69,11 @@ Json JsonOf(const std::optional<CheckpointStats>& checkpoint) {
   return {{"step", checkpoint->step}, {"age_seconds", checkpoint->age_seconds}};
 }
 
+void AddVersion(Json& json, const std::string& name, const std::optional<VersionStats>& version) {
+  json[name] = version ? Json(version->number) : Json();
+  json[name + "_age_seconds"] = version ? Json(version->age_seconds) : Json();
+}
+
 // Their names are distinct. Looking each up first, as operator[] does, would take quadratic time.
 Json JsonOf(const std::vector<TableStats>& tables) {
   Json::object_t by_name;
@@ -163,6 +168,19 @@ class Exposition {
               });
   }
 
+  void Versions(const std::string& name, const std::string& which,
+                std::optional<VersionStats> Stats::*field) {
+    ForTables(name, "gauge", ("The last version that was " + which + ".").c_str(),
+              [&](const Stats& table, const std::string& labels) {
+                if (const auto& version = table.*field) Sample(labels, version->number);
+              });
+    ForTables(name + "_age_seconds", "gauge", "Time since that version was published.",
+              [&](const Stats& table, const std::string& labels) {
+                if (const auto& version = table.*field)
+                  Sample(labels, absl::StrFormat("%.3f", version->age_seconds));
+              });
+  }
+
   const std::string& text() const { return text_; }
 
  private:
@@ -202,6 +220,11 @@ std::string ToJson(const Stats& stats) {
                {"keys_admitted", stats.keys_admitted},
                {"keys_expired", stats.keys_expired},
                {"outage_seconds", stats.outage_seconds}};
+  AddVersion(json, "version", stats.version);
+  AddVersion(json, "published_version", stats.published);
+  json["load_failures"] = stats.load.failures;
+  json["load_error"] = stats.load.error.empty() ? Json() : Json(stats.load.error);
+  json["load_unfinished"] = stats.load.unfinished;
   if (!stats.tables.empty()) json["tables"] = JsonOf(stats.tables);
   return Dump(json);
 }
@@ -220,6 +243,15 @@ std::string ToPrometheus(std::span<const Stats> tables) {
                 });
   out.Checkpoints("commit", &Stats::last_commit);
   out.Checkpoints("save", &Stats::last_save);
+  out.Versions("version", "loaded whole", &Stats::version);
+  out.Versions("published_version", "published", &Stats::published);
+  out.ForTables(
+      "load_failures_total", "counter", "Loads that failed.",
+      [&](const Stats& table, Labels labels) { out.Sample(labels, table.load.failures); });
+  out.ForTables("load_unfinished", "gauge", "1 while a load has changed rows and not ended.",
+                [&](const Stats& table, Labels labels) {
+                  out.Sample(labels, table.load.unfinished ? 1 : 0);
+                });
   out.Totals("nonfinite_gradients_total", "counter", "Rows updated with a NaN or an infinity.",
              &Stats::nonfinite_gradients);
   out.Totals("keys_waiting", "gauge", kWaitingHelp, &Stats::keys_waiting);

@@ -310,6 +310,18 @@ absl::Status Table::Load(const std::filesystem::path& folder, const LoadOptions&
   });
 }
 
+absl::StatusOr<uint64_t> Table::Publish(const std::filesystem::path& root,
+                                        const PublishOptions& options) {
+  return impl_->calls.MaintainAlone([&](std::unique_lock<std::mutex>& maintenance) {
+    return PublishVersion(impl_->core, {impl_->alone(), root}, options, maintenance);
+  });
+}
+
+absl::StatusOr<uint64_t> Table::LoadedVersion() {
+  return impl_->calls.Run(Mode::kRead, impl_->alone(), Wholeness::kAny, 0, {},
+                          [&] { return impl_->core.LoadedVersion(impl_->alone()); });
+}
+
 int ShardOf(Key key, int shards) { return static_cast<int>(WorkerOf(key, std::max(shards, 1))); }
 
 }  // namespace embertier

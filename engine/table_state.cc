@@ -23,6 +23,10 @@ const char* WayOutOf(Unfinished unfinished) {
     case Unfinished::kFullLoad:
       return "a load stopped part-way, so rows are missing; load a full snapshot, clear the table, "
              "or roll back to a commit";
+    case Unfinished::kServedOverwrite:
+    case Unfinished::kOverwrite:
+      return "a load stopped part-way, so some rows are old and some new; load a full snapshot or "
+             "a root, clear the table, or roll back to a commit";
     case Unfinished::kClear:
       return "a clear failed part-way; repeat it, load a full snapshot, or roll back to a commit";
     default:
@@ -60,9 +64,10 @@ absl::Status TableState::Named(absl::Status status) const {
 
 absl::Status TableState::Check(Wholeness needed) const {
   const Unfinished left = unfinished;
-  const Wholeness met = left == Unfinished::kNothing     ? Wholeness::kWhole
-                        : left == Unfinished::kDeltaLoad ? Wholeness::kReadable
-                                                         : Wholeness::kAny;
+  const bool readable = left == Unfinished::kDeltaLoad || left == Unfinished::kServedOverwrite;
+  const Wholeness met = left == Unfinished::kNothing ? Wholeness::kWhole
+                        : readable                   ? Wholeness::kReadable
+                                                     : Wholeness::kAny;
   if (needed <= met && left != Unfinished::kRollback) return absl::OkStatus();
   return Named(absl::FailedPreconditionError(WayOutOf(left)));
 }
@@ -75,7 +80,8 @@ HomeState TableState::Stored() const {
                                .changes = changes.Store(),
                                .unfinished = unfinished,
                                .most_rows = count.most(),
-                               .origin = {{config.name, config.seed.value_or(0)}}}),
+                               .origin = {{config.name, config.seed.value_or(0)}},
+                               .version = versions.loaded()}),
           .filling = unfinished == Unfinished::kFullLoad};
 }
 
@@ -88,7 +94,13 @@ absl::StatusOr<Notes> TableState::Adopt(const HomeState& stored) {
   changes.Restore(std::exchange(notes.changes, {}));
   // The writer may finish what it has begun, so a reader's home checks that for itself.
   if (!FollowsHome(config)) unfinished = notes.unfinished;
+  TakeVersion(notes);
   return notes;
+}
+
+void TableState::TakeVersion(const Notes& notes) {
+  versions.SetLoaded(notes.version,
+                     FollowsHome(config) && notes.unfinished != Unfinished::kNothing);
 }
 
 void TableState::WarnOfOrigin(const Notes& notes) const {

@@ -14,14 +14,15 @@
 #include "engine/checkpoint/change_log.h"
 #include "engine/checkpoint/last_checkpoint.h"
 #include "engine/checkpoint/notes.h"
+#include "engine/checkpoint/versions.h"
 #include "engine/exports.h"
 #include "engine/row_count.h"
 #include "kernels/row_spec.h"
 
 namespace embertier {
 
-// What a call needs of the rows. Readers may see a delta half applied; calls that replace all rows,
-// or look at none, take them in any state.
+// What a call needs of the rows. Readers may see a delta or a version half applied; calls that
+// replace all rows, or look at none, take them in any state.
 enum class Wholeness { kAny, kReadable, kWhole };
 
 // Whether another process writes the home, as for a read-only table on Redis.
@@ -65,6 +66,7 @@ struct TableState {
   HomeState Stored() const;
   // Takes that over, and gives its notes without their lists.
   absl::StatusOr<Notes> Adopt(const HomeState& stored);
+  void TakeVersion(const Notes& notes);
   void WarnOfOrigin(const Notes& notes) const;
 
   template <typename... Pieces>
@@ -96,6 +98,7 @@ struct TableState {
   // Written with Core::maintenance, and kFreeze or kExclusive. Such a table is never committed.
   std::atomic<Unfinished> unfinished{Unfinished::kNothing};
   LastCheckpoint last_save;
+  Versions versions;
   Exports exports;
 };
 

@@ -450,3 +450,12 @@ embertier_error* embertier_load_with_options(embertier_table* table, const char*
                                              const embertier_load_options* options) {
   return c::Load(table, folder, options);
 }
+
+embertier_error* embertier_publish(embertier_table* table, const char* root,
+                                   const embertier_publish_options* options, uint64_t* version) {
+  return c::Publish(table, root, options, version);
+}
+
+embertier_error* embertier_loaded_version(embertier_table* table, uint64_t* version) {
+  return c::LoadedVersion(table, version);
+}

@@ -14,6 +14,7 @@
 
 #include "api/c/arguments.h"
 #include "api/c/handle.h"
+#include "base/dtype_named.h"
 #include "base/status.h"
 
 struct embertier_error {
@@ -209,7 +210,46 @@ embertier_error* Load(Handle* handle, const char* folder, const embertier_load_o
     check.Need("folder", folder);
     const auto given = check.Struct("options", options);
     RETURN_IF_ERROR(check.status());
-    return self.Load(folder, {.state = given.without_state == 0});
+    return self.Load(folder, {.state = given.without_state == 0, .version = given.version});
+  });
+}
+
+template <typename Handle>
+embertier_error* Publish(Handle* handle, const char* root, const embertier_publish_options* options,
+                         uint64_t* version) {
+  return With(handle, [&](auto& self, CArguments& check) -> absl::Status {
+    check.Need("root", root);
+    const auto given = check.Struct("options", options);
+    const auto dense =
+        check.Array("dense", static_cast<const char*>(given.dense), given.dense_count);
+    std::vector<std::string> names;
+    for (const char* name :
+         check.Array("model_tables", given.model_tables, given.model_tables_count)) {
+      check.Need("a name in model_tables", name);
+      names.emplace_back(OrEmpty(name));
+    }
+    PublishOptions wanted{.full = given.full != 0,
+                          .run_id = OrEmpty(given.run_id),
+                          .dense = {dense.data(), dense.size()},
+                          .model_tables = names};
+    if (given.keep != 0) wanted.keep = static_cast<int>(std::min<size_t>(given.keep, INT32_MAX));
+    RETURN_IF_ERROR(check.status());
+    if (given.dtype != nullptr) {
+      ASSIGN_OR_RETURN(wanted.dtype, DTypeNamed(given.dtype));
+    }
+    ASSIGN_OR_RETURN(const uint64_t made, self.Publish(root, wanted));
+    GiveIfWanted(version, made);
+    return absl::OkStatus();
+  });
+}
+
+template <typename Handle>
+embertier_error* LoadedVersion(Handle* handle, uint64_t* version) {
+  return With(handle, [&](auto& self, CArguments& check) -> absl::Status {
+    check.Need("version", version);
+    RETURN_IF_ERROR(check.status());
+    ASSIGN_OR_RETURN(*version, self.LoadedVersion());
+    return absl::OkStatus();
   });
 }
 

@@ -193,6 +193,17 @@ embertier_error* embertier_collection_load(embertier_collection* collection, con
   return c::Load(collection, folder, options);
 }
 
+embertier_error* embertier_collection_publish(embertier_collection* collection, const char* root,
+                                              const embertier_publish_options* options,
+                                              uint64_t* version) {
+  return c::Publish(collection, root, options, version);
+}
+
+embertier_error* embertier_collection_loaded_version(embertier_collection* collection,
+                                                     uint64_t* version) {
+  return c::LoadedVersion(collection, version);
+}
+
 embertier_error* embertier_collection_add(embertier_collection* collection, const char* name,
                                           const char* toml, size_t* index) {
   return With(collection, [&](Collection& self, CArguments& check) -> Status {

@@ -3,26 +3,10 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/container/flat_hash_set.h"
-#include "base/guarded.h"
+#include "engine/checkpoint/key_set.h"
+#include "engine/snapshot/manifest.h"
 
 namespace embertier {
-namespace {
-
-using KeySet = absl::flat_hash_set<Key>;
-
-// False without the memory. A set that runs out while it grows by itself is left corrupt, and it
-// never grows while a quarter is free.
-bool MakeRoom(KeySet& set, size_t more) {
-  const size_t cells = (set.size() + more) * 4 / 3 + 32;
-  return cells <= set.capacity() || Attempt([&] {
-           KeySet larger(cells);
-           for (const Key key : set) larger.insert(key);
-           set.swap(larger);
-         });
-}
-
-}  // namespace
 
 // The changes between two instants.
 struct ChangeLog::Period {
@@ -68,6 +52,13 @@ struct ChangeLog::Period {
     for (const Key& key : later.erased) Erase({&key, 1}, erased_limit);
   }
 
+  Changes List() const {
+    Changes changes{.since = since, .erased = {erased.begin(), erased.end()}};
+    std::sort(changes.erased.begin(), changes.erased.end());
+    if (keeps_keys) changes.written.emplace(written.begin(), written.end());
+    return changes;
+  }
+
   uint32_t since = 0;
   bool modified = false;
   Gap gap = Gap::kNone;
@@ -75,6 +66,17 @@ struct ChangeLog::Period {
   uint64_t key_limit = 0;
   KeySet written;
   KeySet erased;
+};
+
+// A root's chain.
+struct ChangeLog::Feed {
+  Identity parent;  // In the last version that is known to be whole.
+  DType dtype = DType::kFloat32;
+  std::unique_ptr<Period> current;
+  // From the parent to the last publish, while nobody knows whether its version will appear.
+  std::unique_ptr<Period> offered = {};
+  Identity offer = {};
+  DType offer_dtype = dtype;
 };
 
 ChangeLog::ChangeLog(const RowCount& count, size_t among)
@@ -86,13 +88,15 @@ ChangeLog::~ChangeLog() = default;
 void ChangeLog::NoteWritten(std::span<const Key> keys) noexcept {
   if (keys.empty() || !listening_.load()) return;
   const std::lock_guard lock(mutex_);
-  current_->Write(keys);
+  if (has_chain_) current_->Write(keys);
+  for (Feed& feed : feeds_) feed.current->Write(keys);
 }
 
 void ChangeLog::NoteErased(std::span<const Key> keys) noexcept {
   if (keys.empty() || !listening_.load()) return;
   const std::lock_guard lock(mutex_);
-  current_->Erase(keys, erased_limit());
+  if (has_chain_) current_->Erase(keys, erased_limit());
+  for (Feed& feed : feeds_) feed.current->Erase(keys, erased_limit());
 }
 
 void ChangeLog::NoteCleared() {
@@ -138,6 +142,7 @@ void ChangeLog::Restore(StoredChanges stored) {
   if (!stored.erased.empty()) current_->Erase(stored.erased, UINT64_MAX);
   current_->modified = stored.modified;
   saving_.reset();
+  feeds_.clear();
   loading_ = false;
   UpdateListening();
 }
@@ -149,13 +154,7 @@ ChangeLog::Lineage ChangeLog::lineage() const {
 
 ChangeLog::Changes ChangeLog::changes() const {
   const std::lock_guard lock(mutex_);
-  Changes changes{.since = current_->since,
-                  .erased = {current_->erased.begin(), current_->erased.end()}};
-  std::sort(changes.erased.begin(), changes.erased.end());
-  if (current_->keeps_keys) {
-    changes.written.emplace(current_->written.begin(), current_->written.end());
-  }
-  return changes;
+  return current_->List();
 }
 
 void ChangeLog::BeginSave(uint64_t key_limit) {
@@ -196,6 +195,63 @@ void ChangeLog::FinishLoad(uint64_t key_limit) {
   UpdateListening();
 }
 
+std::vector<ChangeLog::Feed>::iterator ChangeLog::FindFeed(const Identity& newest) {
+  const auto feed = std::ranges::find_if(feeds_, [&](const Feed& each) {
+    return snapshot::Matches(each.offer, newest) || snapshot::Matches(each.parent, newest);
+  });
+  if (feed == feeds_.end()) return feed;
+  if (snapshot::Matches(feed->offer, newest)) {
+    feed->parent = std::move(feed->offer);
+    feed->dtype = feed->offer_dtype;
+  } else if (feed->offered) {
+    feed->offered->Extend(*feed->current, erased_limit());
+    feed->current = std::move(feed->offered);
+  }
+  feed->offered.reset();
+  feed->offer.clear();
+  return feed;
+}
+
+void ChangeLog::NoteVersion(const Identity& newest) {
+  const std::lock_guard lock(mutex_);
+  FindFeed(newest);
+}
+
+std::optional<ChangeLog::Changes> ChangeLog::ChangesSince(const Identity& newest, DType dtype) {
+  const std::lock_guard lock(mutex_);
+  const auto feed = FindFeed(newest);
+  if (feed == feeds_.end() || feed->dtype != dtype || feed->current->gap != Gap::kNone)
+    return std::nullopt;
+  return feed->current->List();
+}
+
+void ChangeLog::BeginPublish(const Identity& newest, DType dtype, uint64_t key_limit) {
+  const std::lock_guard lock(mutex_);
+  std::unique_ptr<Period> next = NextPeriod(key_limit);
+  if (const auto feed = FindFeed(newest); feed != feeds_.end()) {
+    feed->offered = std::exchange(feed->current, std::move(next));
+    feed->offer_dtype = dtype;
+    std::rotate(feed, feed + 1, feeds_.end());
+  } else {
+    feeds_.push_back({.dtype = dtype, .current = std::move(next)});
+    if (feeds_.size() > kMostRoots) feeds_.erase(feeds_.begin());
+  }
+  UpdateListening();
+}
+
+void ChangeLog::EndPublish(Identity share) noexcept {
+  const std::lock_guard lock(mutex_);
+  feeds_.back().offer = std::move(share);
+  if (feeds_.back().offer.empty() && feeds_.back().parent.empty()) feeds_.pop_back();
+  UpdateListening();
+}
+
+void ChangeLog::ForgetRoots() {
+  const std::lock_guard lock(mutex_);
+  feeds_.clear();
+  UpdateListening();
+}
+
 std::unique_ptr<ChangeLog::Period> ChangeLog::NextPeriod(uint64_t key_limit) {
   auto period = std::make_unique<Period>(Period{.keeps_keys = true, .key_limit = key_limit});
   period->since = ++epoch_;
@@ -207,7 +263,8 @@ uint64_t ChangeLog::erased_limit() const {
 }
 
 void ChangeLog::UpdateListening() {
-  listening_.store(!loading_ && (saving_ || !parent_.empty() || !half_loaded_.empty()));
+  has_chain_ = !loading_ && (saving_ || !parent_.empty() || !half_loaded_.empty());
+  listening_.store(has_chain_ || !feeds_.empty());
 }
 
 }  // namespace embertier

@@ -1,4 +1,5 @@
 // What a table remembers for its next delta: its parent snapshot, and what has changed since.
+// Each root that it publishes to has a chain of its own, which is not stored.
 #ifndef EMBERTIER_ENGINE_CHECKPOINT_CHANGE_LOG_H_
 #define EMBERTIER_ENGINE_CHECKPOINT_CHANGE_LOG_H_
 
@@ -24,6 +25,11 @@ class ChangeLog {
   static constexpr uint64_t kFewestErasedKept = uint64_t{1} << 18;
   // In a hash set, and in the copies that a commit makes.
   static constexpr uint64_t kBytesPerErasedKey = 48;
+
+  // Beyond these, the one that was published to longest ago is forgotten.
+  static constexpr size_t kMostRoots = 8;
+
+  using Identity = std::vector<uint64_t>;
 
   // As in StoredChanges.
   struct Lineage {
@@ -74,10 +80,23 @@ class ChangeLog {
   void BeginLoad(std::vector<uint64_t> snapshot);
   void FinishLoad(uint64_t key_limit);
 
+  // A root is known by `newest`, the table's snapshot in its newest version. That also tells
+  // whether the last publish, which other shards had to complete, has appeared.
+  void NoteVersion(const Identity& newest);
+  // Unset if they are not known, or that version has another dtype.
+  std::optional<Changes> ChangesSince(const Identity& newest, DType dtype);
+  void BeginPublish(const Identity& newest, DType dtype, uint64_t key_limit);
+  // `share` is empty after a failure.
+  void EndPublish(Identity share) noexcept;
+  // For when rows go without a note.
+  void ForgetRoots();
+
  private:
   struct Period;
+  struct Feed;
 
-  // These three need `mutex_`.
+  // These four need `mutex_`.
+  std::vector<Feed>::iterator FindFeed(const Identity& newest);
   std::unique_ptr<Period> NextPeriod(uint64_t key_limit);
   void UpdateListening();
   uint64_t erased_limit() const;
@@ -90,8 +109,10 @@ class ChangeLog {
   std::vector<uint64_t> parent_;
   std::vector<uint64_t> half_loaded_;
   bool loading_ = false;
+  bool has_chain_ = false;  // `current_` wants the notes.
   std::unique_ptr<Period> current_;
   std::unique_ptr<Period> saving_;  // From the parent to the instant of the save in progress.
+  std::vector<Feed> feeds_;         // The latest last.
 };
 
 }  // namespace embertier

@@ -23,7 +23,7 @@ struct Head {
 };
 static_assert(sizeof(Head) == 48);
 
-// From version 2 on, after the lists. Followed by the name.
+// From version 2 on, after the lists. Followed by the name, and perhaps a VersionStamp.
 struct Tail {
   uint64_t most_rows = 0;
   uint64_t seed = 0;
@@ -61,6 +61,7 @@ std::string WriteNotes(const Notes& notes) {
   AppendBytes(bytes, changes.erased.data(), head.erased);
   AppendBytes(bytes, &tail);
   bytes += origin.name;
+  if (notes.version.number != 0) AppendBytes(bytes, &notes.version);
   return bytes;
 }
 
@@ -87,13 +88,15 @@ absl::StatusOr<Notes> ReadNotes(std::string_view bytes) {
     return notes;
   }
   Tail tail;
-  if (!TakeBytes(bytes, &tail) || tail.name != bytes.size() ||
-      tail.unfinished > static_cast<uint32_t>(Unfinished::kRollback)) {
+  std::string name;
+  if (!TakeBytes(bytes, &tail) || !TakeList(bytes, tail.name, name) ||
+      tail.unfinished > static_cast<uint32_t>(Unfinished::kOverwrite)) {
     return Damaged();
   }
+  if (!bytes.empty() && (!TakeBytes(bytes, &notes.version) || !bytes.empty())) return Damaged();
   notes.unfinished = static_cast<Unfinished>(tail.unfinished);
   notes.most_rows = tail.most_rows;
-  notes.origin = {std::string(bytes), tail.seed};
+  notes.origin = {std::move(name), tail.seed};
   return notes;
 }
 

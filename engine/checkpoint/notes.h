@@ -17,7 +17,22 @@ namespace embertier {
 enum class Gap : uint8_t { kNone, kCleared, kUncleanStop, kOverflow, kNoState };
 
 // A change of the whole table that began and did not end. The rows are then of no one instant.
-enum class Unfinished : uint8_t { kNothing, kDeltaLoad, kFullLoad, kClear, kRollback };
+enum class Unfinished : uint8_t {
+  kNothing,
+  kDeltaLoad,
+  kFullLoad,
+  kClear,
+  kRollback,
+  // Full loads that cleared nothing, so that each row is an old or a new one.
+  kServedOverwrite,
+  kOverwrite,  // The table that loads serves no rows meanwhile, though readers of its home do.
+};
+
+// A version of a root. Number 0 is none.
+struct VersionStamp {
+  uint64_t number = 0;
+  int64_t time_ms = 0;  // When it was published.
+};
 
 // The lasting part of a ChangeLog. Snapshots are named as in engine/snapshot/manifest.h; empty
 // means none.
@@ -44,6 +59,7 @@ struct Notes {
   Unfinished unfinished = Unfinished::kNothing;
   uint64_t most_rows = 0;
   std::optional<Origin> origin;  // The table that wrote them.
+  VersionStamp version;
 };
 
 std::string WriteNotes(const Notes& notes);

@@ -125,10 +125,13 @@ absl::Status Roster::Adopt(const HomeState& stored, bool opening) {
 }
 
 absl::Status Roster::Follow(const HomeState& stored, bool notes) {
-  const auto follow = [notes](TableState& table, const HomeState& state) {
+  const auto follow = [notes](TableState& table, const HomeState& state) -> absl::Status {
     if (notes) return AdoptState(table, state, /*opening=*/false);
     table.step = state.step;
     table.count.Reset(state.rows);
+    if (state.notes.empty()) return absl::OkStatus();
+    ASSIGN_OR_RETURN(const Notes read, ReadNotes(state.notes));
+    table.TakeVersion(read);
     return absl::OkStatus();
   };
   if (!has_catalog_) return follow(*tables_[0], stored);

@@ -25,7 +25,8 @@ class Roster {
   absl::Status Adopt(const HomeState& stored, bool opening);
   // The same for the new ones of `grown`, which starts with the earlier tables.
   absl::Status Add(Tables grown);
-  // For a reader whose writer goes on: takes the steps and sizes, or with `notes` all the state.
+  // For a reader whose writer goes on: takes the steps, sizes and any versions, or with `notes` all
+  // the state.
   absl::Status Follow(const HomeState& stored, bool notes);
   HomeState Stored() const;
 

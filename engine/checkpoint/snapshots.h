@@ -18,13 +18,18 @@ struct SnapshotPlace {
   bool folder_each = false;  // For a collection. Otherwise there is one table.
 };
 
-// Writers wait until the end, or with an SSD home only until it has their rows; then `maintenance`
-// is free meanwhile too. After a failure the next delta is what it would have been without this
-// call.
+// Writers wait until the rows are copied, or with an SSD home only until it has them; from then on
+// `maintenance` is free too. After a failure the next delta is what it would have been without
+// this call.
 absl::Status SaveSnapshot(Core& core, const SnapshotPlace& place, const SaveOptions& options,
                           std::unique_lock<std::mutex>& maintenance);
 
-// A snapshot that is damaged or does not fit changes nothing. Readers go on during a delta. A load
+// The same for the next version of the root at `place`.
+absl::StatusOr<uint64_t> PublishVersion(Core& core, const SnapshotPlace& place,
+                                        const PublishOptions& options,
+                                        std::unique_lock<std::mutex>& maintenance);
+
+// `place` has a snapshot or a root. One that is damaged or does not fit changes nothing. A load
 // that fails part-way leaves its tables unfinished.
 absl::Status LoadSnapshot(Core& core, const SnapshotPlace& place, const LoadOptions& options);
 

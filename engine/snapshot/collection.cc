@@ -103,7 +103,7 @@ absl::StatusOr<Writers> Writers::Begin(std::vector<Target> targets, bool togethe
   const uint64_t save = together ? NewShareId({}, 0) : 0;
   Writers writers;
   for (Target& target : targets) {
-    target.options.save = save;
+    if (together) target.options.save = save;
     if (targets.size() > kMostKeptOpen) {
       target.options.among_many = true;
       target.options.buffer_bytes =

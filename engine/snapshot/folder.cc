@@ -136,7 +136,8 @@ PendingSave::~PendingSave() {
   if (mine_.shard.count == 1) return;
   Marker failed = mine_;
   failed.state = Marker::kFailed;
-  RenameFile(folder_ / mine_.Name(), folder_ / failed.Name()).IgnoreError();
+  if (RenameFile(folder_ / mine_.Name(), folder_ / failed.Name()).ok())
+    SyncDirectory(folder_).IgnoreError();
 }
 
 fs::path PendingSave::PartPath(size_t index) const {

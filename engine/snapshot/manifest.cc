@@ -66,6 +66,7 @@ Json ShareToJson(const Share& share, const std::vector<std::string>& tensors) {
   json["id"] = Hex(share.id);
   json["step"] = share.step;
   if (share.save != 0) json["save"] = Hex(share.save);
+  if (share.time_ms != 0) json["time_ms"] = share.time_ms;
   json["parts"] = Json::array();
   for (const Part& part : share.parts) {
     Json& each = json["parts"].emplace_back();
@@ -178,6 +179,7 @@ void ParseShares(Fields& fields, const Json& root, Manifest& manifest) {
     share.id = fields.HexValue(Fields::Member(json, "id"), "id");
     share.step = fields.Step(json);
     if (json.contains("save")) share.save = fields.HexValue(json["save"], "save");
+    if (json.contains("time_ms")) share.time_ms = fields.Count(json, "time_ms", 0, INT64_MAX);
     fields.Require(share.rank > previous && share.id != 0, "shares");
     for (const Json& each : fields.List(json, "parts", SIZE_MAX)) {
       if (!fields.fault().empty()) return;

@@ -74,7 +74,8 @@ struct Share {
   uint64_t id = 0;  // From NewShareId, and never 0.
   int64_t step = 0;
   std::vector<Part> parts;
-  uint64_t save = 0;  // Alike in all tables that this shard saved in one call; 0 for one alone.
+  uint64_t save = 0;    // Alike in all tables that this shard saved in one call; 0 for one alone.
+  int64_t time_ms = 0;  // When its rows were taken, if they were published.
 };
 
 struct Manifest {

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <utility>
 
+#include "base/mirror.h"
 #include "base/status.h"
 #include "kernels/convert_rows.h"
 #include "kernels/cpu_rows.h"
@@ -49,8 +50,10 @@ std::span<const T> Pick(const T* column, size_t rows, size_t width,
 
 }  // namespace
 
-absl::Status CheckParts(const std::filesystem::path& folder, const Manifest& manifest) {
+absl::Status CheckParts(const std::filesystem::path& folder, const Manifest& manifest,
+                        const ShardConfig& reader) {
   for (const Share& share : manifest.shares) {
+    if (!MayHaveKeys(manifest, share, reader) && MirrorOf(folder)) continue;
     for (const Part& part : share.parts) {
       RETURN_IF_ERROR(WithWayOut(PartReader::Open(folder, manifest.schema, part).status()));
     }
@@ -84,16 +87,18 @@ Reader::Reader(std::filesystem::path folder, const Manifest& manifest, ReadOptio
       entries_ += part.rows + part.erased;
     }
   }
-  background_.Start();
+  if (options_.read_ahead) background_.Start();
 }
 
 absl::StatusOr<const Chunk*> Reader::Next() {
-  RETURN_IF_ERROR(WithWayOut(background_.Wait()));
+  RETURN_IF_ERROR(WithWayOut(options_.read_ahead ? background_.Wait() : Fill(buffers_[filling_])));
   const Buffer& ready = buffers_[filling_];
   if (ready.end) return nullptr;
   entries_given_ += ready.block.rows + ready.block.erased.size();
-  filling_ ^= 1;
-  background_.Start();
+  if (options_.read_ahead) {
+    filling_ ^= 1;
+    background_.Start();
+  }
   return &ready.batch;
 }
 
@@ -145,8 +150,9 @@ absl::Status Reader::Decode(Buffer& buffer) const {
       block.rows == 0 ? block.erased : std::span(As<Key>(block.columns[0]), block.rows);
   std::vector<uint32_t>& picked = buffer.picked;
   picked.clear();
+  const bool all = block.rows == 0 || !options_.wanted;
   for (size_t i = 0; i < keys.size(); ++i) {
-    if (Owns(options_.shard, keys[i])) picked.push_back(i);
+    if (Owns(options_.shard, keys[i]) && (all || options_.wanted(keys[i]))) picked.push_back(i);
   }
   if (picked.empty()) return absl::OkStatus();
   Chunk& batch = buffer.batch;

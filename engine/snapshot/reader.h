@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -24,6 +25,10 @@ struct ReadOptions {
   bool keys_only = false;        // Still reads and checks everything.
   // For an int8 table: gives int8 weights as they are, and refuses others that it cannot store.
   bool for_int8 = false;
+  // Asked once about each of the shard's rows, perhaps on another thread. By default all are
+  // wanted.
+  std::function<bool(Key)> wanted = {};
+  bool read_ahead = true;  // With false, it takes no second core.
 };
 
 // Any of these may be empty. A key's erasure never comes after its row.
@@ -36,8 +41,10 @@ struct Chunk {
   std::span<const std::byte> stored;  // In place of `weights`, by ReadOptions::for_int8.
 };
 
-// Checks that every part is there, with the right size and header.
-absl::Status CheckParts(const std::filesystem::path& folder, const Manifest& manifest);
+// Checks that every part is there, with the right size and header. Where that takes a download,
+// only those that `reader` will read.
+absl::Status CheckParts(const std::filesystem::path& folder, const Manifest& manifest,
+                        const ShardConfig& reader = {});
 // The size of all parts together.
 uint64_t PartBytes(const Manifest& manifest);
 

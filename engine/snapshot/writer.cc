@@ -13,7 +13,8 @@ Manifest WithShare(Manifest manifest, const WriteOptions& options) {
   manifest.shares = {{.rank = options.rank,
                       .id = NewShareId(manifest.parent, options.rank),
                       .step = manifest.step,
-                      .save = options.save}};
+                      .save = options.save,
+                      .time_ms = options.time_ms}};
   return manifest;
 }
 

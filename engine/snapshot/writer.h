@@ -30,7 +30,9 @@ struct WriteOptions {
   size_t buffer_bytes = size_t{2} << 20;
   // Then it writes on the caller's thread, from one buffer, and keeps no file open.
   bool among_many = false;
-  uint64_t save = 0;  // As in Share.
+  // As in Share.
+  uint64_t save = 0;
+  int64_t time_ms = 0;
 };
 
 // Adds what to do, to the error of an output that found no room.

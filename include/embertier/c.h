@@ -306,12 +306,33 @@ EMBERTIER_C_API embertier_error* embertier_save(embertier_table* table, const ch
 typedef struct embertier_load_options {
   size_t struct_size;
   embertier_flag without_state;  // Takes the weights alone, so the optimizer may differ.
+  uint64_t version;              // Of a root; 0 for its newest.
 } embertier_load_options;
 
 EMBERTIER_C_API embertier_error* embertier_load(embertier_table* table, const char* folder);
 EMBERTIER_C_API embertier_error* embertier_load_with_options(embertier_table* table,
                                                              const char* folder,
                                                              const embertier_load_options* options);
+
+typedef struct embertier_publish_options {
+  size_t struct_size;
+  const char* dtype;    // Optional: as a config spells it.
+  size_t keep;          // Full versions that stay, each with its deltas; 0 for 2.
+  embertier_flag full;  // Even if a delta would do.
+  const char* run_id;   // Optional: as for a save.
+  const void* dense;    // Optional: the bytes of the version's file "dense.bin".
+  size_t dense_count;
+  const char* const* model_tables;  // Optional: as in PublishOptions of embertier/table.h.
+  size_t model_tables_count;
+} embertier_publish_options;
+
+// Adds the weights to `root` as its next version. A load takes a root too. `version` may be NULL.
+EMBERTIER_C_API embertier_error* embertier_publish(embertier_table* table, const char* root,
+                                                   const embertier_publish_options* options,
+                                                   uint64_t* version);
+// The last one that was loaded whole, or 0.
+EMBERTIER_C_API embertier_error* embertier_loaded_version(embertier_table* table,
+                                                          uint64_t* version);
 
 // Collections. Calls name a table by its index, which is its place in the config.
 
@@ -395,6 +416,11 @@ EMBERTIER_C_API embertier_error* embertier_collection_save(embertier_collection*
 EMBERTIER_C_API embertier_error* embertier_collection_load(embertier_collection* collection,
                                                            const char* folder,
                                                            const embertier_load_options* options);
+EMBERTIER_C_API embertier_error* embertier_collection_publish(
+    embertier_collection* collection, const char* root, const embertier_publish_options* options,
+    uint64_t* version);
+EMBERTIER_C_API embertier_error* embertier_collection_loaded_version(
+    embertier_collection* collection, uint64_t* version);
 
 // Adds a table. `toml` has the keys of its [tables.NAME], with no header. It and `index` may be
 // NULL.

@@ -78,6 +78,10 @@ class EMBERTIER_API Collection {
   // empty after a full load, and left as it is by a delta.
   absl::Status Save(const std::filesystem::path& folder, const SaveOptions& options = {});
   absl::Status Load(const std::filesystem::path& folder, const LoadOptions& options = {});
+  absl::StatusOr<uint64_t> Publish(const std::filesystem::path& root,
+                                   const PublishOptions& options = {});
+  // The oldest among the tables.
+  absl::StatusOr<uint64_t> LoadedVersion();
 
   // Adds a table, as if it had been last in the config, and gives its index.
   absl::StatusOr<size_t> Add(const TableConfig& table);

@@ -47,6 +47,18 @@ struct CheckpointStats {
   double age_seconds = 0;
 };
 
+// A version of a root.
+struct VersionStats {
+  uint64_t number = 0;
+  double age_seconds = 0;  // Since it was published.
+};
+
+struct LoadStats {
+  uint64_t failures = 0;
+  std::string error;        // Of the last load, if that failed.
+  bool unfinished = false;  // A load has changed rows, and is still running or has stopped.
+};
+
 // One table of a collection.
 struct TableStats {
   std::string name;
@@ -78,6 +90,9 @@ struct Stats {
   uint64_t keys_admitted = 0;
   uint64_t keys_expired = 0;  // Rows, by [expiry] or EraseOlderThan.
   double outage_seconds = 0;  // How long `stale_if_error` has been in use; 0 while Redis answers.
+  std::optional<VersionStats> version;    // The last that was loaded whole.
+  std::optional<VersionStats> published;  // The last since the table was opened.
+  LoadStats load;
 
   // Null if the table has no such tier.
   const TierStats* tier(std::string_view tier_name) const {

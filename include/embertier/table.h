@@ -102,7 +102,20 @@ struct SaveOptions {
 };
 
 struct LoadOptions {
-  bool state = true;  // With false, takes the weights alone, so the optimizer may differ.
+  bool state = true;     // With false, takes the weights alone, so the optimizer may differ.
+  uint64_t version = 0;  // Of a root; by default its newest.
+};
+
+struct PublishOptions {
+  std::optional<DType> dtype = {};  // By default each table's own.
+  int keep = 2;                     // Full versions that stay, each with its deltas.
+  bool full = false;                // Even if a delta would do.
+  std::string_view run_id = {};     // As in SaveOptions.
+  // The rest of the model, in any form. It is stored in the version's file "dense.bin".
+  std::string_view dense = {};
+  // For a model with several Table or Collection objects: the names of all their tables. The
+  // version appears once each object has published, with a `run_id` that is new for each version.
+  std::span<const std::string> model_tables = {};
 };
 
 struct CloseOptions {
@@ -178,6 +191,13 @@ class EMBERTIER_API Table {
   absl::Status Save(const std::filesystem::path& folder, const SaveOptions& options = {});
   absl::Status Load(const std::filesystem::path& folder);
   absl::Status Load(const std::filesystem::path& folder, const LoadOptions& options);
+
+  // Adds the weights to `root` as its next version, and gives that number. Load takes a root too,
+  // and lookups go on meanwhile. All shards finish one Publish before any begins the next.
+  absl::StatusOr<uint64_t> Publish(const std::filesystem::path& root,
+                                   const PublishOptions& options = {});
+  // The last one that was loaded whole, here or by the writer of a Redis home; or 0.
+  absl::StatusOr<uint64_t> LoadedVersion();
 
   // After a failure the table stays open, so nothing is lost. Closing twice does nothing.
   absl::Status Close(const CloseOptions& options = {});

@@ -268,7 +268,7 @@ void HostCache::MarkAbsent(KeySpan keys) {
 
 absl::Status HostCache::DrainWritten(const std::function<void(KeySpan)>& report) {
   return Parallel(options_.threads, stripes_.size(), [&](size_t number) {
-    constexpr size_t kBatch = 4096;
+    constexpr size_t kBatch = 256;  // Lookups may be waiting for the stripe.
     Stripe& stripe = *stripes_[number];
     std::vector<uint32_t> slots;
     KeyList keys;

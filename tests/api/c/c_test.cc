@@ -332,6 +332,33 @@ TEST(CTest, SavesAndLoadsSnapshotsAndDeltas) {
   EXPECT_EQ(Get(copy, {1, 2}), (Floats{1, 1, 2, 2}));
 }
 
+TEST(CTest, AReplicaLoadsWhatWasPublished) {
+  const TempDir root;
+  const Handle table = Open(kAdagrad);
+  const Handle replica = Open("dim = 2");
+  ASSERT_OK(Put(table, {1}, {1, 1}));
+  ASSERT_OK(Take(embertier_publish(table.get(), root.path().c_str(), nullptr, nullptr)));
+  ASSERT_OK(Put(table, {1}, {2049, 2}));
+  embertier_publish_options options{
+      .struct_size = sizeof(options), .dtype = "half", .dense = "abc", .dense_count = 3};
+  uint64_t version = 0;
+  const auto publish = [&] {
+    return Take(embertier_publish(table.get(), root.path().c_str(), &options, &version));
+  };
+  EXPECT_TRUE(Fails(publish(), Code::kInvalidArgument, "float16"));
+  options.dtype = "float16";
+  ASSERT_OK(publish());
+  EXPECT_EQ(version, 2);
+  EXPECT_EQ(ReadText(root / "2/dense.bin"), "abc");
+
+  ASSERT_OK(Take(embertier_load(replica.get(), root.path().c_str())));
+  EXPECT_EQ(Get(replica, {1}), (Floats{2048, 2}));
+  const embertier_load_options first{.struct_size = sizeof(first), .version = 1};
+  ASSERT_OK(Take(embertier_load_with_options(replica.get(), root.path().c_str(), &first)));
+  ASSERT_OK(Take(embertier_loaded_version(replica.get(), &version)));
+  EXPECT_EQ(version, 1);
+}
+
 TEST(CTest, OnlyShardsOfOneRunCompleteASnapshot) {
   const TempDir folder;
   const auto completes = [&](int32_t rank, const char* run_id) {
