@@ -1,29 +1,49 @@
-// `embertier load`: fills or updates a collection or a table from snapshots.
+// `embertier load`: fills or updates a collection or a table from snapshots or a root.
 #include <algorithm>
 
 #include "api/cli/commands.h"
+#include "api/cli/follow.h"
+#include "api/cli/load_target.h"
 #include "api/cli/snapshot_rows.h"
 #include "api/cli/terminal.h"
 #include "base/status.h"
 #include "embertier/collection.h"
 #include "engine/config/tables.h"
+#include "engine/config/units.h"
+#include "engine/snapshot/root.h"
 
 namespace embertier::cli {
 namespace {
 
 // A home keeps the dim and optimizer that it was first opened with, and would refuse the corrected
 // config. So a table in memory tries the snapshot first, and stops before it reads any row.
-absl::Status CheckFit(const Config& config, const std::filesystem::path& folder,
-                      const snapshot::Manifest& manifest) {
-  if (manifest.schema.delta) return absl::OkStatus();
+absl::Status CheckFit(const Config& config, const std::filesystem::path& folder) {
   ASSIGN_OR_RETURN(const std::unique_ptr<Table> table,
-                   Table::Open({.dim = config.dim,
+                   Table::Open({.name = config.name,
+                                .dim = config.dim,
                                 .optimizer = config.optimizer,
                                 .host = {.rows = 1},
                                 .interrupted = [] { return true; }}));
   const absl::Status status = table->Load(folder);
   RETURN_IF_ERROR(table->Close());
   return absl::IsFailedPrecondition(status) ? status : absl::OkStatus();
+}
+
+absl::Status CheckFit(const Config& config, const std::filesystem::path& folder,
+                      const snapshot::Manifest& manifest) {
+  return manifest.schema.delta ? absl::OkStatus() : CheckFit(config, folder);
+}
+
+// NotFound while it has no version.
+absl::Status CheckFitsRoot(std::span<const Config> tables, const std::string& root) {
+  ASSIGN_OR_RETURN(const uint64_t number, snapshot::NewestNumber(root));
+  if (number == 0) return absl::NotFoundError(root + " has no published version");
+  ASSIGN_OR_RETURN(const snapshot::Version newest, snapshot::ReadVersion(root, number));
+  for (const Config& table : tables) {
+    if (tables.size() == 1 || newest.tables.contains(table.name))
+      RETURN_IF_ERROR(Within("table " + Quoted(table.name), CheckFit(table, root)));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status CheckFitsTable(const Config& table, const std::string& folder, const char* needer) {
@@ -52,21 +72,20 @@ absl::Status CheckFitsCollection(const std::vector<Config>& tables, const std::s
              : absl::FailedPreconditionError(folder + " has none of the config's tables");
 }
 
-// `owner` is `target`, or the collection that has it. Closes it either way.
-template <typename Owner, typename Target>
-absl::StatusOr<Stats> LoadAll(Owner& owner, Target& target, const std::vector<std::string>& folders,
+// Closes it either way.
+absl::StatusOr<Stats> LoadAll(LoadTarget& target, const std::vector<std::string>& folders,
                               size_t& loaded) {
   for (; loaded < folders.size(); ++loaded) {
     if (absl::Status status = target.Load(folders[loaded]); !status.ok()) {
-      const bool commits = owner.config().ssd.has_value();
-      owner.Close({.commit = false}).IgnoreError();
+      const bool commits = target.commits();
+      target.Close({.commit = false}).IgnoreError();
       if (loaded == 0) return status;
       return Within(commits ? "nothing was committed" : "loaded up to " + folders[loaded - 1],
                     status);
     }
   }
   ASSIGN_OR_RETURN(Stats stats, target.GetStats());
-  RETURN_IF_ERROR(owner.Close());
+  RETURN_IF_ERROR(target.Close({}));
   return stats;
 }
 
@@ -76,6 +95,10 @@ Report Summarize(const Stats& stats) {
   Report report{absl::StrCat("the ", subject, " has ", HumanCount(stats.rows), " rows, at step ",
                              HumanCount(stats.step), "\n"),
                 {{"rows", stats.rows}, {"step", stats.step}}};
+  if (stats.version) {
+    report.text.insert(report.text.size() - 1, absl::StrCat(" of version ", stats.version->number));
+    report.json["version"] = stats.version->number;
+  }
   for (const TableStats& table : stats.tables) {
     report.json["tables"].push_back(
         {{"name", table.name}, {"rows", table.rows}, {"step", table.step}});
@@ -102,44 +125,58 @@ absl::StatusOr<Report> Load(const Arguments& arguments) {
         absl::StrCat("--table: ", path, " has no table ", Quoted(chosen.value_or(""))));
   }
   const bool all = !chosen && !config.tables.empty();
-  // A mistyped last folder should not show only after the others have been loaded.
+  const std::span<const Config> filled = all ? std::span(tables) : std::span(&*table, 1);
+  const std::optional<size_t> member =
+      chosen ? std::optional(table - tables.begin()) : std::nullopt;
   const std::vector<std::string>& folders = arguments.List("SNAPSHOT");
+  config.gpu.reset();  // The rows only pass through.
+  if (arguments.Has("--follow")) {
+    if (folders.size() != 1) return UsageError("--follow takes one root");
+    const auto every = settings::ParseDuration(arguments.Text("--every"));
+    if (!every.ok()) {
+      return UsageError(
+          absl::StrCat("--every \"", arguments.Text("--every"), "\" ", every.status().message()));
+    }
+    ASSIGN_OR_RETURN(const std::optional<Stats> last,
+                     Follow({config, member, folders[0], *every,
+                             [&] { return CheckFitsRoot(filled, folders[0]); }}));
+    return last ? Summarize(*last) : Report{"", Json::object()};
+  }
+
+  // A mistyped last folder should not show only after the others have been loaded.
   for (const std::string& folder : folders) {
-    RETURN_IF_ERROR(all ? CheckFitsCollection(tables, folder)
+    RETURN_IF_ERROR(snapshot::IsRoot(folder) ? CheckFitsRoot(filled, folder)
+                    : all
+                        ? CheckFitsCollection(tables, folder)
                         : CheckFitsTable(*table, folder, chosen ? "--table" : "a table's config"));
   }
 
   CatchInterrupts();
   Progress progress("loading snapshots");
   size_t loaded = 0;
-  config.gpu.reset();  // The rows only pass through.
   config.interrupted = [&] {
     progress.Update(loaded, folders.size());
     return Interrupted();
   };
-  absl::StatusOr<Stats> stats;
-  if (config.tables.empty()) {
-    ASSIGN_OR_RETURN(const std::unique_ptr<Table> alone, Table::Open(config));
-    stats = LoadAll(*alone, *alone, folders, loaded);
-  } else {
-    ASSIGN_OR_RETURN(const std::unique_ptr<Collection> group, Collection::Open(config));
-    stats = all ? LoadAll(*group, *group, folders, loaded)
-                : LoadAll(*group, group->table(table - tables.begin()), folders, loaded);
-  }
-  if (!stats.ok()) return stats.status();
-  return Summarize(*stats);
+  ASSIGN_OR_RETURN(LoadTarget target, LoadTarget::Open(config, member));
+  ASSIGN_OR_RETURN(const Stats stats, LoadAll(target, folders, loaded));
+  return Summarize(stats);
 }
 
 }  // namespace
 
 Command LoadCommand() {
-  return {"load",
-          "Fill or update a collection or a table in Redis or on SSD from snapshots",
-          {{"CONFIG", "The TOML file of a collection or a table", Parameter::kRequired},
-           {"SNAPSHOT", "A full snapshot, deltas, or both, oldest first", Parameter::kRepeated},
-           {"--table",
-            "Load a table's snapshots into this table of a collection, and keep the others"}},
-          Load};
+  return {
+      "load",
+      "Fill or update a collection or a table in Redis or on SSD from snapshots or a root",
+      {{"CONFIG", "The TOML file of a collection or a table", Parameter::kRequired},
+       {"SNAPSHOT", "A root; or a full snapshot, deltas, or both, oldest first",
+        Parameter::kRepeated},
+       {"--table", "Load a table's snapshots into this table of a collection, and keep the others"},
+       {"--follow", "Keep it at the root's newest version, until a signal comes",
+        Parameter::kSwitch},
+       {"--every", "How often --follow looks at the root", Parameter::kOptional, "100ms"}},
+      Load};
 }
 
 }  // namespace embertier::cli
