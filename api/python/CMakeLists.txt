@@ -4,7 +4,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(embertier_native NB_DOMAIN embertier NB_SUPPRESS_WARNINGS PROTECT_STACK
-  native/call.cc native/collection.cc native/module.cc native/routes.cc native/text_ids.cc)
+  native/call.cc native/collection.cc native/mirrors.cc native/module.cc native/routes.cc
+  native/text_ids.cc)
 target_include_directories(embertier_native PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(embertier_native PRIVATE
   embertier embertier_options absl::flat_hash_map absl::function_ref absl::strings)

@@ -5,11 +5,11 @@ import functools
 import json
 import os
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any, ClassVar, NamedTuple, NoReturn, Self, TypeVar
 
-from embertier import _config, _log, _native, _registry
+from embertier import _config, _log, _native, _registry, _urls
 from embertier._arrays import integer, optional_text
 
 Native = TypeVar("Native")
@@ -72,22 +72,53 @@ class Tiered:
         """Writes a snapshot, or this shard's share of one.
 
         Args:
-            folder: Where; the same for every shard. A collection puts an ordinary snapshot of each
-                table in it, under the table's name.
+            folder: A path or an fsspec URL; the same for every shard. A collection puts an ordinary
+                snapshot of each table in it, under the table's name.
             delta: Writes only what changed since the last save or load.
             run_id: The same on every shard, and new after each restart. Then what a killed run
                 left in the folder can never become part of this snapshot.
         """
-        self._native.save(_config.encode_path(folder), bool(delta), optional_text(run_id, "run_id"))
+        with _urls.for_library(folder) as path:
+            self._native.save(path, bool(delta), optional_text(run_id, "run_id"))
 
-    def load(self, folder: str | os.PathLike[str], state: bool = True) -> None:
-        """Replaces the contents with a snapshot, or applies a delta.
+    def load(
+        self, folder: str | os.PathLike[str], state: bool = True, *, version: int | None = None
+    ) -> None:
+        """Replaces the contents with a snapshot, applies a delta, or goes to a root's version.
 
         Args:
-            folder: What `save` wrote.
+            folder: What `save` or `publish` wrote; a path or an fsspec URL.
             state: With False, takes the weights alone, so the optimizer may differ.
+            version: Of a root; by default its newest.
         """
-        self._native.load(_config.encode_path(folder), bool(state))
+        number = 0 if version is None else integer(version, "version", range(1, 2**63))
+        with _urls.for_library(folder) as path:
+            self._native.load(path, bool(state), number)
+
+    def publish(
+        self,
+        root: str | os.PathLike[str],
+        dtype: str | None = None,
+        keep: int = 2,
+        *,
+        full: bool = False,
+        run_id: str | None = None,
+    ) -> int:
+        """Adds the weights to `root` as its next version, for replicas to `load`, and returns that.
+
+        Args:
+            root: A path or an fsspec URL. The version appears once every shard has published it.
+            dtype: "float32", "float16", "bfloat16" or "int8"; by default each table's own.
+            keep: How many full versions stay, each with its deltas.
+            full: Writes all rows, even if a delta would do.
+            run_id: As for `save`.
+        """
+        return self._publish(root, dtype, keep, full, run_id)
+
+    @property
+    def version(self) -> int | None:
+        """The last version that was loaded whole, here or by the writer of a Redis home."""
+        return self._native.loaded_version() or None
 
     def close(self, commit: bool = True) -> None:
         """Closes it. After a failure it stays open. Closing twice does nothing."""
@@ -123,6 +154,21 @@ class Tiered:
         source = _config.source(config)
         _log.listener.start()
         return opener(*source)
+
+    def _publish(
+        self,
+        root: str | os.PathLike[str],
+        dtype: str | None,
+        keep: int,
+        full: bool,
+        run_id: str | None,
+        dense: bytes = b"",
+        model_tables: Sequence[str] = (),
+    ) -> int:
+        name = None if dtype is None else optional_text(dtype, "dtype").decode()
+        keep, run = integer(keep, "keep", range(1, 2**31)), optional_text(run_id, "run_id")
+        with _urls.for_library(root) as path:
+            return self._native.publish(path, name, keep, bool(full), run, dense, [*model_tables])
 
     def _c_handle(self) -> int:
         """The address of its `embertier_table` or `embertier_collection`, which it owns."""

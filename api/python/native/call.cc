@@ -119,6 +119,15 @@ void Run(absl::FunctionRef<absl::Status()> work) {
   if (!status.ok()) Raise(status);
 }
 
+void WithGil(absl::FunctionRef<void()> work) {
+  try {
+    const nb::gil_scoped_acquire gil;
+    work();
+  } catch (...) {
+    for (;;) pause();  // As in TakeGil.
+  }
+}
+
 bool Interrupted() {
   Call* call = Call::Current();
   return call != nullptr && call->Interrupted();

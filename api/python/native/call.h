@@ -26,6 +26,9 @@ auto Get(Work work) {
   return *std::move(value);
 }
 
+// Runs `work` with the GIL, from inside the library and on any thread. It must not throw.
+void WithGil(absl::FunctionRef<void()> work);
+
 // For Config::interrupted: whether Ctrl-C is about to raise KeyboardInterrupt on this thread.
 bool Interrupted();
 

@@ -4,6 +4,7 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/vector.h>
 
 #include <array>
 #include <filesystem>
@@ -18,8 +19,10 @@
 #include "api/python/native/call.h"
 #include "api/python/native/collection.h"
 #include "api/python/native/handle.h"
+#include "api/python/native/mirrors.h"
 #include "api/python/native/routes.h"
 #include "api/python/native/text_ids.h"
+#include "base/dtype_named.h"
 #include "embertier/table.h"
 
 namespace embertier::python {
@@ -182,9 +185,23 @@ void BindTiered(nb::class_<Self>& tiered) {
   tiered.def("save", [](Self& self, const nb::bytes& folder, bool delta, const nb::bytes& run_id) {
     Run([&, path = Text(folder), run = Text(run_id)] { return self->Save(path, {delta, run}); });
   });
-  tiered.def("load", [](Self& self, const nb::bytes& folder, bool state) {
-    Run([&, path = Text(folder)] { return self->Load(path, {state}); });
+  tiered.def("load", [](Self& self, const nb::bytes& folder, bool state, uint64_t version) {
+    Run([&, path = Text(folder)] { return self->Load(path, {state, version}); });
   });
+  tiered.def(
+      "publish",
+      [](Self& self, const nb::bytes& root, std::optional<std::string> dtype, int keep, bool full,
+         const nb::bytes& run_id, const nb::bytes& dense,
+         const std::vector<std::string>& model_tables) {
+        const std::string path = Text(root), run = Text(run_id);
+        PublishOptions options{{}, keep, full, run, {dense.c_str(), dense.size()}, model_tables};
+        if (dtype) options.dtype = Get([&] { return DTypeNamed(*dtype); });
+        return Get([&] { return self->Publish(path, options); });
+      },
+      nb::arg("root"), nb::arg("dtype").none(), nb::arg("keep"), nb::arg("full"), nb::arg("run_id"),
+      nb::arg("dense"), nb::arg("model_tables"));
+  tiered.def("loaded_version",
+             [](Self& self) { return Get([&] { return self->LoadedVersion(); }); });
   tiered.def("close", [](Self& self, bool commit) { Run([&] { return self->Close({commit}); }); });
 }
 
@@ -253,6 +270,7 @@ void Bind(nb::module_& module) {
   BindCollection(collection);
   BindTiered(collection);
   BindFunctions(module);
+  BindMirrors(module);
   BindTextIds(module);
 }
 

@@ -1,5 +1,6 @@
 """What the Python tests share."""
 
+import contextlib
 import re
 import subprocess
 import sys
@@ -40,6 +41,27 @@ def eventually(condition):
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.01)
+
+
+@contextlib.contextmanager
+def running(*command, **options):
+    """A process that is killed at the end."""
+    with subprocess.Popen([str(word) for word in command], **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def redis_server(folder):
+    """Gives the URL of a private server."""
+    socket = folder / "redis.sock"
+    options = ["--port", 0, "--unixsocket", socket.name, "--save", ""]
+    with running("redis-server", *options, cwd=folder, stdout=subprocess.DEVNULL) as server:
+        eventually(lambda: socket.exists() or server.poll() is not None)
+        yield f"unix://{socket}"
+    socket.unlink()
 
 
 def run_python(*arguments, **options):

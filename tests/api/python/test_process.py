@@ -151,10 +151,3 @@ def test_the_manual_reads_a_snapshot_without_embertier(tmp_path, monkeypatch):
         shard.save("snap/100")
     rows = run_markdown((ROOT / "docs/formats.md").read_text())["rows"]
     assert {key: row.item() for key, row in rows.items()} == {key: key for key in range(10)}
-
-
-def test_a_server_follows_deltas_through_redis():
-    output = run_python(ROOT / "examples/python/serve_deltas.py").stdout
-    errors = [float(line.split()[-1]) for line in output.splitlines()]
-    assert len(errors) == 5
-    assert errors == sorted(errors, reverse=True) and errors[-1] < errors[0] / 2

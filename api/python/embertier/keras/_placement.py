@@ -100,12 +100,15 @@ class Local:
         """A placement whose shards hold each row once."""
         return self
 
-    def together(self, op: Callable[..., Tensor], *arguments: Any) -> None:
+    def together(self, op: Callable[..., Tensor], *arguments: Any) -> list[Tensor]:
         """Like `each`, and returns when the shards of the other workers are done too."""
-        self.each(op, *arguments)
+        return self.each(op, *arguments)
+
+    def new_run_id(self) -> Tensor:
+        return ""
 
     def save(self, folder: Tensor, delta: bool = False) -> None:
-        self.together(ops.embertier_save, folder, delta, "")
+        self.together(ops.embertier_save, folder, delta, self.new_run_id())
 
     def total(self, counts: Sequence[Tensor]) -> Tensor:
         """The sum over all shards of what `each` gave."""
@@ -162,12 +165,11 @@ class Sharded(Local):
                 results.append(write(shard, *owned))
         wait(results)
 
-    def save(self, folder: Tensor, delta: bool = False) -> None:
+    def new_run_id(self) -> Tensor:
         # All shards save at once, so each save can be a run of its own. Then it mixes neither with
         # a killed job's save nor with one of this job that was cut short.
         with tf.device(CPU):
-            run_id = self.chiefs(ops.embertier_new_run_id())
-        self.together(ops.embertier_save, folder, delta, run_id)
+            return self.chiefs(ops.embertier_new_run_id())
 
     @property
     def _count(self) -> int:
@@ -263,15 +265,16 @@ class Workers(Sharded):
         self._group = group
         group.token = shard.handle
 
-    def together(self, op: Callable[..., Tensor], *arguments: Any) -> None:
+    def together(self, op: Callable[..., Tensor], *arguments: Any) -> list[Tensor]:
         try:
-            self.each(op, *arguments)
+            results = self.each(op, *arguments)
         except tf.errors.OpError:
             self.total([tf.constant(1, tf.int64)])
             raise
         failures = self.total([tf.constant(0, tf.int64)])
         if tf.executing_eagerly() and failures > 0:
             raise embertier.Error(f"the call failed on {failures} other workers; see their errors")
+        return results
 
     def total(self, counts: Sequence[Tensor]) -> Tensor:
         return tf.reduce_sum(self._group.gather(counts[0], Group.TOTAL))

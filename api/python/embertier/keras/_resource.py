@@ -1,12 +1,13 @@
 """A table or a collection as a TensorFlow resource, wherever its shards live."""
 
+import contextlib
 import dataclasses
 import json
 import math
 import os
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Self
 
 from tensorflow.python.eager import context
@@ -14,12 +15,12 @@ from tensorflow.python.saved_model import save_context
 from tensorflow.python.trackable.resource import RestoredResource
 
 import embertier
-from embertier import _arrays, _config, _saved_configs
+from embertier import _arrays, _config, _saved_configs, _urls
 from embertier._errors import check_version
 from embertier.keras import _ops, _saving, _strategies
 from embertier.keras._framework import Tensor, plain_python, tf
 from embertier.keras._ops import ops
-from embertier.keras._placement import CPU, Local, Shard
+from embertier.keras._placement import CPU, Local, Servers, Shard
 
 
 @dataclasses.dataclass
@@ -92,16 +93,32 @@ class Stored:
         return [json.loads(text.numpy()) for text in self._placement().each(ops.embertier_stats)]
 
     def save(self, folder: str | os.PathLike[str], delta: bool = False) -> None:
-        """Writes a snapshot, in a folder that every shard can reach."""
-        self._placement().one_copy().save(_absolute(folder), bool(delta))
+        """Writes a snapshot, in a folder that every shard can reach, or at an fsspec URL."""
+        with _reached(folder, self._placement()) as path:
+            self._placement().one_copy().save(path, bool(delta))
+
+    def publish(
+        self,
+        root: str | os.PathLike[str],
+        dtype: str | None = None,
+        keep: int = 2,
+        *,
+        full: bool = False,
+    ) -> Tensor:
+        """As `embertier.Table.publish`, on all shards."""
+        shards = self._placement().one_copy()
+        options = _arrays.optional_text(dtype, "dtype"), keep, bool(full), shards.new_run_id()
+        with _reached(root, self._placement()) as path:
+            return shards.together(ops.embertier_publish, path, *options)[0]
 
     def load(self, folder: str | os.PathLike[str], state: bool = True) -> None:
-        """Reads a snapshot or a delta, whatever number of shards wrote it.
+        """Reads a snapshot, a delta or a root, whatever number of shards wrote it.
 
         Without `state` it takes the weights alone, so the optimizer may differ.
         """
         op = ops.embertier_load if state else ops.embertier_load_weights
-        self._placement().together(op, _absolute(folder))
+        with _reached(folder, self._placement()) as path:
+            self._placement().together(op, path)
 
     def flush(self) -> None:
         """Returns when the last tier has every earlier write."""
@@ -287,6 +304,20 @@ def in_words(labels: Sequence[str], word: str = "and") -> str:
 def _row_bytes(table: dict[str, Any]) -> int:
     """Roughly, with no optimizer state. Too large a header errs towards more room."""
     return 64 + table["dim"] * (4 if table.get("dtype", "float32") == "float32" else 2)
+
+
+@contextlib.contextmanager
+def _reached(folder: str | os.PathLike[str], placement: Local) -> Iterator[bytes]:
+    """Only ops that run in this process, and at once, can have Python reach a URL for them."""
+    if (
+        "://" in os.fsdecode(folder)
+        and tf.executing_eagerly()
+        and not isinstance(placement, Servers)
+    ):
+        with _urls.for_library(folder) as path:
+            yield path
+    else:
+        yield _absolute(folder)
 
 
 def _absolute(folder: str | os.PathLike[str]) -> bytes:

@@ -1,6 +1,8 @@
 """Checkpoints in which the dense weights and every table are from the same step."""
 
 import contextlib
+import functools
+import io
 import os
 import pickle
 import re
@@ -9,25 +11,28 @@ import uuid
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from embertier import _urls
 from embertier._collection import Collection
 from embertier._errors import Error, check_version
-from embertier.torch import _notices, _sharded_state
+from embertier._urls import Location, Url
+from embertier.torch import _notices, _sharded_state, _versions
 from embertier.torch._layers import bridges_of, tables_of
 from embertier.torch._matching import Match, describe, snapshot_of
 from embertier.torch._sharded_state import Outline, Place
 from embertier.torch._shards import position, reaching_peers
-from embertier.torch._state_dict import dense_only
+from embertier.torch._state_dict import dense_only, dense_state_dict
 from embertier.torch._tables import Tables
 
 _T = TypeVar("_T")
 
 _FORMAT, _VERSION = "embertier-checkpoint", 1
 _DENSE = "dense.pt"
+_HAS_SHARDED = "a model with sharded tensors of its own"
 # A commit's tag, which is also the name of its dense file, starts with one of these.
 _START, _LATER = "torch-start-", "torch-step-"
 
@@ -39,7 +44,7 @@ class Checkpointer:
     `resume` use the tables' SSD tiers, and cost only what has changed. Every rank must be able to
     read the folders. Dense state is taken from rank 0, unless an object has sharded tensors.
     Read-only tables are left out. A collection has one snapshot or commit for all its tables, even
-    those that no layer reads.
+    those that no layer reads. `publish` ships the weights, for the serving model's `load`.
 
     Args:
         model: The model, plain or compiled, in DistributedDataParallel or DistributedModelParallel.
@@ -66,6 +71,7 @@ class Checkpointer:
         self._tables: dict[str, Tables] = {}  # By their first layer.
         self._read_only: set[str] = set()
         self._has_parent = True
+        self._served: tuple[_versions.Record, Any] | None = None  # With its `extra`.
         for layer, tables in tables_of(model).items():
             if tables.read_only:
                 self._read_only.update(tables.names)
@@ -84,11 +90,11 @@ class Checkpointer:
         """Writes a new checkpoint. It is complete once its `dense.pt` exists.
 
         Args:
-            folder: Where; not an existing checkpoint.
+            folder: A path or an fsspec URL; not an existing checkpoint.
             extra: Plain values and tensors for `load` to return, such as the place in the data.
             delta: Writes only the rows changed since the last `save` or `load`.
         """
-        path = _local(folder)
+        path = _place(folder)
         if delta and not self._has_parent:
             raise Error("the last save failed, so the next must be full", "FAILED_PRECONDITION")
 
@@ -98,39 +104,104 @@ class Checkpointer:
         }
 
         sharded, outlines = self._outline_sharded()
+        if outlines and isinstance(path, Url):
+            raise ValueError(f"{_HAS_SHARDED} can only be saved to a local or mounted folder")
+        partial = io.BytesIO()  # A store cannot rename, so there it waits in memory.
 
-        def prepare() -> Path:
+        def prepare() -> None:
             if (path / _DENSE).exists():
                 raise Error(f"{path} already holds a checkpoint", "ALREADY_EXISTS")
             for snapshot in snapshots.values():
                 if snapshot.exists():  # Left by a save that did not finish.
-                    shutil.rmtree(snapshot)
-            _sharded_state.remove(path / _DENSE)
-            return self._write_dense(path / f"{_DENSE}.partial", extra, outlines)
+                    snapshot.remove_tree() if isinstance(snapshot, Url) else shutil.rmtree(snapshot)
+            if isinstance(path, Url):
+                self._dump(partial, self._objects, extra)
+            else:
+                _sharded_state.remove(path / _DENSE)
+                self._write_dense(path / f"{_DENSE}.partial", extra, outlines)
+
+        def finish() -> None:
+            if isinstance(path, Url):
+                (path / _DENSE).write_bytes(partial.getvalue())
+            else:
+                _rename(path / f"{_DENSE}.partial", path / _DENSE)
 
         def save_tables() -> None:
             for source, snapshot in snapshots.items():
                 source.save(snapshot, delta)
 
-        partial = self._on_first(prepare)
-        self._save_sharded(sharded, outlines, path / _DENSE)
+        self._on_first(prepare)
+        if isinstance(path, Path):
+            self._save_sharded(sharded, outlines, path / _DENSE)
         self._has_parent = False
         self._on_all(save_tables)
-        self._on_first(lambda: _publish(partial, path / _DENSE))
+        self._on_first(finish)
         self._has_parent = True
 
     def load(self, folder: str | os.PathLike[str], strict: bool = True) -> Any:
         """Restores a checkpoint and returns its `extra`. Load deltas in order, after their base.
 
         Tables that were saved on their own load into a collection's tables of the same names.
+        From a root it takes the newest version: the dense weights, and read-only tables too.
 
         Args:
-            folder: What `save` wrote.
+            folder: What `save` or `publish` wrote.
             strict: With False, restores what both the checkpoint and the model have, as
                 `load_state_dict` does. A collection starts a table that was not saved empty.
         """
-        path = _local(folder)
-        return self._restore(path / _DENSE, path, strict, Match.load)
+        path = _place(folder)
+        if self._on_first(lambda: _versions.is_root(path)):
+            return self._follow(path, strict)
+        extra = self._restore(path / _DENSE, path, strict, Match.load)
+        self._served = None
+        return extra
+
+    def publish(
+        self,
+        root: str | os.PathLike[str],
+        dtype: str | None = None,
+        keep: int = 2,
+        *,
+        full: bool = False,
+        extra: Any = None,
+    ) -> int:
+        """Publishes the model's tables and its dense weights as one version, and returns that.
+
+        The arguments are those of `Table.publish`, and `extra` is as in `save`. A replica's table
+        or collection finds its own rows in the root by name.
+        """
+        sources = [tables.source for tables in self._tables.values()]
+        names = [name for tables in self._tables.values() for name in tables.names]
+        if not sources:
+            raise ValueError("the model has no table to publish")
+        if self._outline_sharded()[1]:
+            raise ValueError(f"{_HAS_SHARDED} cannot be published whole; publish its collections")
+        together = names if len(sources) > 1 else []
+        dense, left_out = io.BytesIO(), sorted(self._read_only)
+        self._on_first(lambda: self._dump(dense, ["model"], extra, read_only=left_out))
+
+        def attempt(run_id: str, full: bool) -> int | None:
+            try:
+                for source in sources:
+                    rest = dense.getvalue() if source is sources[0] else b""
+                    number = source._publish(root, dtype, keep, full, run_id, rest, together)
+            except Error as error:
+                if error.code != "ABORTED" or full:
+                    raise
+                return None  # Only some of the ranks or tables could make a delta.
+            return number
+
+        while True:
+            run_id = self._on_first(lambda: uuid.uuid4().hex)
+            numbers = self._on_all(functools.partial(attempt, run_id, full))
+            if numbers[0] is not None and None not in numbers:
+                return numbers[0]
+            full = True
+
+    @property
+    def version(self) -> int | None:
+        """The version of a root that `load` last brought the whole model to."""
+        return self._served[0].number if self._served else None
 
     def commit(self, folder: str | os.PathLike[str], *, extra: Any = None) -> None:
         """Commits every table under one tag, and keeps the matching dense state in `folder`."""
@@ -164,6 +235,48 @@ class Checkpointer:
         self._commit(path, _START, None)
         return None
 
+    def _follow(self, root: Location, strict: bool) -> Any:
+        model = list(tables_of(self._model).values())
+
+        def attempt(number: int, is_last: bool) -> bool:
+            try:
+                self._load_version(root, _versions.read_record(root, number), model, strict)
+            except Error as error:
+                if error.code != "NOT_FOUND" or is_last:
+                    raise
+                return False  # It may have been pruned, for a newer one.
+            return True
+
+        tried = None
+        while True:
+            number = self._on_first(lambda: _versions.wanted(root, model))
+            if all(self._on_all(functools.partial(attempt, number, number == tried))):
+                assert self._served is not None
+                return self._served[1]
+            tried = number
+
+    def _load_version(
+        self, root: Location, record: _versions.Record, model: list[Tables], strict: bool
+    ) -> None:
+        if self._served is not None and self._served[0] == record and not self._tables:
+            return  # A model that cannot train is still there.
+        file = root / str(record.number) / _versions.DENSE
+        saved = _read_dense(file, "cpu")
+        theirs, ours = saved["objects"]["model"], dense_state_dict(self._model)
+        names = {name for each in model for name in each.names}
+        published = record.tables or names - set(saved["read_only"])
+        lacking = names - published - set(saved["read_only"])
+        unfit = [repr(name) for name in sorted(lacking | (theirs.keys() ^ ours.keys()))]
+        if strict and unfit:
+            text = f"differs from the model in {_listed(unfit)}; pass strict=False to load the rest"
+            raise Error(f"{file} {text}", "FAILED_PRECONDITION")
+        for tables in model:
+            if not (published.isdisjoint(tables.names) or _versions.is_filled_elsewhere(tables)):
+                tables.source.load(root, version=record.number)
+        with dense_only():
+            self._model.load_state_dict(theirs, strict=strict)
+        self._served = record, saved["extra"]
+
     def _commit(self, folder: Path, prefix: str, extra: Any) -> None:
         self._on_all(self._tags)  # Fails before anything is written if a table cannot commit.
         sharded, outlines = self._outline_sharded()
@@ -172,7 +285,7 @@ class Checkpointer:
             step = max(table.step for tables in self._tables.values() for table in tables.each)
             tag = f"{prefix}{step}-{uuid.uuid4().hex[:12]}"
             partial = self._write_dense(folder / "commit.partial", extra, outlines)
-            _publish(partial, folder / f"{tag}.pt")
+            _rename(partial, folder / f"{tag}.pt")
             return tag
 
         def prune() -> None:
@@ -233,30 +346,36 @@ class Checkpointer:
             self._on_first(lambda: _sync(_sharded_state.folder_of(dense)))
             self._on_first(lambda: _sync(dense.parent))
 
-    def _write_dense(self, path: Path, extra: Any, outlines: list[Outline]) -> Path:
-        sharded = {place[0] for each in outlines for place in each}
-        objects = self._states(name for name in self._objects if name not in sharded)
-        tables = describe(self._tables) | ({"sharded": outlines} if outlines else {})
+    def _dump(self, file: BinaryIO, names: Iterable[str], extra: Any, **more: Any) -> None:
+        states, tables = self._states(names), describe(self._tables) | more
         header = {"format": _FORMAT, "version": _VERSION}
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("wb") as file:
-            torch.save({**header, "objects": objects, **tables, "extra": extra}, file)
-            file.flush()
-            os.fsync(file.fileno())
+        torch.save({**header, "objects": states, **tables, "extra": extra}, file)
+        file.seek(0)
         try:
-            torch.load(path, map_location="meta", weights_only=True)
+            torch.load(file, map_location="meta", weights_only=True)
         except pickle.UnpicklingError as error:
-            path.unlink()
             raise TypeError(
                 "this checkpoint could not be loaded again: `extra` and the state dicts may hold "
                 "only plain values and tensors"
             ) from error
+
+    def _write_dense(self, path: Path, extra: Any, outlines: list[Outline]) -> Path:
+        sharded = {place[0] for each in outlines for place in each}
+        names = [name for name in self._objects if name not in sharded]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with path.open("w+b") as file:
+                self._dump(file, names, extra, **({"sharded": outlines} if outlines else {}))
+                os.fsync(file.fileno())
+        except TypeError:
+            path.unlink()
+            raise
         return path
 
     def _restore(
         self,
-        dense_file: Path,
-        snapshots: Path | None,
+        dense_file: Location,
+        snapshots: Location | None,
         strict: bool,
         restore_tables: Callable[[Match], object],
     ) -> Any:
@@ -299,6 +418,10 @@ class Checkpointer:
                 "FAILED_PRECONDITION",
             )
         if places:
+            if isinstance(dense_file, Url):
+                raise ValueError(
+                    f"{_HAS_SHARDED} can only be loaded from a local or mounted folder"
+                )
             chosen = {at: entry for at, entry in entries.items() if at in places}
             _sharded_state.transfer("load", chosen, dense_file, self._group)
         self._on_all(lambda: restore_tables(saved["match"]))
@@ -306,7 +429,7 @@ class Checkpointer:
         self._has_parent = True
         return saved["extra"]
 
-    def _check(self, path: Path, match: Match, states: dict[str, Any], strict: bool) -> None:
+    def _check(self, path: Location, match: Match, states: dict[str, Any], strict: bool) -> None:
         """Refuses a checkpoint before anything changes."""
         if match.misshapen:
             raise Error(f"{path} lacks {_listed(match.misshapen)}: it has another dim", "NOT_FOUND")
@@ -363,13 +486,20 @@ def _unwrap(model: torch.nn.Module) -> torch.nn.Module:
     return model
 
 
+def _place(folder: str | os.PathLike[str]) -> Location:
+    if "://" in os.fspath(folder):
+        return _urls.place(folder)
+    # Path drops one of the slashes.
+    if url := re.match(r"([A-Za-z][A-Za-z0-9+.-]+):/", os.fspath(folder)):
+        raise ValueError(f"the folder is a URL ({url[1]}://...) in a Path; pass it as a str")
+    return Path(folder)
+
+
 def _local(folder: str | os.PathLike[str]) -> Path:
-    # One slash is enough, since Path has already dropped the other.
-    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", os.fspath(folder)):
-        scheme = os.fspath(folder).partition(":")[0]
+    if url := re.match(r"([A-Za-z][A-Za-z0-9+.:-]+):/", os.fspath(folder)):
         raise ValueError(
-            f"the folder is a URL ({scheme}://...), and a Checkpointer takes only paths; use a "
-            "local or mounted folder, and copy it from there"
+            f"the folder is a URL ({url[1]}://...), and commits stay on the ranks' own disks; use "
+            "a local or mounted folder, or save() to the URL"
         )
     return Path(folder)
 
@@ -397,11 +527,14 @@ def _roll_back(chosen: list[Tables], tag: str) -> None:
         source.rollback(max(commit.id for commit in source.commits() if commit.tag == tag))
 
 
-def _read_dense(path: Path, device: str) -> dict[str, Any]:
+def _read_dense(path: Location, device: str) -> dict[str, Any]:
     if not path.exists():
         raise Error(f"{path} is missing, so this is no finished checkpoint", "NOT_FOUND")
     try:
-        saved = torch.load(path, map_location=device, weights_only=True)
+        source = io.BytesIO(path.read_bytes()) if isinstance(path, Url) else path
+        saved = torch.load(source, map_location=device, weights_only=True)
+    except FileNotFoundError as error:
+        raise Error(f"{path} was removed as it was being read", "NOT_FOUND") from error
     except (OSError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
         raise Error(f"cannot read {path}: {error}", "DATA_LOSS") from error
     if not isinstance(saved, dict) or saved.get("format") != _FORMAT:
@@ -414,7 +547,7 @@ def _dense_files(folder: Path) -> list[str]:
     return [file.stem for file in folder.glob("*.pt") if file.name.startswith((_START, _LATER))]
 
 
-def _publish(partial: Path, final: Path) -> None:
+def _rename(partial: Path, final: Path) -> None:
     partial.replace(final)
     _sync(final.parent)
     # The folder may be new. One that was handed out inside a private parent is not.

@@ -4,7 +4,6 @@ import functools
 import json
 import urllib.parse
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from embertier._collection import Collection
 from embertier._errors import Error
+from embertier._urls import Location
 from embertier.torch._anchor import Anchor
 from embertier.torch._optimizer import Optimizer, places_by_name
 from embertier.torch._tables import Tables
@@ -28,7 +28,7 @@ def describe(model: Mapping[str, Tables]) -> dict[str, Any]:
     return {"dims": dims} | ({"collections": collections} if collections else {})
 
 
-def snapshot_of(folder: Path, layer: str, is_collection: bool) -> Path:
+def snapshot_of(folder: Location, layer: str, is_collection: bool) -> Location:
     kind = "collection" if is_collection else "table"
     return folder / (f"{kind}.{urllib.parse.quote(layer, safe='')}" if layer else kind)
 
@@ -47,7 +47,7 @@ class Match:
     """
 
     def __init__(
-        self, saved: Mapping[str, Any], model: Mapping[str, Tables], snapshots: Path | None
+        self, saved: Mapping[str, Any], model: Mapping[str, Tables], snapshots: Location | None
     ) -> None:
         """`snapshots` is the checkpoint's folder, or None for a commit."""
         self._saved, self._model, self._snapshots = saved, model, snapshots
@@ -56,7 +56,7 @@ class Match:
         self.misshapen: list[str] = []
         self._whole: set[str] = set()  # Layers with a snapshot of their own.
         self._moved: list[tuple[Tables, int, _Saved]] = []
-        self._folders: dict[str, dict[str, Path]] = {}
+        self._folders: dict[str, dict[str, Location]] = {}
         found = {each for layer in model for each in self._find(layer)}
         has_collection = any(isinstance(each.source, Collection) for each in model.values())
         self.unexpected = [
@@ -148,13 +148,14 @@ class Match:
             name = _name_in(snapshot_of(self._snapshots, layer, False))
         return _Saved(layer, name or layer.rpartition(".")[2], self._saved["dims"][layer], False)
 
-    def _folder_of(self, saved: _Saved) -> Path:
+    def _folder_of(self, saved: _Saved) -> Location:
         assert self._snapshots is not None
         folder = snapshot_of(self._snapshots, saved.layer, saved.in_collection)
         if not saved.in_collection:
             return folder
         if saved.layer not in self._folders:
-            snapshots = [file.parent for file in folder.glob("*/manifest.json")]
+            inside = folder.iterdir() if folder.exists() else []
+            snapshots = [each for each in inside if (each / "manifest.json").exists()]
             self._folders[saved.layer] = {_name_in(each): each for each in snapshots}
         if saved.name not in self._folders[saved.layer]:
             raise Error(f"{folder} lacks the snapshot of table {saved.name!r}", "DATA_LOSS")
@@ -172,7 +173,7 @@ class Match:
         return places if places and (None not in places or self.missing) else None
 
 
-def _name_in(snapshot: Path) -> str:
+def _name_in(snapshot: Location) -> str:
     try:
         return json.loads((snapshot / "manifest.json").read_bytes())["name"]
     except (OSError, ValueError, KeyError, TypeError) as error:

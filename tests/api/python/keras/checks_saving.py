@@ -31,6 +31,7 @@ from keras_support import (
     ratings_path,
     sgd,
 )
+from object_store import ObjectStore
 
 import embertier
 from embertier import _saved_configs
@@ -187,13 +188,28 @@ def test_what_a_later_release_saved_is_refused(tmp_path, monkeypatch):
             load(str(tmp_path / name))
 
 
+def test_a_table_is_saved_and_published_at_a_url(tmp_path):
+    url = ObjectStore.url(tmp_path / "store")
+    (_, table), (_, replica) = lookup_model(), lookup_model()
+    for version in (1, 2):
+        table.upsert(ids([5]), tf.fill([1, table.dim], float(version)))
+        assert table.publish(url + "/root", "float16") == version
+        replica.load(url + "/root")
+        assert replica.stats()[0]["version"] == version
+        assert_close(replica.lookup(ids([5])), table.lookup(ids([5])))
+    table.erase(ids([5]))
+    table.save(url + "/snapshot")
+    replica.load(url + "/snapshot")
+    assert replica.size() == table.size()
+
+
 def test_a_url_is_not_taken_for_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model, table = lookup_model()
     url = "ram://bucket/rows"  # TensorFlow's own file system, in memory.
     write = tf.train.Checkpoint(model=model).write
     for call, path in [
-        (table.save, url),
+        (tf.function(table.save, autograph=False), url),
         (table.save, Path(url)),
         (table.load, Path(url)),
         (write, url),

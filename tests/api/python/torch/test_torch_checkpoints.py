@@ -196,14 +196,32 @@ def test_resume_warns_before_it_drops_another_programs_commit(start, tmp_path):
     assert len(users) == rows
 
 
-@pytest.mark.parametrize("folder", ["s3://bucket/run", Path("gs://bucket/run")])
-def test_a_url_is_refused_before_anything_is_made(start, tmp_path, monkeypatch, folder):
+@pytest.mark.parametrize("folder", ["nowhere://bucket/run", Path("objects://bucket/run")])
+def test_a_url_that_cannot_work_is_refused_before_anything_is_made(
+    start, tmp_path, monkeypatch, folder
+):
     checkpoints = start("a").checkpoints
     monkeypatch.chdir(tmp_path)
     for call in (checkpoints.save, checkpoints.load, checkpoints.commit, checkpoints.resume):
         with pytest.raises(ValueError, match="URL"):
             call(folder)
+    with pytest.raises(ValueError, match="URL"):
+        checkpoints.commit("objects://bucket/run")
     assert os.listdir() == ["a"]
+
+
+def test_a_job_goes_on_from_checkpoints_at_a_url(start, uninterrupted, url):
+    first, second = start("a"), start("b")
+    first.train(range(2))
+    first.module.users.table.save(f"{url}/full/table.users")  # As a killed save leaves it.
+    first.checkpoints.save(f"{url}/full")
+    first.train(range(2, 4))
+    first.checkpoints.save(f"{url}/delta", delta=True, extra=4)
+    with pytest.raises(embertier.Error, match="already holds"):
+        first.checkpoints.save(f"{url}/full")
+    second.checkpoints.load(f"{url}/full")
+    second.train(range(second.checkpoints.load(f"{url}/delta"), 8))
+    assert_same(second.outcome(), uninterrupted)
 
 
 def save_inside_a_private_parent():

@@ -19,6 +19,28 @@ inline absl::Status EraseOlderThan(OpKernelContext* c, embertier_table* table) {
   return ScalarOutput(c, 0, static_cast<int64_t>(erased));
 }
 
+inline absl::Status Publish(OpKernelContext* c, const Target& target) {
+  std::string root, dtype, run_id;
+  int64_t keep = 0;
+  bool full = false;
+  TF_RETURN_IF_ERROR(FolderInput(c, 1, root));
+  TF_RETURN_IF_ERROR(TextInput(c, 2, dtype));
+  TF_RETURN_IF_ERROR(ScalarInput(c, 3, keep));
+  TF_RETURN_IF_ERROR(ScalarInput(c, 4, full));
+  TF_RETURN_IF_ERROR(TextInput(c, 5, run_id));
+  if (keep < 1) return absl::InvalidArgumentError("keep must be 1 or more");
+  embertier_publish_options options{};
+  options.struct_size = sizeof options;
+  options.dtype = dtype.empty() ? nullptr : dtype.c_str();
+  options.keep = keep;
+  options.full = full ? 1 : 0;
+  options.run_id = run_id.c_str();
+  uint64_t version = 0;
+  TF_RETURN_IF_ERROR(ToStatus(target.Call(embertier_publish, embertier_collection_publish,
+                                          root.c_str(), &options, &version)));
+  return ScalarOutput(c, 0, static_cast<int64_t>(version));
+}
+
 inline absl::Status Prometheus(OpKernelContext* c, const Target& target) {
   embertier_collection* collection = target.resource.collection();
   char* text = nullptr;
