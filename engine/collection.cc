@@ -250,7 +250,7 @@ absl::StatusOr<uint64_t> Collection::LoadedVersion() {
 absl::StatusOr<size_t> Collection::Add(const TableConfig& table) {
   Core& core = impl_->calls->core;
   size_t index = 0;
-  const absl::Status status = impl_->calls->MaintainAlone([&](auto&) {
+  absl::Status status = impl_->calls->MaintainAlone([&](auto&) {
     RETURN_IF_ERROR(core.Check(core.tables(), Wholeness::kAny));
     ASSIGN_OR_RETURN(Core::NewTable state, core.Prepare(table));
     index = state[0]->index;

@@ -192,8 +192,8 @@ void Core::BoundRoom() {
 }
 
 absl::Status Core::OpenGpuTier() {
-  std::vector<LowerTiers*> lower;
-  for (size_t i = 0; i < tops_.size(); ++i) lower.push_back(&host_->size_class(i));
+  std::vector<LowerTiers*> lower(tops_.size());
+  for (size_t i = 0; i < lower.size(); ++i) lower[i] = &host_->size_class(i);
   ASSIGN_OR_RETURN(gpu_, OpenGpu(ForCaches(CurrentConfig()), tables(), lower, stalls));
   for (size_t i = 0; i < tops_.size(); ++i) tops_[i] = {&gpu_->size_class(i), &gpu_->size_class(i)};
   return absl::OkStatus();
