@@ -29,6 +29,6 @@ __version__ = _native.version()
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("keras", "torch", "torchrec"):
+    if name in ("keras", "tfra", "torch", "torchrec"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -10,29 +10,14 @@ import ctypes
 from contextlib import AbstractContextManager
 from typing import Any
 
-from embertier.keras import _build
+from embertier import _op_library
 from embertier.keras._framework import Tensor, tf
 
 # In the order of the C ABI's numbers.
 COMBINERS = ("sum", "mean", "sqrtn")
-# Of all that this package stores: configs, weight files and graphs. ops.cc has it too.
-FORMAT_VERSION = 1
+FORMAT_VERSION = _op_library.FORMAT_VERSION
 
-_PATH = _build.library(
-    _build.TensorFlow(
-        tf.__version__,
-        tf.version.GIT_VERSION,
-        tuple(tf.sysconfig.get_compile_flags()),
-        tuple(tf.sysconfig.get_link_flags()),
-    )
-)
-try:
-    ops: Any = tf.load_op_library(str(_PATH))
-except tf.errors.OpError as error:
-    raise ImportError(
-        f"{_PATH} does not match this build of TensorFlow {tf.__version__} ({error.message}); "
-        "delete it, and the next import builds it again"
-    ) from error
+ops, _PATH = _op_library.load(tf)
 
 
 def resource(kind: str, shared_name: str, config: str = "") -> Tensor:

@@ -1,4 +1,5 @@
-// TensorFlow ops over the C ABI. _build.py compiles this file against the installed TensorFlow.
+// TensorFlow ops over the C ABI. _op_library.py compiles this file against the installed
+// TensorFlow.
 //
 // TensorFlow carries its own Abseil, so c.h is the only header of ours that may be included here.
 #include <algorithm>
@@ -15,6 +16,8 @@
 #include "op_kernels/table.h"
 #include "op_kernels/tensors.h"
 #include "op_kernels/text_ids.h"
+#include "op_kernels/tfra.h"
+#include "op_kernels/tfra_files.h"
 #include "op_kernels/upkeep.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/framework/op.h"
@@ -76,6 +79,11 @@ absl::Status Ranks(InferenceContext* c) {
   return absl::OkStatus();
 }
 
+absl::Status Scalars(InferenceContext* c) {
+  for (int i = 0; i < c->num_outputs(); ++i) c->set_output(i, c->Scalar());
+  return absl::OkStatus();
+}
+
 absl::Status LikeInput(InferenceContext* c) {
   for (int i = 0; i < c->num_outputs(); ++i) c->set_output(i, c->input(0));
   return absl::OkStatus();
@@ -95,6 +103,16 @@ absl::Status KeysThenRows(InferenceContext* c) {
   return absl::OkStatus();
 }
 
+absl::Status FindShapes(InferenceContext* c) {
+  int64_t dim = 0;
+  TF_RETURN_IF_ERROR(c->GetAttr("dim", &dim));
+  tf::shape_inference::ShapeHandle rows;
+  TF_RETURN_IF_ERROR(c->Concatenate(c->input(1), c->Vector(dim), &rows));
+  c->set_output(0, rows);
+  c->set_output(1, c->input(1));
+  return absl::OkStatus();
+}
+
 #define EMBERTIER_OP(name, kernel)                                    \
   REGISTER_KERNEL_BUILDER(Name(name).Device(tf::DEVICE_CPU), kernel); \
   REGISTER_OP(name)
@@ -105,7 +123,7 @@ absl::Status KeysThenRows(InferenceContext* c) {
       .Attr("version: int >= 1")        \
       .Output("table: resource")        \
       .SetIsStateful()                  \
-      .SetShapeFn(Ranks<0>)
+      .SetShapeFn(Scalars)
 // `member` is the index of a table in a collection, or -1 for the whole resource.
 #define EMBERTIER_READ_OP(name, body)   \
   EMBERTIER_OP(name, TableKernel<body>) \
@@ -255,6 +273,36 @@ EMBERTIER_FEATURES_OP("EmbertierCollect", Collect)
     .Attr("shards: int >= 1")
     .Output("rows: N * float")
     .SetShapeFn(KeysThenRows<false>);
+
+// For TFRA.
+EMBERTIER_OPEN_OP("EmbertierMember", MemberKernel)
+    .Attr("member_name: string")
+    .Attr("dim: int >= 1")
+    .Output("member: resource");
+EMBERTIER_READ_OP("EmbertierFind", Find)
+    .Input("keys: int64")
+    .Input("defaults: float")
+    .Attr("dim: int >= 1")
+    .Output("rows: float")
+    .Output("found: bool")
+    .SetShapeFn(FindShapes);
+EMBERTIER_STEP_OP("EmbertierAddOrInsert", AddOrInsert)
+    .Input("keys: int64")
+    .Input("rows: float")
+    .Input("exists: bool");
+EMBERTIER_STEP_OP("EmbertierReplace", Replace).Input("keys: int64").Input("rows: float");
+EMBERTIER_STEP_OP("EmbertierWriteFiles", WriteFiles)
+    .Input("folder: string")
+    .Input("file: string")
+    .Input("folder_variable: string")
+    .Input("narrow_keys: bool")
+    .Input("append: bool");
+EMBERTIER_STEP_OP("EmbertierReadFiles", ReadFiles)
+    .Input("folder: string")
+    .Input("file: string")
+    .Input("folder_variable: string")
+    .Input("narrow_keys: bool")
+    .Input("all_shards: bool");
 
 // Only models that earlier releases saved have these.
 EMBERTIER_READ_OP("EmbertierLookup", Lookup<false>)

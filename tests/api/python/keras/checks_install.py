@@ -6,9 +6,10 @@ import sys
 
 import pytest
 
-from embertier.keras import _build, _framework
+from embertier import _op_library
+from embertier.keras import _framework
 
-OTHER = _build.TensorFlow("2.99.0", "unknown", compile_flags=(), link_flags=())
+OTHER = _op_library.TensorFlow("2.99.0", "unknown", compile_flags=(), link_flags=())
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +21,7 @@ def cache(tmp_path, monkeypatch):
 @pytest.mark.parametrize("version", ["1.15.5", "2.9.3", "3.0.0rc1"])
 def test_an_unsupported_tensorflow_is_named(version):
     with pytest.raises(ImportError, match=f"{version} is installed"):
-        _build.check_version(version)
+        _framework.check_version(version)
 
 
 def test_a_missing_private_name_is_told_with_what_to_install(monkeypatch):
@@ -34,17 +35,19 @@ def test_a_missing_private_name_is_told_with_what_to_install(monkeypatch):
 def test_a_missing_compiler_is_named(cache, monkeypatch):
     monkeypatch.setenv("CXX", str(cache / "no-compiler"))
     with pytest.raises(ImportError, match="no C.. compiler"):
-        _build.library(OTHER)
+        _op_library.library(OTHER)
 
 
 def test_headers_that_do_not_match_leave_no_library(cache):
     with pytest.raises(ImportError, match="do not compile against TensorFlow 2.99.0"):
-        _build.library(OTHER)
+        _op_library.library(OTHER)
     assert [path.suffix for path in cache.iterdir()] == [".lock"]
 
 
 def test_a_build_is_for_one_tensorflow_wherever_it_is_installed():
-    digest = _build._digest(OTHER)
-    assert _build._digest(dataclasses.replace(OTHER, compile_flags=("-I/elsewhere",))) == digest
-    assert _build._digest(dataclasses.replace(OTHER, compile_flags=("-DABI=0",))) != digest
-    assert _build._digest(dataclasses.replace(OTHER, revision="patched")) != digest
+    digest = _op_library._digest(OTHER)
+    assert (
+        _op_library._digest(dataclasses.replace(OTHER, compile_flags=("-I/elsewhere",))) == digest
+    )
+    assert _op_library._digest(dataclasses.replace(OTHER, compile_flags=("-DABI=0",))) != digest
+    assert _op_library._digest(dataclasses.replace(OTHER, revision="patched")) != digest

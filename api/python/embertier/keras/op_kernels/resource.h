@@ -8,6 +8,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <shared_mutex>
 #include <string>
 #include <utility>
 #include <vector>
@@ -18,7 +19,7 @@
 
 namespace embertier_tensorflow {
 
-inline constexpr int64_t kFormatVersion = 1;  // As in _ops.py.
+inline constexpr int64_t kFormatVersion = 1;  // As in _op_library.py.
 
 // Holds one reference. A plain table is a list of one table, with no collection.
 class Resource : public tf::ResourceBase {
@@ -39,6 +40,9 @@ class Resource : public tf::ResourceBase {
   embertier_table* plain_table() const { return collection_ ? nullptr : tables_[0]; }
   const std::vector<embertier_table*>& tables() const { return tables_; }
 
+  // An op that reads rows and writes them back holds this alone.
+  std::shared_mutex& writers() const { return writers_; }
+
   absl::Status CheckIndex(int64_t index) const {
     if (index >= 0 && static_cast<size_t>(index) < tables_.size()) return absl::OkStatus();
     return absl::InvalidArgumentError("there is no table " + std::to_string(index) + " among " +
@@ -54,9 +58,16 @@ class Resource : public tf::ResourceBase {
  private:
   embertier_collection* collection_ = nullptr;
   std::vector<embertier_table*> tables_;
+  mutable std::shared_mutex writers_;
 };
 
 using ResourceReference = tf::core::RefCountPtr<Resource>;
+
+// Adding a table ends the exports of its collection, so it waits for those who share this.
+inline std::shared_mutex& Exporters() {
+  static auto* const mutex = new std::shared_mutex;
+  return *mutex;
+}
 
 // The resource that input 0 names.
 inline absl::Status FindResource(OpKernelContext* c, ResourceReference& resource) {
@@ -109,13 +120,19 @@ class OpenKernel : public tf::OpKernel {
   }
 
   void Compute(OpKernelContext* c) override {
-    const auto handle = tf::MakeResourceHandle<Resource>(c, "", shared_name_);
     ResourceReference resource;
-    OP_REQUIRES_OK(c, tf::LookupOrCreateResource<Resource>(
-                          c, handle, &resource, [this](auto** made) { return Open(made); }));
-    Tensor* output = nullptr;
-    OP_REQUIRES_OK(c, c->allocate_output(0, {}, &output));
-    output->scalar<tf::ResourceHandle>()() = handle;
+    OP_REQUIRES_OK(c, Provide(c, resource));
+  }
+
+ protected:
+  const std::string& shared_name() const { return shared_name_; }
+
+  // Its handle becomes output 0.
+  absl::Status Provide(OpKernelContext* c, ResourceReference& resource) const {
+    const auto handle = tf::MakeResourceHandle<Resource>(c, "", shared_name_);
+    TF_RETURN_IF_ERROR(tf::LookupOrCreateResource<Resource>(
+        c, handle, &resource, [this](auto** made) { return Open(made); }));
+    return ScalarOutput(c, 0, handle);
   }
 
  private:

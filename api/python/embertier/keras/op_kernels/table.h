@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <shared_mutex>
 #include <string>
 #include <vector>
 
@@ -19,6 +20,11 @@ namespace embertier_tensorflow {
 struct Target {
   const Resource& resource;
   embertier_table* table;
+
+  absl::Status NeedTable() const {
+    if (table != nullptr) return absl::OkStatus();
+    return absl::InvalidArgumentError("this op takes one table of a collection, not the whole");
+  }
 
   // Calls whichever of the two functions applies.
   template <typename OnTable, typename OnCollection, typename... Arguments>
@@ -56,8 +62,9 @@ class TableKernel : public tf::OpKernel {
 
   static absl::Status Run(absl::Status (*body)(OpKernelContext*, embertier_table*),
                           OpKernelContext* c, const Target& target) {
-    if (target.table != nullptr) return body(c, target.table);
-    return absl::InvalidArgumentError("this op takes one table of a collection, not the whole");
+    TF_RETURN_IF_ERROR(target.NeedTable());
+    const std::shared_lock lock(target.resource.writers());
+    return body(c, target.table);
   }
 
   int64_t member_ = -1;
@@ -144,25 +151,35 @@ inline absl::Status Prefetch(OpKernelContext* c, embertier_table* table) {
   return Finish(c, table, embertier_prefetch(table, keys.data, keys.count, nullptr));
 }
 
-inline absl::Status Export(OpKernelContext* c, embertier_table* table) {
+// Gives `use` each embertier_export_batch, without the optimizer's state.
+template <typename Use>
+absl::Status ForEachBatch(embertier_table* table, Use use) {
+  const std::shared_lock lock(Exporters());
   embertier_export_options options{};
   options.struct_size = sizeof options;
   options.without_state = 1;
   embertier_exporter* exporter = nullptr;
   TF_RETURN_IF_ERROR(ToStatus(embertier_export(table, &options, &exporter)));
   const std::unique_ptr<embertier_exporter, Deleter<embertier_exporter_free>> owner(exporter);
+  embertier_export_batch batch{};
+  batch.struct_size = sizeof batch;
+  while (true) {
+    TF_RETURN_IF_ERROR(ToStatus(embertier_exporter_next(exporter, &batch)));
+    if (batch.n == 0) return absl::OkStatus();
+    TF_RETURN_IF_ERROR(use(batch));
+  }
+}
 
+inline absl::Status Export(OpKernelContext* c, embertier_table* table) {
   // Writers may run meanwhile, so the count is known only at the end.
   const size_t dim = embertier_dim(table);
   std::vector<int64_t> keys;
   std::vector<float> rows;
-  embertier_export_batch batch{};
-  batch.struct_size = sizeof batch;
-  do {
-    TF_RETURN_IF_ERROR(ToStatus(embertier_exporter_next(exporter, &batch)));
+  TF_RETURN_IF_ERROR(ForEachBatch(table, [&](const embertier_export_batch& batch) {
     keys.insert(keys.end(), batch.keys, batch.keys + batch.n);
     rows.insert(rows.end(), batch.weights, batch.weights + batch.n * dim);
-  } while (batch.n != 0);
+    return absl::OkStatus();
+  }));
 
   Array<int64_t> keys_out;
   Array<float> rows_out;
