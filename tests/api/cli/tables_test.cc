@@ -138,8 +138,7 @@ TEST_F(CommandTest, ReleasedJsonFieldsStayAndAreInTheManual) {
        "slots"},
       {{"inspect", snap},
        "bytes delta dim dtype erased id incomplete initializer name optimizer parent parts rows "
-       "seed "
-       "shard_count slots step width"},
+       "seed shard_by shard_count slots step width"},
       {{"inspect", snap, "--key", "1"}, "found key m state step v weights"},
       {{"verify", snap}, "bytes damaged intact rows"},
       {{"diff", snap, snap}, "count keys only_in_a only_in_b same settings state steps weights"},
