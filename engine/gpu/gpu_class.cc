@@ -97,6 +97,7 @@ absl::Status GpuClass::EraseUpTo(int64_t last_step, TableState& table, std::span
   if (!stored.ok()) return WithApplied(stored.status(), keys.size(), [](size_t) { return false; });
   ASSIGN_OR_RETURN(const size_t cached, Vacate(batch, last_step, erased.keys + *stored));
   const size_t count = *stored + cached;
+  if (count == 0) return absl::OkStatus();
   if (erased.tables != nullptr) std::fill_n(erased.tables, count, table.number);
   outbox_.Post(std::move(draft), count);
   const absl::Status status = outbox_.Deliver(outbox_.posted());
@@ -107,7 +108,9 @@ absl::Status GpuClass::EraseUpTo(int64_t last_step, TableState& table, std::span
 
 // Alone. Finds the batch's keys, and lists those that only the tiers below have a row for.
 absl::StatusOr<size_t> GpuClass::ListStored(gpu::Batch& batch, int64_t last_step, Key* listed) {
-  RETURN_IF_ERROR(outbox_.Deliver(outbox_.posted()));
+  // Lookups come here during a sweep, and go on while the home refuses writes.
+  if (last_step == INT64_MAX) RETURN_IF_ERROR(outbox_.Deliver(outbox_.posted()));
+  const bool landed = outbox_.TryDeliver(outbox_.posted());
   gpu::Workspace& work = batch.work;
   {
     TableLock locked(tier_, work);
@@ -121,7 +124,9 @@ absl::StatusOr<size_t> GpuClass::ListStored(gpu::Batch& batch, int64_t last_step
   auto* const rows = work.Take<std::byte>(count * tier_.row_bytes(), Space::kPinned);
   auto* const present = work.Take<uint8_t>(count, Space::kPinned);
   RETURN_IF_ERROR(work.Finish());
-  RETURN_IF_ERROR(lower_.ReadRows({{keys, count}, tables}, rows, present, [](size_t, size_t) {}));
+  const KeySpan missed{{keys, count}, tables};
+  RETURN_IF_ERROR(landed ? lower_.ReadRows(missed, rows, present, [](size_t, size_t) {})
+                         : outbox_.ReadThrough(missed, rows, present));
   size_t stored = 0;
   for (size_t i = 0; i < count; ++i) {
     if (present[i] != 0 && RowLayout::Meta(rows + i * tier_.row_bytes()).step <= last_step)

@@ -86,6 +86,12 @@ bool GpuOutbox::TryDeliver(uint64_t count) {
   return landed_ >= count;
 }
 
+absl::Status GpuOutbox::ReadThrough(KeySpan keys, std::byte* rows, uint8_t* found) {
+  const Held held(*this);
+  RETURN_IF_ERROR(lower_.ReadRows(keys, rows, found, [](size_t, size_t) {}));
+  return held.Overlay(keys, rows, found);
+}
+
 absl::Status GpuOutbox::DeliverLocked(uint64_t count) {
   const Timed timed(time_);
   while (landed_ < count) {

@@ -71,6 +71,8 @@ class GpuOutbox {
   absl::Status Deliver(uint64_t count);
   // The same, but gives up at once if the outbox is stuck.
   bool TryDeliver(uint64_t count);
+  // Reads from below, as if all parcels had landed.
+  absl::Status ReadThrough(KeySpan keys, std::byte* rows, uint8_t* found);
 
   bool stuck() const { return stuck_; }
   uint64_t keys() const { return keys_; }

@@ -94,6 +94,8 @@ GpuClass::Passage::~Passage() {
 }
 
 absl::Status GpuClass::Passage::Run() {
+  // Its keys may wait on a stream that is far behind, which must not happen under the table's lock.
+  if (prefetches_) RETURN_IF_ERROR(work_.Finish());
   // Only the first try counts as a use.
   for (Touch touch = call_.touch;; touch = std::min(touch, Touch::kPin)) {
     const uint64_t endings = class_.moves_.endings();
@@ -140,7 +142,11 @@ auto GpuClass::Passage::Probe(Touch touch) -> absl::StatusOr<Obstacle> {
 // Under Find's lock.
 absl::Status GpuClass::Passage::Claim(uint32_t count) {
   const uint32_t now = batch_.table.now;
-  const bool places = call_.touch != Touch::kNone;
+  // In an outage, a row that made way could not be read again.
+  const Outage* const outage = class_.lower_.outage();
+  const bool away = outage != nullptr && Outage::IsAway(outage->changes());
+  const Touch touch = away ? Touch::kNone : call_.touch;
+  const bool places = touch != Touch::kNone;
   // While nothing can go down, only clean rows make way.
   const bool takes_dirty = places && !class_.read_only_ && !outbox_.stuck();
   gpu::Victims victims{takes_dirty ? 0 : gpu::kDirty, class_.moves_.PinnedTicks(now)};
@@ -161,7 +167,7 @@ absl::Status GpuClass::Passage::Claim(uint32_t count) {
   RETURN_IF_ERROR(work_.status());
   keys_ = {{keys, count}, tables};
 
-  batch_.Claim(call_.touch, victims, leaving.empty() ? gpu::RowList{} : leaving.front().device);
+  batch_.Claim(touch, victims, leaving.empty() ? gpu::RowList{} : leaving.front().device);
   holds_slots_ = true;
   work_.Download(left_, batch_.misses.left, watched);
   ASSIGN_OR_RETURN(const Counters counters, work_.ReadCounters());
@@ -202,9 +208,7 @@ absl::Status GpuClass::Passage::Fetch() {
   if (const Timed timed(phases_.gather); landed) {
     RETURN_IF_ERROR(class_.lower_.ReadRows(keys_, rows_, present_, send_up));
   } else {
-    const GpuOutbox::Held held(outbox_);
-    RETURN_IF_ERROR(class_.lower_.ReadRows(keys_, rows_, present_, [](size_t, size_t) {}));
-    RETURN_IF_ERROR(held.Overlay(keys_, rows_, present_));
+    RETURN_IF_ERROR(outbox_.ReadThrough(keys_, rows_, present_));
     send_up(0, keys_.size());
   }
   // These rows may have used up their grace in the host tier, so they serve this call alone.

@@ -170,7 +170,8 @@ absl::Status HostTiers::Call::RunChunk() {
 
 absl::Status HostTiers::Call::RunRound() {
   found_.resize(pending_.size());
-  visit_.Probe(pending_, tiers_.is_home() ? std::chrono::nanoseconds(0) : tiers_.outage()->grace());
+  const auto grace = tiers_.is_home() ? std::chrono::nanoseconds(0) : tiers_.outage()->grace();
+  visit_.Probe(pending_, grace);
   if (visit_.wants_write_back()) tiers_.write_back_->Wake();
 
   absl::Status status;
@@ -185,6 +186,9 @@ absl::Status HostTiers::Call::RunRound() {
     if (visit_.wants_write_back()) tiers_.write_back_->Wake();
   }
   pending_.assign(visit_.deferred().begin(), visit_.deferred().end());
+  if (grace == grace.zero()) return status;
+  if (request_.access == Access::kRead) status = ReadPastTheCache();
+  pending_.clear();
   return status;
 }
 

@@ -180,6 +180,23 @@ TEST_P(ExpiryOrderingTest, HomeLosesTheRowsWithNoFurtherCall) {
 class RulesOrderingTest : public LayoutTest {};
 INSTANTIATE_LAYOUTS(RulesOrderingTest, (Layouts{"host_ssd", "gpu_host_ssd"}));
 
+TEST_P(RulesOrderingTest, YoungRowsAreReadWhileTheHomeRefusesASweep) {
+  Config config = Counting(MakeConfig(1, 64), 1, {.after_steps = 5, .every_steps = 10});
+  config.eviction.threads = 0;
+  Valve reads;
+  Valve writes;
+  const auto table = Value(Internals::Open(config, WithValves(reads, writes)));
+  ASSERT_OK(Train(*table, Range(0, 8), {.step = 9}));
+  writes.FailAfter(0);
+  ASSERT_OK(Train(*table, {0}, {.step = 10}));
+  EXPECT_FALSE(Train(*table, Range(100, 1000)).ok());
+  EXPECT_FALSE(table->Flush().ok());
+  ASSERT_TRUE(Internals::CoreOf(*table).expiry.pending());
+  EXPECT_EQ(Rows(*table, {0, 1, 7, 50}), (Floats{2, 1, 1, 0}));
+  writes.Release();
+  EXPECT_OK(table->Close());
+}
+
 TEST_P(RulesOrderingTest, RetryOfAFailedCallGivesWhatOneGoodCallWould) {
   Config config = WithRules(MakeConfig(8, 24));
   config.eviction.threads = 0;

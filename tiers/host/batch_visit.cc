@@ -54,6 +54,7 @@ void BatchVisit::Group(std::span<const uint32_t> positions) {
 }
 
 void BatchVisit::Probe(std::span<const uint32_t> positions, std::chrono::nanoseconds grace) {
+  may_fill_ = grace == grace.zero();
   if (expires_) {
     now_ = std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
     oldest_ = now_ - (*cache_.options().max_age + grace).count();
@@ -240,7 +241,7 @@ void BatchVisit::VisitMiss(uint32_t number, Stripe& stripe, const Entry& entry) 
   const Key key = request_.keys[entry.at];
   const TableId table = request_.keys.table(entry.at);
   const bool needs_read = !home_ && !is(Access::kOverwrite) && !is(Access::kForget);
-  const bool may_read = lists_->fills.size() < most_fills_;
+  const bool may_read = may_fill_ && lists_->fills.size() < most_fills_;
   uint32_t slot = stripe.Find(key, table, entry.hash);
   if (slot != kNoSlot) {
     SlotHeader& header = stripe.slot(slot);

@@ -81,7 +81,8 @@ class BatchVisit {
   BatchVisit(HostCache& cache, const Request& request, size_t keys, size_t most_fills);
 
   // Handles the keys at `positions` (rising, for any one key) that the tier can answer, and
-  // reserves slots for up to `most_fills` others. Rows that go stale last longer by `grace`.
+  // reserves slots for up to `most_fills` others. With a `grace`, rows that go stale last that much
+  // longer, and no slot is reserved: a row that made way could not be read again.
   void Probe(std::span<const uint32_t> positions, std::chrono::nanoseconds grace);
 
   // Distinct keys to read. Unless there are none, one of the next two must follow.
@@ -150,6 +151,7 @@ class BatchVisit {
   HostCache& cache_;
   const Request request_;
   const size_t most_fills_;
+  bool may_fill_ = true;
   const bool home_ = cache_.options().role != HostCache::Role::kCache;
   const bool expires_ = cache_.options().max_age.has_value();
   int64_t now_ = 0;

@@ -14,7 +14,8 @@ class OutageTest : public LayoutTest {
  protected:
   // Its caches hold `cached_`, of which the last key is absent, and all are stale. Redis has newer
   // rows, and is dead.
-  std::unique_ptr<Table> ReaderWithoutRedis(milliseconds stale_if_error) {
+  std::unique_ptr<Table> ReaderWithoutRedis(milliseconds stale_if_error,
+                                            const std::vector<Key>& crowd = {}) {
     Config config = MakeConfig(/*dim=*/1, /*cache_rows=*/1000);
     const auto writer = Open(config);
     EXPECT_OK(Put(*writer, Range(0, 100), 1));
@@ -27,7 +28,9 @@ class OutageTest : public LayoutTest {
     // On a loaded machine even a live server may miss so short a timeout.
     EXPECT_TRUE(Eventually([&] {
       reader = Table::Open(config).value_or(nullptr);
-      return reader != nullptr && reader->Lookup(cached_, before_).ok();
+      std::vector<float> rows(crowd.size());
+      return reader != nullptr && reader->Lookup(crowd, rows).ok() &&
+             reader->Lookup(cached_, before_).ok();
     }));
     EXPECT_OK(Put(*writer, Range(0, 100), 2));
     EXPECT_OK(writer->Close());
@@ -74,6 +77,17 @@ TEST_P(OutageTest, TheLookupThatMeetsTheOutageSucceedsAndCloseEndsTheProbe) {
     read();
   }
   EXPECT_OK(reader->Close());
+}
+
+TEST_P(OutageTest, KeysThatCannotBeReadTakeNoRowsPlace) {
+  const auto reader = ReaderWithoutRedis(std::chrono::hours(1), /*crowd=*/Range(1000, 4000));
+  ASSERT_EQ(Rows(*reader, cached_), before_);
+  const auto evictions = [&] { return Value(reader->GetStats()).tiers[0].evictions; };
+  const uint64_t before = evictions();
+  std::vector<float> rows(2000);
+  EXPECT_TRUE(IsAway(reader->Lookup(Range(9000, rows.size()), rows)));
+  EXPECT_EQ(evictions(), before);
+  EXPECT_EQ(Rows(*reader, cached_), before_);
 }
 
 TEST_P(OutageTest, RowsPastTheirGraceAreErrors) {
