@@ -9,6 +9,7 @@
 #include "api/cli/load_target.h"
 #include "api/cli/terminal.h"
 #include "engine/snapshot/manifest.h"
+#include "engine/snapshot/root.h"
 
 namespace embertier::cli {
 namespace {
@@ -36,7 +37,9 @@ class Follower {
     while (!Interrupted()) {
       absl::Status status = CatchUp();
       if (Interrupted()) break;
-      if (absl::IsFailedPrecondition(status) || absl::IsInvalidArgument(status)) {
+      // A row that the table cannot store is for the next version to correct.
+      const bool reads_root = target_ && snapshot::IsRoot(following_.root);
+      if (absl::IsFailedPrecondition(status) || (absl::IsInvalidArgument(status) && !reads_root)) {
         Close().IgnoreError();
         return status;
       }

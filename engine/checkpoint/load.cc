@@ -90,11 +90,14 @@ class Way {
 
   absl::Status Go() {
     RETURN_IF_ERROR(MatchTables());
-    ASSIGN_OR_RETURN(const uint64_t now, core_.LoadedVersion(place_.tables));
+    ASSIGN_OR_RETURN(const uint64_t now, core_.LoadedVersion(tables_));
     if (now == goal_.number) {
       if (!core_.config.read_only) RETURN_IF_ERROR(core_.Flush());
-      if (std::ranges::all_of(tables_, std::bind_front(&Way::IsThere, this)))
+      if (std::ranges::all_of(tables_, std::bind_front(&Way::IsThere, this))) {
+        // Also those that were added since, and that the version lacks.
+        for (TableState* table : place_.tables) table->versions.SetLoaded({now, goal_.time_ms});
         return absl::OkStatus();
+      }
     } else if (now >= goal_.base && now < goal_.number) {
       // The deltas are refused if the tables were written to, or are at another root's version.
       absl::Status status = LoadFrom(now + 1);

@@ -176,9 +176,11 @@ bool Loader::CanOverwrite() const {
 absl::Status Loader::LoadFull() {
   for (const TableLoad& load : loads_) RETURN_IF_ERROR(load.CheckParts());
   const bool first = version_.number == 0 || place_.tables[0]->versions.loaded().number == 0;
+  const bool drops_rows = std::ranges::any_of(
+      lacking_, [](const TableState* table) { return table->count.rows() != 0; });
   RETURN_IF_ERROR(ReplaceRows());
-  // A replica has heard it all with its first version.
-  if (!first) return absl::OkStatus();
+  // A replica has heard the rest with its first version.
+  if (!first && !drops_rows) return absl::OkStatus();
   for (const TableLoad& load : loads_) load.WarnOfDifferences();
   std::vector<std::string> names;
   names.reserve(lacking_.size());

@@ -8,6 +8,7 @@
 #include "base/status.h"
 #include "engine/checkpoint/deltas.h"
 #include "engine/whole_table.h"
+#include "kernels/convert_rows.h"
 
 namespace embertier {
 namespace {
@@ -134,6 +135,8 @@ absl::StatusOr<bool> TableLoad::DeltaIsNext() const {
     };
     if (std::ranges::none_of(layers_, was_its_goal) || !Matches(lineage.parent, parent))
       return HalfLoaded(lineage);
+    // Redis may since have lost rows that these layers do not name.
+    if (served_ && lineage.gap == Gap::kUncleanStop) return HalfLoaded(lineage);
     const Unfinished left = table_.unfinished;
     if (left != Unfinished::kDeltaLoad && left != Unfinished::kNothing) return HalfLoaded(lineage);
   } else {
@@ -169,16 +172,30 @@ absl::Status TableLoad::Survey(const Layer& layer) {
   const ShardConfig& shard = table_.config.shard;
   // Every shard checks all parts of a saved delta, so that all take it or none does.
   if (is_delta() && shard.count > 1 && !served_) {
-    RETURN_IF_ERROR(
-        ForEachChunk(layer, {.keys_only = true}, [](const Chunk&) { return absl::OkStatus(); }));
+    RETURN_IF_ERROR(ForEachChunk(layer, {.keys_only = true},
+                                 [&](const Chunk& chunk) { return CheckRows(layer, chunk); }));
   }
   std::vector<Key> erased;
-  RETURN_IF_ERROR(ForEachChunk(layer, {.shard = shard, .keys_only = true}, [&](const Chunk& chunk) {
+  const auto note = [&](const Chunk& chunk) {
+    RETURN_IF_ERROR(CheckRows(layer, chunk));
     rows_ += chunk.keys.size();
     erased.insert(erased.end(), chunk.erased.begin(), chunk.erased.end());
     return keeps_keys_ ? Add(chunk.keys, written_, erased_) : absl::OkStatus();
-  }));
+  };
+  RETURN_IF_ERROR(ForEachChunk(layer, {.shard = shard, .keys_only = true}, note));
   return Add(erased, erased_, written_);
+}
+
+// Whether the table can store those of the rows that no later layer replaces or erases.
+absl::Status TableLoad::CheckRows(const Layer& layer, const Chunk& chunk) const {
+  const RowLayout& layout = table_.spec.layout;
+  for (size_t i = 0; i < chunk.weights.size() / layout.dim; ++i) {
+    const absl::Status status = CheckStorable(layout, chunk.keys.subspan(i, 1),
+                                              chunk.weights.subspan(i * layout.dim, layout.dim));
+    if (!status.ok() && !written_.contains(chunk.keys[i]) && !erased_.contains(chunk.keys[i]))
+      return Within(layer.folder.native(), status);
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<uint64_t> TableLoad::CountRowsAfter() const {

@@ -64,6 +64,7 @@ class TableLoad {
   // Whether to leave lookups the other cores, and hold no stripe for long.
   bool IsGentle() const;
   absl::Status Survey(const Layer& layer);
+  absl::Status CheckRows(const Layer& layer, const snapshot::Chunk& chunk) const;
   absl::Status Write(const snapshot::Chunk& chunk);
   absl::Status ForEachChunk(const Layer& layer, snapshot::ReadOptions options,
                             const Use& use) const;

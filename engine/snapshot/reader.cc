@@ -139,7 +139,7 @@ absl::Status Reader::DecodeWeightsOf(Buffer& buffer) const {
     }
     batch.weights = buffer.weights;
   }
-  if (!options_.for_int8) return absl::OkStatus();
+  if (!options_.for_int8 || options_.keys_only) return absl::OkStatus();
   return Within(folder_.native(),
                 CheckStorable({layout.dim, 0, DType::kInt8}, batch.keys, batch.weights));
 }

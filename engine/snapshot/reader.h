@@ -24,6 +24,7 @@ struct ReadOptions {
   std::vector<Slot> slots = {};  // The state to give. The snapshot has each, by name and width.
   bool keys_only = false;        // Still reads and checks everything.
   // For an int8 table: gives int8 weights as they are, and refuses others that it cannot store.
+  // With `keys_only` it gives those others, for the caller to check.
   bool for_int8 = false;
   // Asked once about each of the shard's rows, perhaps on another thread. By default all are
   // wanted.

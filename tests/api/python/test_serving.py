@@ -103,6 +103,19 @@ def test_the_follower_commits_each_version_to_an_ssd_tier(tmp_path):
     assert "of version 2" in subprocess.check_output(command[:4], text=True, timeout=DEADLINE)
 
 
+def test_the_follower_outlasts_a_row_that_it_cannot_store(tmp_path):
+    trainer = Table({"dim": 1})
+    trainer.upsert(range(100), np.ones((100, 1)))
+    trainer.upsert([7], [[np.nan]])
+    trainer.publish(tmp_path / "root")
+    command = follow({"dim": 1, "dtype": "int8", "ssd": {"path": tmp_path / "ssd"}}, tmp_path)
+    with running(*command, stderr=subprocess.PIPE, text=True) as follower:
+        assert "key 7" in follower.stderr.readline()
+        trainer.upsert([7], [[2]])
+        trainer.publish(tmp_path / "root")
+        assert any("at version 2 with 100 rows" in line for line in follower.stderr)
+
+
 def test_readers_get_only_published_rows_whoever_is_killed(tmp_path):
     kills = 200 if os.environ.get("EMBERTIER_SLOW_TESTS") == "1" else 10
     for name in ("published", "alive"):

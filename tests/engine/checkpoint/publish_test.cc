@@ -4,9 +4,11 @@
 #include <random>
 #include <thread>
 
+#include "engine/core.h"
 #include "engine/snapshot/root.h"
 #include "tests/support/collections.h"
 #include "tests/support/faulty_files.h"
+#include "tests/support/redis_server.h"
 #include "tests/support/snapshots.h"
 
 namespace embertier::test {
@@ -180,6 +182,39 @@ TEST_P(Reopened, AReplicaGoesOnFromItsVersionAndATrainerStartsAfresh) {
   ASSERT_OK(trainer->Publish(root_));
   EXPECT_TRUE(Same(Newest(config, root_), ContentsOf(*trainer)));
   EXPECT_OK(replica->Close());
+}
+
+class UncleanRedis : public Publishing {};
+INSTANTIATE_LAYOUTS(UncleanRedis, (Layouts{"host_redis"}));
+
+TEST_P(UncleanRedis, AmidADeltaIsFilledFromTheFullVersion) {
+  const auto trainer = Open(InMemory(MakeConfig(1)));
+  Config config = MakeConfig(1);
+  std::function<bool()> at_check = [] { return false; };
+  config.interrupted = [&] { return at_check(); };
+  auto replica = Open(config);
+  ASSERT_OK(Put(*trainer, Range(0, 100), 1));
+  ASSERT_OK(trainer->Publish(root_));
+  ASSERT_OK(replica->Load(root_));
+  ASSERT_OK(Put(*trainer, {1}, 2));
+  ASSERT_TRUE(IsDelta(root_, trainer->Publish(root_)));
+  at_check = [&] {
+    return Internals::CoreOf(*replica).tables()[0]->unfinished != Unfinished::kNothing;
+  };
+  ASSERT_TRUE(Fails(replica->Load(root_), Code::kCancelled));
+  at_check = [] { return false; };
+  replica->Close().IgnoreError();
+  // As if the loader had died, after which nobody can tell what the server has lost.
+  for (const std::string& record : redis().List({"KEYS", "*:home"}))
+    redis().Command({"HSET", record, "clean", "0"});
+  const Warnings warnings;
+  replica = Open(config);
+  const fs::path base = LastPart(root_ / "1");
+  FlipLastBit(base);
+  EXPECT_TRUE(Fails(replica->Load(root_), Code::kDataLoss, base));
+  FlipLastBit(base);
+  ASSERT_OK(replica->Load(root_));
+  EXPECT_TRUE(Same(ContentsOf(*replica), ContentsOf(*trainer)));
 }
 
 class Root : public testing::Test {
@@ -402,6 +437,33 @@ TEST_F(Root, SmallRowsReachAReplicaByteForByte) {
       Fails(trainer->Publish(root_, {.dtype = DType::kInt8}), Code::kInvalidArgument, "77"));
   ASSERT_OK(Put(*trainer, {77}, 1));
   EXPECT_TRUE(IsDelta(root_, trainer->Publish(root_, {.dtype = DType::kInt8})));
+}
+
+TEST_F(Root, ARowThatInt8CannotHoldBarsOnlyTheVersionsThatHaveIt) {
+  Config small = ReadOnly(HostOnly(2));
+  small.dtype = DType::kInt8;
+  const auto replica = Open(small);
+  ASSERT_OK(Put(*trainer_, {7, 8}, std::numeric_limits<float>::quiet_NaN()));
+  ASSERT_OK(Publish());
+  ASSERT_OK(Put(*trainer_, {7}, 2));
+  ASSERT_OK(Publish());
+  EXPECT_TRUE(Fails(replica->Load(root_), Code::kInvalidArgument, "key 8"));
+  ASSERT_OK(Erase(*trainer_, {8}));
+  EXPECT_TRUE(IsDelta(root_, Publish()));
+  ASSERT_OK(replica->Load(root_));
+  EXPECT_EQ(Rows(*replica, {7, 8}), (std::vector<float>{2, 2, 0, 0}));
+}
+
+TEST_F(Root, APollLeavesAloneATableThatTheReplicaAdded) {
+  const auto trainer = OpenCollection(WithMixedTables(HostOnly(2)));
+  const auto replica = OpenCollection(WithMixedTables(HostOnly(2)));
+  ASSERT_OK(trainer->Publish(root_));
+  ASSERT_OK(replica->Load(root_));
+  Table& extra = replica->table(Value(replica->Add({.name = "extra", .dim = 1})));
+  ASSERT_OK(Put(extra, {1}, 5));
+  ASSERT_OK(replica->Load(root_));
+  EXPECT_EQ(Rows(extra, {1})[0], 5);
+  EXPECT_EQ(Value(replica->LoadedVersion()), 1);
 }
 
 TEST_F(Root, ItsVersionsAreMetrics) {
