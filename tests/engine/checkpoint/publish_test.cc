@@ -503,6 +503,7 @@ class ShardedRoot : public Root {
     std::vector<uint64_t> numbers(shards_.size());
     {
       std::vector<std::jthread> threads;
+      threads.reserve(shards_.size());
       for (size_t i = 0; i < shards_.size(); ++i) {
         threads.emplace_back(
             [&, i] { numbers[i] = shards_[i]->Publish(root_, {.run_id = run_id}).value_or(0); });
